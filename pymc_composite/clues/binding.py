@@ -1,0 +1,90 @@
+"""Check clues against the model that they are about to join, without changing it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from pymc_composite.arrays import require_unique
+from pymc_composite.clues.alignment import Aligner
+from pymc_composite.clues.clue import Clue
+from pymc_composite.clues.given_logp import GivenLogpRV
+from pymc_composite.clues.missing import drop_missing_conditions, observed_tensor
+from pymc_composite.errors import listing
+from pymc_composite.symbolic import random_ancestors
+from pymc_composite.weights import ClueIndex
+
+
+@dataclass(frozen=True)
+class BoundClue:
+    """A clue whose observations are in the model's order."""
+
+    name: str
+    dist: pt.TensorVariable
+    value: pt.TensorVariable
+    present: np.ndarray  # for each term of the log density, whether it has its observation
+    clue_axis: int | None
+    members: list[Any] | None
+    dims: tuple[str, ...] | None
+    # Labels and length of each dim that the model lacked.
+    new_dims: dict[str, tuple[Sequence[Any] | None, int]]
+
+
+def bind_clues(clues: Clue | Iterable[Clue], model: pm.Model) -> list[BoundClue]:
+    """Align one clue or several with `model` and with each other."""
+    if isinstance(clues, Mapping):
+        clues = clues.values()
+    given = list(clues) if isinstance(clues, Iterable) else [clues]
+    if strangers := [item for item in given if not isinstance(item, Clue)]:
+        raise TypeError(
+            f"Clues must be `Clue` objects, not {type(strangers[0]).__name__}. Wrap each as "
+            "`Clue(name, dist, observed)`."
+        )
+    if not given:
+        raise ValueError("There are no clues. Give at least one `Clue`.")
+    require_unique((clue.name for clue in given), "Clue names")
+
+    aligner = Aligner(model)
+    bound = []
+    for clue in given:
+        _refuse_foreign_variables(clue, model)
+        observed, dims, members = aligner.align(clue)
+        dist, observed = drop_missing_conditions(clue, observed, model)
+        value = observed_tensor(clue.name, observed, dist.dtype)
+        present = np.ones(clue.batch_shape, dtype=bool)
+        if isinstance(observed, np.ndarray):
+            present &= ~np.isnan(observed).reshape((*present.shape, -1)).any(axis=-1)
+        new_dims = {
+            dim: (aligner.coords[dim], length)
+            for dim, length in aligner.new_lengths.items()
+            if dim in (dims or ())
+        }
+        bound.append(
+            BoundClue(clue.name, dist, value, present, clue.clue_axis, members, dims, new_dims)
+        )
+    return bound
+
+
+def clue_index(clues: Sequence[BoundClue]) -> ClueIndex:
+    """Give the names by which weights refer to `clues`."""
+    return ClueIndex((clue.name, clue.members) for clue in clues)
+
+
+def _refuse_foreign_variables(clue: Clue, model: pm.Model) -> None:
+    strays = random_ancestors(clue.dist.owner.inputs, blockers=model.root.basic_RVs)
+    names = sorted({stray.name for stray in strays if stray.name})
+    if isinstance(clue.dist.owner.op, GivenLogpRV) and strays:
+        raise ValueError(
+            f"The log density of clue {clue.name!r} holds random variables that are not the "
+            f"model's own ({listing(names) or 'unnamed'}), so its gradient would be wrong. "
+            "`pm.logp` makes such copies for censored and other derived distributions: pass the "
+            "distribution itself, as `Clue(name, dist, observed)`."
+        )
+    if names:
+        raise ValueError(
+            f"Clue {clue.name!r} depends on {listing(names)}, which belongs to another model or "
+            "was copied by `pm.logp`. Build the clue from this model's own variables."
+        )

@@ -1,0 +1,96 @@
+"""Missing values, in a clue's observations and in the features that it is conditional on."""
+
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import ancestors
+from pytensor.raise_op import CheckAndRaise
+
+from pymc_composite.clues.clue import Clue
+from pymc_composite.clues.given_logp import GivenLogpRV
+from pymc_composite.errors import warn
+from pymc_composite.symbolic import INTERPRETED, fixed_value
+
+
+def observed_tensor(name: str, observed: Any, dtype: str) -> pt.TensorVariable:
+    """Prepare observations so that `missing_terms` finds the gaps after PyMC casts to `dtype`.
+
+    Counts stay floats until that cast, because PyMC squeezes integers through 32 bits.
+    """
+    discrete = np.dtype(dtype).kind != "f"
+    if not isinstance(observed, np.ndarray):
+        if discrete and np.dtype(observed.dtype).kind == "f":
+            # `pm.set_data` may bring fractions later, and the cast would truncate them.
+            check = CheckAndRaise(ValueError, f"Clue {name!r} is discrete: give whole numbers.")
+            return check(observed, pt.all(pt.eq(observed, pt.round(observed))))
+        return observed
+    gaps = np.isnan(observed)
+    if not discrete or not gaps.any():
+        return pt.constant(observed)
+    marked = np.where(gaps, float(np.iinfo(dtype).min), observed)
+    # PyMC reads an indexed assignment as a mask, and so stores NaN in `observed_data`.
+    return (
+        pt.constant(marked)[np.nonzero(gaps)].set(marked[gaps])
+        if gaps.ndim
+        else pt.constant(marked)
+    )
+
+
+def missing_terms(value: pt.TensorVariable, ndim_supp: int) -> np.ndarray | None:
+    """Flag the terms of the log density that lack an observation; None if there are none."""
+    data = fixed_value(value)
+    if data is None or data.dtype.kind not in "fi":
+        return None
+    gaps = np.isnan(data) if data.dtype.kind == "f" else data == np.iinfo(data.dtype).min
+    return gaps.any(axis=tuple(range(-ndim_supp, 0))) if gaps.any() else None
+
+
+def drop_missing_conditions(
+    clue: Clue, observed: Any, model: pm.Model
+) -> tuple[pt.TensorVariable, Any]:
+    """Mark as missing the terms whose parameters involve a missing value.
+
+    Masking such a term is not enough, because its NaN would reach the gradient. The gaps in the
+    parameters are filled too, with values that then only enter masked terms.
+    """
+    fills = {
+        constant: pt.constant(np.where(np.isnan(data), data[~np.isnan(data)][0], data))
+        for constant in ancestors([clue.dist], blockers=model.root.basic_RVs)
+        if isinstance(constant, pt.TensorConstant)
+        and (data := np.asarray(constant.data)).dtype.kind == "f"
+        and 0 < np.isnan(data).sum() < data.size
+    }
+    if not fills:
+        return clue.dist, observed
+    if not isinstance(observed, np.ndarray):
+        raise ValueError(
+            f"The parameters of clue {clue.name!r} involve NaN, and its observations can change "
+            "through `pm.Data`. Pass the observations as an array, so that those terms drop out."
+        )
+    filled = graph_replace(clue.dist, fills)
+    value = np.nan_to_num(observed)
+    lost = _undefined_terms(clue.dist, value, model) & ~_undefined_terms(filled, value, model)
+    lost = np.broadcast_to(lost[(..., *[None] * (observed.ndim - lost.ndim))], observed.shape)
+    count = (lost & ~np.isnan(observed)).sum()
+    if count and not isinstance(clue.dist.owner.op, GivenLogpRV):
+        warn(
+            f"{count} observations of clue {clue.name!r} drop out, because a value in their "
+            "parameters is missing. Set those observations to NaN if that is what you intend."
+        )
+    return filled, np.where(lost, np.nan, observed)
+
+
+def _undefined_terms(dist: pt.TensorVariable, value: np.ndarray, model: pm.Model) -> np.ndarray:
+    model = model.root
+    (dist,) = model.replace_rvs_by_values([dist])
+    logp = pm.logp(dist, value.astype(dist.dtype))
+    logp = rewrite_graph(logp, include=["local_remove_check_parameter"])
+    evaluate = model.compile_fn(
+        logp, inputs=model.value_vars, on_unused_input="ignore", mode=INTERPRETED
+    )
+    with np.errstate(all="ignore"):
+        return np.isnan(evaluate(model.initial_point(random_seed=0)))

@@ -1,0 +1,193 @@
+"""Log-likelihoods per replicate, and cross-validation that leaves out whole replicates."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import arviz as az
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pymc_composite.clues.axes import replicate_axis
+from pymc_composite.diagnostics.terms import Observed, select_observed, summed_terms
+from pymc_composite.errors import listing
+
+_SAMPLE_DIMS = ["chain", "draw"]
+
+
+def replicate_log_likelihood(
+    idata: xr.DataTree,
+    *,
+    weighted: bool = True,
+    var_names: str | Sequence[str] | None = None,
+    model: pm.Model | None = None,
+    progressbar: bool = True,
+) -> xr.DataArray:
+    """Compute the log-likelihood of each replicate, summed over its clues, at every draw.
+
+    The result is not added to `idata`: beside the clues' own terms, ArviZ would count it twice.
+
+    Parameters
+    ----------
+    idata : DataTree
+        Posterior draws.
+    weighted : bool, default True
+        True gives the likelihood that was fitted. False gives every clue weight 1.
+    var_names : str or sequence of str, optional
+        Pools or observed variables that share their replicates. Needed only if the model has
+        several whose `dims` do not say so.
+    model : Model, optional
+        Needed, here or as the enclosing model, unless `idata` has a ``log_likelihood`` group.
+    progressbar : bool, default True
+        Show progress.
+
+    Returns
+    -------
+    DataArray
+        Dims ``(chain, draw, replicate)``, the last under the clues' own name for it. It is called
+        ``weighted_log_likelihood`` or ``unweighted_log_likelihood``.
+
+    Examples
+    --------
+    >>> counts = np.random.default_rng(0).poisson(4, size=(30, 2))
+    >>> with pm.Model(coords={"visit": ["first", "second"]}) as model:
+    ...     dist = pm.Poisson.dist(pm.Exponential("rate", 0.1))
+    ...     visits = pmc.Clue("visits", dist, counts, dims=("patient", "visit"), clue_axis=1)
+    ...     _ = pmc.CompositePotential("pool", visits)
+    ...     idata = pm.sample(random_seed=0, quiet=True)
+    >>> pmc.replicate_log_likelihood(idata, model=model, progressbar=False).dims
+    ('chain', 'draw', 'patient')
+    """
+    variables = _sharing_replicates(idata, var_names)
+    terms = summed_terms(
+        idata, variables, "replicate", weighted=weighted, model=model, progressbar=progressbar
+    )
+    name = "weighted_log_likelihood" if weighted else "unweighted_log_likelihood"
+    return _total(idata, variables, terms).rename(name)
+
+
+def loo(
+    idata: xr.DataTree,
+    *,
+    pointwise: bool | None = None,
+    var_names: str | Sequence[str] | None = None,
+    model: pm.Model | None = None,
+    progressbar: bool = True,
+) -> Any:
+    """Estimate predictive accuracy, leaving out one replicate with all its clues at a time.
+
+    Leaving out a single clue, as `az.loo` would, lets the replicate's other clues give it away.
+    The importance ratios come from the likelihood that was fitted, but each replicate is scored
+    with the weights rescaled to sum to 1, so that fits at different scales can be compared.
+
+    Parameters
+    ----------
+    idata : DataTree
+        Posterior draws. It is not changed.
+    pointwise : bool, optional
+        Keep each replicate's score and Pareto k. The default is ArviZ's.
+    var_names, model, progressbar : optional
+        As for `replicate_log_likelihood`.
+
+    Returns
+    -------
+    ELPDData
+        ArviZ's result, which `az.compare` accepts. Replicates with no data are left out of it.
+
+    References
+    ----------
+    Vehtari, Gelman and Gabry (2017). Practical Bayesian model evaluation using leave-one-out
+    cross-validation and WAIC. Statistics and Computing 27, 1413-1432.
+
+    Examples
+    --------
+    >>> counts = np.random.default_rng(0).poisson(4, size=(30, 2))
+    >>> with pm.Model(coords={"visit": ["first", "second"]}) as model:
+    ...     dist = pm.Poisson.dist(pm.Exponential("rate", 0.1))
+    ...     visits = pmc.Clue("visits", dist, counts, dims=("patient", "visit"), clue_axis=1)
+    ...     _ = pmc.CompositePotential("pool", visits)
+    ...     idata = pm.sample(random_seed=0, quiet=True)
+    >>> int(pmc.loo(idata, model=model, progressbar=False).n_data_points)
+    30
+    """
+    variables = _sharing_replicates(idata, var_names)
+    terms = summed_terms(
+        idata, variables, "replicate", weighted=True, model=model, progressbar=progressbar
+    )
+    fitted = _total(idata, variables, terms)
+    rescaled = [term / v.pool_weight for term, v in zip(terms, variables, strict=True)]
+    scores = _total(idata, variables, rescaled)
+    has_data = {fitted.dims[-1]: (fitted != 0).any(_SAMPLE_DIMS).to_numpy()}
+    fitted, scores = fitted.isel(has_data), scores.isel(has_data)
+    if fitted.shape[-1] < 2:
+        raise ValueError(
+            "Leaving out a replicate needs at least two with data. Replicates lie along a clue's "
+            "first axis other than `clue_axis`."
+        )
+    if not np.isfinite(fitted).all():
+        raise ValueError("The log-likelihood is not finite at some draws. Check the sampler's run.")
+
+    efficiency = _relative_efficiency(fitted)
+    log_weights, pareto_k = _smoothed_ratios(fitted, efficiency)
+    scored = xr.DataTree.from_dict({"log_likelihood": scores.to_dataset(name="replicates")})
+    return az.loo(
+        scored, pointwise=pointwise, reff=efficiency, log_weights=log_weights, pareto_k=pareto_k
+    )
+
+
+def _relative_efficiency(fitted: xr.DataArray) -> float:
+    likelihood = np.exp(fitted - fitted.max(_SAMPLE_DIMS))
+    return float(likelihood.azstats.ess(method="mean", relative=True).mean())
+
+
+def _smoothed_ratios(fitted: xr.DataArray, efficiency: float) -> tuple[xr.DataArray, xr.DataArray]:
+    # ArviZ refuses a replicate that no parameter affects. Leaving it out changes nothing.
+    varies = (fitted.max(_SAMPLE_DIMS) > fitted.min(_SAMPLE_DIMS)).to_numpy()
+    log_weights = xr.full_like(fitted, -np.log(fitted[..., 0].size))
+    pareto_k = xr.zeros_like(fitted.isel(chain=0, draw=0, drop=True))
+    smoothed, k = fitted[..., varies].azstats.psislw(r_eff=efficiency, dim=_SAMPLE_DIMS)
+    log_weights.values[..., varies] = smoothed.transpose(*fitted.dims)
+    pareto_k.values[varies] = k
+    return log_weights, pareto_k
+
+
+def _sharing_replicates(
+    idata: xr.DataTree, var_names: str | Sequence[str] | None
+) -> list[Observed]:
+    variables = select_observed(idata, var_names)
+    pools = dict.fromkeys(v.pool for v in variables)
+    dims = {_replicate_dim(idata, v) for v in variables}
+    if var_names is None and len(pools) > 1 and (len(dims) > 1 or None in dims):
+        raise ValueError(
+            f"It is not clear whether {listing(pools)} share their replicates. Choose one with "
+            "`var_names`. If they do share them, list them all there, or give them the same `dims`."
+        )
+    return variables
+
+
+def _replicate_dim(idata: xr.DataTree, variable: Observed) -> str | None:
+    """Give the name that the user gave to the replicate axis, if any."""
+    dims = idata["observed_data"][variable.name].dims
+    axis = replicate_axis(len(dims), variable.clue_axis)
+    if axis is None or str(dims[axis]).startswith(f"{variable.name}_dim_"):
+        return None
+    return str(dims[axis])
+
+
+def _total(
+    idata: xr.DataTree, variables: Sequence[Observed], terms: Sequence[np.ndarray]
+) -> xr.DataArray:
+    counts = {v.name: term.shape[-1] for v, term in zip(variables, terms, strict=True)}
+    if len(set(counts.values())) > 1:
+        raise ValueError(
+            f"The variables have different numbers of replicates: {counts}. Give each the same "
+            "rows, with NaN where it is missing, or choose among them with `var_names`."
+        )
+    total = np.sum(terms, axis=0)
+    coords = {dim: idata["posterior"][dim].to_numpy() for dim in _SAMPLE_DIMS}
+    dim = next(filter(None, (_replicate_dim(idata, v) for v in variables)), None)
+    if dim is not None and idata["observed_data"].sizes[dim] == total.shape[-1]:
+        coords[dim] = idata["observed_data"][dim].to_numpy()
+    else:
+        coords["replicate"] = np.arange(total.shape[-1])
+    return xr.DataArray(total, coords=coords, dims=list(coords))

@@ -1,0 +1,159 @@
+"""The terms of a fitted likelihood at each draw, summed by replicate or by clue."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+from pymc.backends.arviz import find_observations
+from pymc.logprob.utils import replace_rvs_by_values
+from pymc.progress_bar import create_simple_progress
+
+from pymc_composite.clues.axes import by_replicate_and_clue
+from pymc_composite.distributions.record import constants_of, read_records
+from pymc_composite.distributions.weighted import WeightedRV, weighted_logp
+from pymc_composite.errors import listing
+from pymc_composite.symbolic import as_tensor
+
+
+@dataclass(frozen=True)
+class Observed:
+    """One observed variable. An ordinary one is a pool of its own, with one clue of weight 1."""
+
+    name: str
+    pool: str
+    clue_axis: int | None
+    weights: pd.Series
+    pool_weight: float
+
+
+def select_observed(idata: xr.DataTree, var_names: str | Sequence[str] | None) -> list[Observed]:
+    """List the observed variables that `var_names` picks, by their own name or their pool's."""
+    if not isinstance(idata, xr.DataTree) or not {"posterior", "observed_data"} <= set(idata):
+        raise TypeError("`idata` must be the DataTree that `pm.sample` returns, with its groups.")
+    pools = {name: record for record in read_records(idata) for name in record.clue_axes}
+    names = [str(name) for name in idata["observed_data"].data_vars]
+    variables = [
+        Observed(name, pool.name, pool.clue_axes[name], pool.weights_of(name), pool.weights.sum())
+        for name, pool in pools.items()
+        if name in names
+    ]
+    variables += [
+        Observed(name, name, None, pd.Series([1.0], index=[name]), 1.0)
+        for name in names
+        if name not in pools
+    ]
+    if var_names is None:
+        return variables
+    wanted = [var_names] if isinstance(var_names, str) else list(var_names)
+    known = dict.fromkeys([*(v.pool for v in variables), *(v.name for v in variables)])
+    if not wanted or any(name not in known for name in wanted):
+        raise ValueError(f"`var_names` is {wanted}. Choose among {listing(known)}.")
+    return [v for v in variables if v.name in wanted or v.pool in wanted]
+
+
+def summed_terms(
+    idata: xr.DataTree,
+    variables: Sequence[Observed],
+    per: Literal["replicate", "clue"],
+    *,
+    weighted: bool,
+    model: pm.Model | None,
+    progressbar: bool,
+) -> list[np.ndarray]:
+    """Give each variable's log-likelihood, of shape ``(chain, draw, replicate or clue)``."""
+    axis = -1 if per == "replicate" else -2
+    stored = idata["log_likelihood"].data_vars if "log_likelihood" in idata else {}
+    # A stored term of weight 0 is 0, and says nothing of the unweighted one.
+    if all(v.name in stored and (weighted or v.weights.all()) for v in variables):
+        sums = []
+        for v in variables:
+            terms = stored[v.name].transpose("chain", "draw", ...).to_numpy()
+            table = by_replicate_and_clue(terms, v.clue_axis, leading=2)
+            sums.append((table if weighted else table / v.weights.to_numpy()).sum(axis=axis))
+        return sums
+
+    model = model or pm.Model.get_context(error_if_none=False)
+    if model is None:
+        raise ValueError(
+            "These log-likelihoods are not in the DataTree. Pass `model=`, or call this inside "
+            "`with model:`. To do without the model later, run `pm.compute_log_likelihood` before "
+            "saving; the unweighted terms of a clue with weight 0 always need it."
+        )
+    _require_same_data(idata, model)
+    inputs = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
+    outputs = [
+        by_replicate_and_clue(_terms(model, v.name, inputs, weighted), v.clue_axis).sum(axis=axis)
+        for v in variables
+    ]
+    return evaluate_draws(idata, model, inputs, outputs, progressbar)
+
+
+def evaluate_draws(
+    idata: xr.DataTree,
+    model: pm.Model,
+    inputs: dict[Any, Any],
+    outputs: Sequence[Any],
+    progressbar: bool,
+) -> list[np.ndarray]:
+    """Evaluate `outputs` at every draw. `inputs` maps free variables to their stand-ins."""
+    posterior = idata["posterior"]
+    if absent := [rv.name for rv in inputs if rv.name not in posterior]:
+        raise ValueError(
+            f"The draws lack {listing(absent)}. Pass the model that was sampled, and keep all its "
+            "free variables in `var_names`."
+        )
+    function = model.compile_fn(
+        list(outputs), inputs=list(inputs.values()), point_fn=False, on_unused_input="ignore"
+    )
+    draws = [
+        posterior[rv.name].transpose("chain", "draw", ...).to_numpy().astype(rv.dtype)
+        for rv in inputs
+    ]
+    shape = (posterior.sizes["chain"], posterior.sizes["draw"])
+    results: list[np.ndarray] = []
+    progress = create_simple_progress(progressbar)
+    with progress:
+        task = progress.add_task("Computing ...", total=shape[0] * shape[1])
+        for at in np.ndindex(shape):
+            values = function(*(draw[at] for draw in draws))
+            results = results or [np.empty(shape + value.shape) for value in values]
+            for result, value in zip(results, values, strict=True):
+                result[at] = value
+            progress.advance(task)
+    return results
+
+
+def _terms(model: pm.Model, name: str, inputs: dict[Any, Any], weighted: bool) -> Any:
+    rv = model[name]
+    others = {other: model.rvs_to_values[other] for other in model.observed_RVs if other is not rv}
+    (detached,) = replace_rvs_by_values([rv], rvs_to_values=inputs | others)
+    value = model.rvs_to_values[rv]
+    op = detached.owner.op
+    if isinstance(op, WeightedRV) and not weighted:
+        return weighted_logp(detached.owner.inputs[0], value, 1.0, op.ndim_supp)
+    return as_tensor(pm.logp(detached, value))
+
+
+def _require_same_data(idata: xr.DataTree, model: pm.Model) -> None:
+    """Refuse a model whose data or weights are not those that the draws were fitted to."""
+    fitted = {**constants_of(idata).data_vars, **idata["observed_data"].data_vars}
+    present = {**constants_of(model).data_vars, **find_observations(model)}
+
+    def flat(values: Any) -> np.ndarray:
+        return np.ma.filled(np.ma.asarray(values, dtype=float), np.nan).ravel()
+
+    changed = [
+        name
+        for name, values in fitted.items()
+        if name not in present
+        or not np.array_equal(flat(values), flat(present[name]), equal_nan=True)
+    ]
+    if changed:
+        raise ValueError(
+            f"The model's {listing(changed)} is not what these draws were fitted to. Pass the "
+            "model that was sampled, and undo any `pm.set_data` since."
+        )

@@ -1,0 +1,201 @@
+"""The composite likelihood as part of a PyMC model (equations 1, 2 and 11)."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.shape_utils import change_dist_size
+from pymc.printing import str_for_dist
+from pymc.util import check_dist_not_registered
+from pytensor.graph.basic import Variable
+
+from pymc_composite.arrays import as_floats, require_unique
+from pymc_composite.clues import BoundClue, Clue, bind_clues, clue_index
+from pymc_composite.clues.axes import along_clue_axis, by_replicate_and_clue
+from pymc_composite.distributions.pool_weights import pool_weights, refuse_random_weights
+from pymc_composite.distributions.record import reserved_names, write_record
+from pymc_composite.distributions.weighted import WeightedRV
+from pymc_composite.errors import listing, warn
+from pymc_composite.symbolic import as_tensor, current_shape, current_value, is_random
+
+# Each separate clue adds about a third of a second of compilation.
+MANY_CLUES = 24
+
+
+class CompositePotential:
+    """Add a composite likelihood, the weighted product of the clues' own, to the model.
+
+    Each clue becomes an observed variable under its own name. Its log density is weighted, and
+    its forward draws come from its own distribution with no power applied. So, unlike
+    `pm.Potential`, it works with predictive sampling, `pm.compute_log_likelihood` and `pm.do`.
+
+    Parameters
+    ----------
+    name : str
+        The pool's name. The weights are recorded under it in the model and in the DataTree.
+    clues : Clue or sequence of Clue
+        The clues to pool. They may depend on each other in unknown ways.
+    weights : scalar, sequence, mapping, Series, DataArray or pm.Data, optional
+        One weight per clue, in clue order or by name. A clue that a mapping omits has weight 0,
+        which removes its term. The default gives 1/n to each of the n clues.
+    normalize : bool, optional
+        None demands weights that sum to 1, True rescales them, and False keeps them.
+
+    Returns
+    -------
+    TensorVariable or dict of TensorVariable
+        The observed variable of a single `Clue`, or those of a sequence by name.
+
+    Notes
+    -----
+    Neither weights that sum to 1 nor weights of 1 give calibrated intervals. The former are
+    right for clues that repeat each other, and the latter for independent clues.
+
+    Examples
+    --------
+    >>> with pm.Model() as model:
+    ...     mu = pm.Normal("mu", 0, 1)
+    ...     clues = [
+    ...         pmc.Clue("a", pm.Normal.dist(mu, 1), [0.3, 1.1]),
+    ...         pmc.Clue("b", pm.Poisson.dist(pm.math.exp(mu)), [2, 1]),
+    ...     ]
+    ...     pool = pmc.CompositePotential("pool", clues, weights={"a": 0.7, "b": 0.3})
+    >>> model.observed_RVs
+    [a, b]
+    """
+
+    def __new__(
+        cls,
+        name: str,
+        clues: Clue | Iterable[Clue],
+        weights: Any = None,
+        *,
+        normalize: bool | None = None,
+    ) -> Any:
+        """Register the clues with the enclosing model."""
+        model = pm.modelcontext(None)
+        if not isinstance(name, str) or not name or "/" in name:
+            raise TypeError(f"The first argument is the pool's name, without '/', not {name!r}.")
+        bound = bind_clues(clues, model)
+        index = clue_index(bound)
+        resolved = pool_weights(name, weights, index, normalize, model)
+        require_counted_data(bound, resolved.current, f"Pool {name!r}")
+        require_free_names(model, bound, reserved_names(model.name_for(name)))
+        hint_at_clue_axis(bound)
+        variables = {}
+        for clue in bound:
+            span = index.spans[clue.name]
+            own = resolved.vector[span.start : span.stop]
+            variables[clue.name] = weighted_variable(clue, own, model)
+
+        # Nothing above has touched the model, so bad input leaves it as it was.
+        for clue in bound:
+            register_clue(model, clue, variables[clue.name])
+        write_record(model, model.name_for(name), bound, resolved)
+        return variables[clues.name] if isinstance(clues, Clue) else variables
+
+    @classmethod
+    def dist(cls, dist: pt.TensorVariable, weights: Any) -> pt.TensorVariable:
+        """Make an unnamed weighted distribution, for `pm.logp` and `pm.draw`.
+
+        Parameters
+        ----------
+        dist : TensorVariable
+            An unnamed PyMC distribution.
+        weights : array_like or pm.Data
+            Used as they are, and broadcast against the elementwise log density. A scalar `dist`
+            takes their shape.
+
+        Returns
+        -------
+        TensorVariable
+
+        Examples
+        --------
+        >>> half = pmc.CompositePotential.dist(pm.Exponential.dist(1), 0.5)
+        >>> float(pm.logp(half, 3.0).eval())
+        -1.5
+        """
+        if not (isinstance(dist, pt.TensorVariable) and is_random(dist)):
+            raise TypeError("`dist` must be a PyMC distribution made with `.dist()`.")
+        check_dist_not_registered(dist)
+        if isinstance(weights, Variable):
+            refuse_random_weights(weights, "The weights")
+            values = current_value(as_tensor(weights))
+        else:
+            weights = values = as_floats(weights, "The weights")
+        if not (np.isfinite(values).all() and (values >= 0).all()):
+            raise ValueError("The weights must be finite and not negative.")
+        shape = current_shape(dist)[: dist.ndim - dist.owner.op.ndim_supp]
+        pairs = zip(values.shape[::-1], shape[::-1], strict=False)
+        if not shape and values.shape:
+            dist = change_dist_size(dist, values.shape)
+        elif values.ndim > len(shape) or any(a not in (1, b) for a, b in pairs):
+            raise ValueError(
+                f"Weights of shape {values.shape} do not broadcast to a log density of shape "
+                f"{shape}. Give at most one weight per term."
+            )
+        return WeightedRV.rv_op(dist, as_tensor(weights))
+
+
+def weighted_variable(clue: BoundClue, weights: Any, model: pm.Model) -> pt.TensorVariable:
+    """Make the unregistered variable of a clue, given the weights of its members."""
+    ndim = clue.present.ndim
+    lengths: list[Any] = list(clue.present.shape)
+    for axis in range(ndim):
+        # The replicates may be resized by `pm.set_data`. The clues may not, for want of weights.
+        if axis == clue.clue_axis:
+            continue
+        if clue.value.type.shape[axis] is None:
+            lengths[axis] = clue.value.shape[axis]
+        elif clue.dims is not None and clue.dims[axis] in model.dim_lengths:
+            lengths[axis] = model.dim_lengths[clue.dims[axis]]
+    dist = change_dist_size(clue.dist, lengths)
+    return WeightedRV.rv_op(dist, along_clue_axis(weights, ndim, clue.clue_axis))
+
+
+def register_clue(model: pm.Model, clue: BoundClue, variable: pt.TensorVariable) -> None:
+    """Add `variable` to the model as the observed variable of `clue`."""
+    for dim, (labels, length) in clue.new_dims.items():
+        if dim not in model.coords:
+            model.add_coord(dim, labels, length=length)
+    model.register_rv(variable, clue.name, observed=clue.value, dims=clue.dims)
+    variable.str_repr = MethodType(str_for_dist, variable)
+    variable._repr_latex_ = MethodType(partial(str_for_dist, formatting="latex"), variable)
+
+
+def require_counted_data(clues: Sequence[BoundClue], weights: np.ndarray, what: str) -> None:
+    """Refuse a pool in which every observation that has a weight is missing."""
+    present = [by_replicate_and_clue(c.present, c.clue_axis).sum(axis=0) for c in clues]
+    if not (np.concatenate(present) * weights).any():
+        raise ValueError(
+            f"{what} has no data: every observation with a positive weight in "
+            f"{listing(clue.name for clue in clues)} is missing. Check the data and the weights."
+        )
+
+
+def require_free_names(model: pm.Model, clues: Sequence[BoundClue], others: Sequence[str]) -> None:
+    """Refuse names that PyMC would reject only after part of the pool had been registered."""
+    dims = {dim for clue in clues for dim in clue.new_dims}
+    names = [*(model.name_for(clue.name) for clue in clues), *dims, *others]
+    require_unique(names, "The names of the clues, of their dims and of the pool's record")
+    used = {*model.root.named_vars, *model.coords, "chain", "draw", "__sample__"}
+    if taken := [name for name in names if name in used]:
+        raise ValueError(
+            f"The name {listing(taken)} already exists in the model. Rename the clue, its dim or "
+            "the pool."
+        )
+
+
+def hint_at_clue_axis(clues: Sequence[BoundClue]) -> None:
+    """Warn when so many clues are written separately that compiling will be slow."""
+    if len(clues) >= MANY_CLUES:
+        warn(
+            f"{len(clues)} separate clues will be slow to compile ({MANY_CLUES} or more). Stack "
+            "those of one family into a single `Clue` with `clue_axis`: each still has its own "
+            "weight, and compile time no longer grows with their number."
+        )

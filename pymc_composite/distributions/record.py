@@ -1,0 +1,129 @@
+"""The record of a pool's weights and axes, kept in the model so that it reaches the DataTree.
+
+A pool ``p`` writes these constants, which samplers copy to the ``constant_data`` group:
+
+- ``p_clue_axis`` over ``p_variable``: each observed variable's clue axis, or -1 for none;
+- ``p_variable_of_clue`` over ``p_clue``: which of those variables holds each clue;
+- ``p_weights`` over ``p_clue``, for fixed weights;
+- ``p_weight_position`` over ``(p_weight_data, p_clue)`` and ``p_weights_rescaled``, for weights
+  that are one `pm.Data`: its name, where each clue's weight stands in it, and `normalize`.
+
+Weights that are any other expression of data are the deterministic ``p_weights``.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+import xarray as xr
+from arviz_base import dict_to_dataset
+from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants
+
+from pymc_composite.clues import BoundClue, clue_index
+from pymc_composite.distributions.pool_weights import PoolWeights
+from pymc_composite.symbolic import current_value
+
+_SUFFIXES = (
+    "clue",
+    "variable",
+    "clue_axis",
+    "variable_of_clue",
+    "weights",
+    "weight_data",
+    "weight_position",
+    "weights_rescaled",
+)
+
+
+@dataclass(frozen=True)
+class PoolRecord:
+    """What a model or a DataTree says about one pool."""
+
+    name: str
+    clue_axes: dict[str, int | None]  # by observed variable
+    weights: pd.Series  # by clue label
+    variable_of_clue: np.ndarray
+
+    def weights_of(self, variable: str) -> pd.Series:
+        """Give the weights of the clues that one observed variable holds."""
+        return self.weights[self.variable_of_clue == variable]
+
+
+def reserved_names(pool: str) -> list[str]:
+    """List the variable and dim names that the record of `pool` may take."""
+    return [f"{pool}_{suffix}" for suffix in _SUFFIXES]
+
+
+def write_record(
+    model: pm.Model, pool: str, clues: Sequence[BoundClue], weights: PoolWeights
+) -> None:
+    """Add the record of `pool`, a name that already bears the model's prefix."""
+
+    def constant(suffix: str, value: Any, *dims: str) -> None:
+        variable = pt.constant(np.asarray(value), name=f"{pool}_{suffix}")
+        model.register_data_var(variable, dims=tuple(f"{pool}_{dim}" for dim in dims) or None)
+
+    index = clue_index(clues)
+    model.add_coord(f"{pool}_clue", index.labels)
+    model.add_coord(f"{pool}_variable", [model.name_for(clue.name) for clue in clues])
+    constant("clue_axis", [-1 if c.clue_axis is None else c.clue_axis for c in clues], "variable")
+    sizes = [len(span) for span in index.spans.values()]
+    constant("variable_of_clue", np.repeat(np.arange(len(clues)), sizes), "clue")
+    if isinstance(weights.vector, np.ndarray):
+        constant("weights", weights.vector, "clue")
+    elif weights.source is not None:
+        data_name, positions = weights.source
+        model.add_coord(f"{pool}_weight_data", [data_name])
+        constant("weight_position", [positions], "weight_data", "clue")
+        constant("weights_rescaled", int(weights.rescaled))
+    else:
+        pm.Deterministic(f"{pool}_weights", weights.vector, model=model, dims=f"{pool}_clue")
+
+
+def read_records(source: xr.DataTree | pm.Model) -> list[PoolRecord]:
+    """Read the pools of a fit, or of a model under its present data."""
+    constants = constants_of(source)
+    records = []
+    for key in map(str, constants.data_vars):
+        pool = key.removesuffix("_clue_axis")
+        if pool == key or f"{pool}_variable_of_clue" not in constants:
+            continue
+        variables = constants[f"{pool}_variable"].to_numpy()
+        axes = [None if axis < 0 else int(axis) for axis in constants[key].to_numpy()]
+        labels = pd.Index(constants[f"{pool}_clue"].to_numpy(), name="clue")
+        records.append(
+            PoolRecord(
+                pool,
+                dict(zip(map(str, variables), axes, strict=True)),
+                pd.Series(_read_weights(source, constants, pool), index=labels),
+                variables[constants[f"{pool}_variable_of_clue"].to_numpy()],
+            )
+        )
+    return records
+
+
+def constants_of(source: xr.DataTree | pm.Model) -> xr.Dataset:
+    """Give the ``constant_data`` that a fit has, or that a fit of a model would have."""
+    if isinstance(source, xr.DataTree):
+        return source["constant_data"].to_dataset() if "constant_data" in source else xr.Dataset()
+    coords, dims = coords_and_dims_for_inferencedata(source)
+    return dict_to_dataset(find_constants(source), coords=coords, dims=dims, sample_dims=[])
+
+
+def _read_weights(source: xr.DataTree | pm.Model, constants: xr.Dataset, pool: str) -> np.ndarray:
+    key = f"{pool}_weights"
+    if key in constants:
+        return constants[key].to_numpy()
+    if f"{pool}_weight_position" in constants:
+        data = constants[constants[f"{pool}_weight_data"].item()].to_numpy().ravel()
+        weights = data[constants[f"{pool}_weight_position"].to_numpy()[0]].astype(float)
+        return weights / weights.sum() if constants[f"{key}_rescaled"].item() else weights
+    if not isinstance(source, xr.DataTree):
+        return current_value(source[key])
+    if key not in source["posterior"]:
+        raise ValueError(f"The draws lack {key!r}. Include it in `var_names` when sampling.")
+    return source["posterior"][key].isel(chain=0, draw=0).to_numpy()

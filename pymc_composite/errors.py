@@ -1,0 +1,34 @@
+"""The library's warning class, and helpers that keep messages short and well aimed."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class CompositeWarning(UserWarning):
+    """A result is doubtful, or a model will be needlessly slow.
+
+    The message gives the value, the threshold and the remedy.
+
+    Examples
+    --------
+    Turn doubts into errors in a pipeline:
+
+    >>> import warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", pmc.CompositeWarning)
+    """
+
+
+def warn(message: str) -> None:
+    """Issue a `CompositeWarning` that points at the user's own line."""
+    package = str(Path(__file__).parent) + os.sep
+    warnings.warn(message, CompositeWarning, skip_file_prefixes=(package,))
+
+
+def listing(items: Iterable[object], limit: int = 8) -> str:
+    """Quote `items` for a message, cutting a long list short."""
+    quoted = [repr(getattr(item, "item", lambda item=item: item)()) for item in items]
+    rest = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
+    return ", ".join(quoted[:limit]) + rest

@@ -1,0 +1,200 @@
+"""Pool the log-likelihoods of several clues into a posterior over hypotheses."""
+
+from collections.abc import Hashable, Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.special import log_softmax
+
+from pymc_composite.arrays import as_floats, axis_labels, require_unique
+from pymc_composite.errors import listing
+from pymc_composite.priors import locate_null, resolve_log_prior
+from pymc_composite.weights import ClueIndex, resolve_weights
+
+
+def pool(
+    log_likelihood: Any,
+    weights: Any = None,
+    *,
+    prior: Any = None,
+    null: Hashable = 0,
+    normalize: bool | None = None,
+    allow_negative: bool = False,
+) -> Any:
+    """Pool clues into a log posterior: equation 1 for a weight vector, 7 for a matrix.
+
+    Parameters
+    ----------
+    log_likelihood : array_like, DataFrame or DataArray
+        Shape ``(..., clue, hypothesis)``. A DataArray may have dims named ``"clue"`` and
+        ``"hypothesis"`` anywhere. A clue that is NaN under every hypothesis is missing and drops
+        out. One that is NaN under some hypotheses only must have weight 0 in their columns.
+    weights : optional
+        A vector (a scalar, a sequence, a mapping or a Series), or a matrix with a row per clue and
+        a column per non-null hypothesis (an array, a mapping of vectors, a DataFrame or a
+        `Projection`). The default gives 1/n to each of the n clues.
+    prior : array_like, mapping, Series or DataArray, optional
+        Probabilities of the hypotheses, up to a factor. Leading axes give each case its own.
+        Uniform by default.
+    null : hashable, default 0
+        The label of the null hypothesis, by default the first. It matters only for a matrix.
+    normalize : bool, optional
+        None demands weights that sum to 1, True rescales them, and False keeps them.
+    allow_negative : bool, default False
+        Accept negative weights, which can cancel information that two clues share.
+
+    Returns
+    -------
+    ndarray, Series or DataArray
+        Log posterior probabilities of shape ``(..., hypothesis)``, labelled as the input was.
+
+    Examples
+    --------
+    Two copies of one clue count once:
+
+    >>> log_likelihood = np.log([[0.2, 0.6], [0.2, 0.6]])
+    >>> np.exp(pmc.pool(log_likelihood))
+    array([0.25, 0.75])
+
+    Naive Bayes counts them twice:
+
+    >>> np.exp(pmc.pool(log_likelihood, 1, normalize=False))
+    array([0.1, 0.9])
+    """
+    if isinstance(log_likelihood, xr.DataArray) and log_likelihood.ndim >= 2:
+        log_likelihood = _clue_and_hypothesis_last(log_likelihood)
+        if isinstance(prior, xr.DataArray):
+            prior = _match_cases(prior, log_likelihood)
+    values = as_floats(log_likelihood, "The log-likelihood")
+    if values.ndim < 2 or 0 in values.shape[-2:]:
+        raise ValueError(
+            f"The log-likelihood has shape {values.shape}, but needs shape (..., clue, hypothesis) "
+            "with at least one of each."
+        )
+    clues, hypotheses = (
+        list(range(size) if labels is None else labels)
+        for labels, size in zip(axis_labels(log_likelihood)[-2:], values.shape[-2:], strict=True)
+    )
+    require_unique(hypotheses, "Hypothesis labels")
+    null_at = _null_position(null, hypotheses)
+    resolved = resolve_weights(
+        weights,
+        ClueIndex.flat(clues),
+        hypotheses,
+        null_at,
+        normalize=normalize,
+        allow_negative=allow_negative,
+    )
+    log_prior = resolve_log_prior(prior, hypotheses)
+    if log_prior.shape[:-1] not in ((), values.shape[:-2]):
+        raise ValueError(
+            f"The prior has shape {log_prior.shape}. Give shape {log_prior.shape[-1:]}, or "
+            f"{values.shape[:-2] + log_prior.shape[-1:]} for a prior per case."
+        )
+    scores = pooled_log_likelihood(values, resolved, null_at, clues, hypotheses)
+    result = log_posterior(scores, log_prior)
+
+    if isinstance(log_likelihood, xr.DataArray):
+        template = log_likelihood.isel({log_likelihood.dims[-2]: 0}, drop=True)
+        return xr.DataArray(result, template.coords, template.dims, name="log_posterior")
+    if isinstance(log_likelihood, pd.DataFrame):
+        return pd.Series(result, index=log_likelihood.columns, name="log_posterior")
+    return result
+
+
+def pooled_log_likelihood(
+    values: np.ndarray,
+    weights: np.ndarray,
+    null: int,
+    clues: Sequence[Hashable],
+    hypotheses: Sequence[Hashable],
+) -> np.ndarray:
+    """Compute equation 2 for a weight vector, or the ratios of equation 9 for a matrix."""
+    if weights.ndim == 2 and (weights == weights[:, :1]).all():
+        # The null cancels, and so may be one that the data rule out.
+        weights = weights[:, 0]
+    if weights.ndim == 1:
+        columns = np.broadcast_to(weights[:, None], values.shape[-2:])
+        absent = np.isnan(values).all(axis=-1, keepdims=True)
+        return _weighted_sum(values, columns, absent, clues, hypotheses)
+
+    columns = np.insert(weights, null, 0.0, axis=1)
+    under_null = np.broadcast_to(values[..., [null]], values.shape)
+    absent = np.isnan(values) & np.isnan(under_null)
+    top = _weighted_sum(values, columns, absent, clues, hypotheses)
+    bottom = _weighted_sum(under_null, columns, absent, clues, [hypotheses[null]] * len(hypotheses))
+    with np.errstate(invalid="ignore"):
+        return top - bottom
+
+
+def log_posterior(log_odds: np.ndarray, log_prior: np.ndarray) -> np.ndarray:
+    """Apply Bayes' rule along the last axis, where odds may be zero or infinite."""
+    with np.errstate(invalid="ignore"):
+        joint = np.where(np.isneginf(log_prior), -np.inf, log_odds + log_prior)
+    certain = np.isposinf(joint)
+    if (undefined := np.isnan(joint).any(axis=-1) | (certain.sum(axis=-1) > 1)).any():
+        raise ValueError(
+            f"The data{_first_case(undefined)} are impossible under the null, so the odds against "
+            "it do not rank the other hypotheses. Choose a `null` under which they are possible."
+        )
+    joint = np.where(certain.any(axis=-1, keepdims=True), np.where(certain, 0.0, -np.inf), joint)
+    if (impossible := np.isneginf(joint).all(axis=-1)).any():
+        raise ValueError(
+            f"The data{_first_case(impossible)} are impossible under every hypothesis that the "
+            "prior allows. Check the clues' likelihoods, or give the offending clue weight 0."
+        )
+    return log_softmax(joint, axis=-1)
+
+
+def _weighted_sum(
+    values: np.ndarray,
+    columns: np.ndarray,
+    absent: np.ndarray,
+    clues: Sequence[Hashable],
+    hypotheses: Sequence[Hashable],
+) -> np.ndarray:
+    terms = np.where((columns == 0) | absent, 0.0, values)
+    terms *= columns
+    if not (usable := terms < np.inf).all():
+        *_, i, j = where = tuple(np.argwhere(~usable)[0])
+        raise ValueError(
+            f"Clue {listing([clues[i]])} has log-likelihood {values[where]} under hypothesis "
+            f"{listing([hypotheses[j]])}{_first_case(~usable.all(axis=(-2, -1)))}, where its "
+            f"weight is {columns[i, j]:g}. Give it weight 0 there, with a weight matrix, or make "
+            "it NaN under every hypothesis if it is missing."
+        )
+    return terms.sum(axis=-2)
+
+
+def _first_case(flags: np.ndarray) -> str:
+    return f" in case {np.argwhere(flags)[0].tolist()}" if flags.ndim else ""
+
+
+def _null_position(null: Hashable, hypotheses: list[Hashable]) -> int:
+    # An integer is a position only where it cannot be taken for a label.
+    if isinstance(null, int | np.integer) and null not in hypotheses:
+        numbered = any(isinstance(label, Number) for label in hypotheses)
+        if null == 0 or (not numbered and 0 < null < len(hypotheses)):
+            return int(null)
+    return locate_null(null, hypotheses)
+
+
+def _clue_and_hypothesis_last(array: xr.DataArray) -> xr.DataArray:
+    others = [dim for dim in array.dims if dim not in ("clue", "hypothesis")]
+    hypothesis = "hypothesis" if "hypothesis" in array.dims else others.pop()
+    clue = "clue" if "clue" in array.dims else others.pop()
+    return array.transpose(*others, clue, hypothesis)
+
+
+def _match_cases(prior: xr.DataArray, log_likelihood: xr.DataArray) -> xr.DataArray:
+    """Line a prior up with the cases by dim name and label."""
+    *cases, _, hypothesis = log_likelihood.dims
+    if prior.ndim == 1:
+        return prior
+    shared = {dim: log_likelihood.indexes[dim] for dim in cases if dim in log_likelihood.indexes}
+    prior = prior.sel({dim: index for dim, index in shared.items() if dim in prior.indexes})
+    sizes = {dim: log_likelihood.sizes[dim] for dim in cases if dim not in prior.dims}
+    return prior.expand_dims(sizes).transpose(*cases, hypothesis)

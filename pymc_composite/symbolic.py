@@ -1,0 +1,58 @@
+"""Questions about PyTensor graphs that are answered while a model is being built."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pymc.pytensorf import resolve_shapes
+from pytensor.compile.mode import Mode
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.tensor.random.op import RNGConsumerOp
+
+# A graph that runs once is quicker to interpret than to compile.
+INTERPRETED = Mode(linker="py", optimizer=None)
+
+
+def as_tensor(value: Any) -> pt.TensorVariable:
+    """Convert to a plain tensor, dropping the dim names of a `pymc.dims` variable."""
+    return pt.as_tensor(value, allow_xtensor_conversion=True)
+
+
+def is_random(variable: Variable) -> bool:
+    """Tell whether `variable` is drawn from a distribution."""
+    return variable.owner is not None and isinstance(variable.owner.op, RNGConsumerOp)
+
+
+def random_ancestors(
+    graphs: Iterable[Variable], blockers: Sequence[Variable] = ()
+) -> list[Variable]:
+    """List the random variables that `graphs` depend on, looking no further than `blockers`."""
+    stop = set(blockers)
+    return [v for v in ancestors(graphs, blockers=stop) if is_random(v) and v not in stop]
+
+
+def current_value(variable: Variable) -> np.ndarray:
+    """Evaluate an expression of constants and `pm.Data`."""
+    if isinstance(variable, Constant):
+        return np.asarray(variable.data)
+    if isinstance(variable, SharedVariable):
+        return np.asarray(variable.get_value())
+    return np.asarray(pytensor.function([], variable, mode=INTERPRETED, accept_inplace=True)())
+
+
+def fixed_value(variable: Variable) -> np.ndarray | None:
+    """Evaluate an expression of constants alone; give None if it could ever change."""
+    if all(isinstance(root, Constant) for root in graph_inputs([variable])):
+        return current_value(variable)
+    return None
+
+
+def current_shape(variable: pt.TensorVariable) -> tuple[int, ...]:
+    """Give the shape of `variable` under the present data, without drawing it if possible."""
+    if None not in variable.type.shape:
+        return tuple(variable.type.shape)
+    return tuple(current_value(pt.stack(resolve_shapes(tuple(variable.shape)))).tolist())

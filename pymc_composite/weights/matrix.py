@@ -1,0 +1,143 @@
+"""One weight column per non-null hypothesis (equations 7 to 10)."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pymc_composite.arrays import as_floats, axis_labels, label_order
+from pymc_composite.errors import listing
+from pymc_composite.weights.index import ClueIndex
+from pymc_composite.weights.vector import resolve_vector
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Weights that judge each hypothesis against the null by a single clue (equation 10).
+
+    This is PDF projection. Pass it wherever a weight matrix is accepted.
+
+    Parameters
+    ----------
+    clues : mapping or sequence
+        The clue of each non-null hypothesis: by hypothesis label, or in order.
+
+    Examples
+    --------
+    >>> unknown = np.nan
+    >>> likelihood = [[0.2, 0.4, unknown], [0.1, unknown, 0.5]]
+    >>> np.exp(pmc.pool(np.log(likelihood), pmc.Projection([0, 1])))
+    array([0.125, 0.25 , 0.625])
+    """
+
+    clues: Mapping[Any, Hashable] | Sequence[Hashable]
+
+
+def resolve_weights(
+    weights: Any,
+    clues: ClueIndex,
+    hypotheses: Sequence[Hashable],
+    null: int,
+    *,
+    normalize: bool | None = None,
+    allow_negative: bool = False,
+) -> np.ndarray:
+    """Resolve weights to a vector, or to a matrix with a column per non-null hypothesis."""
+    columns = _split_columns(weights, clues, hypotheses, null)
+    if columns is None:
+        return resolve_vector(weights, clues, normalize=normalize, allow_negative=allow_negative)
+    vectors = [
+        resolve_vector(
+            column,
+            clues,
+            normalize=normalize,
+            allow_negative=allow_negative,
+            what=f"The weights of hypothesis {listing([label])}",
+        )
+        for label, column in columns.items()
+    ]
+    return np.stack(vectors, axis=1)
+
+
+def _split_columns(
+    weights: Any, clues: ClueIndex, hypotheses: Sequence[Hashable], null: int
+) -> dict[Hashable, Any] | None:
+    """Give each non-null hypothesis its column, or None if `weights` is a vector."""
+    rivals = [label for i, label in enumerate(hypotheses) if i != null]
+    keys: Any
+    if isinstance(weights, Projection):
+        keys, chosen = _keys_and_values(weights.clues)
+        columns: list[Any] = [{clue: 1.0} for clue in chosen]
+    elif isinstance(weights, Mapping):
+        if not _is_keyed_by_hypothesis(weights, clues, hypotheses):
+            return None
+        keys, columns = _keys_and_values(weights)
+    elif weights is None or (values := as_floats(weights, "The weights")).ndim < 2:
+        return None
+    else:
+        if values.ndim == 2 and _has_hypotheses_as_rows(weights, rivals):
+            weights, values = weights.T, values.T
+        rows, keys, *_ = axis_labels(weights)
+        if values.ndim > 2 or (keys is None and values.shape[1] != len(rivals)):
+            raise ValueError(
+                f"The weight matrix has shape {values.shape}, but needs shape "
+                f"{(len(clues), len(rivals))}: a row per clue and a column per non-null hypothesis."
+            )
+        columns = [c if rows is None else pd.Series(c, index=rows) for c in values.T]
+
+    if keys is None:
+        if len(columns) != len(rivals):
+            raise ValueError(
+                f"The projection names {len(columns)} clues. Give one for each non-null "
+                f"hypothesis: {listing(rivals)}."
+            )
+        keys = rivals
+    if hypotheses[null] in keys:
+        raise ValueError(
+            f"The weights have a column for the null, {listing([hypotheses[null]])}, which every "
+            "other hypothesis is compared with. Drop that column, or choose another `null`."
+        )
+    order = label_order(keys, rivals, "The weight matrix")
+    return {label: columns[i] for label, i in zip(rivals, order, strict=True)}
+
+
+def _keys_and_values(entries: Any) -> tuple[list[Hashable] | None, list[Any]]:
+    if isinstance(entries, Mapping | pd.Series):
+        return list(entries.keys()), [value for _, value in entries.items()]
+    return None, list(entries)
+
+
+def _is_keyed_by_hypothesis(
+    weights: Mapping[Hashable, Any], clues: ClueIndex, hypotheses: Sequence[Hashable]
+) -> bool:
+    known = set(hypotheses)
+    as_clues = all(key in clues for key in weights)
+    as_hypotheses = bool(weights) and all(key in known for key in weights)
+    # Members without labels count 0, 1, 2, as hypotheses often do. Only a number can be the
+    # weight of one member, so any other entry settles it.
+    members_only = not any(key in clues.spans for key in weights)
+    if as_hypotheses and members_only and not any(map(np.isscalar, weights.values())):
+        return True
+    if as_clues and as_hypotheses:
+        raise ValueError(
+            f"The weights' keys {listing(weights)} are ambiguous: they could be clues or "
+            "hypotheses. Pass an array, a Series or a DataFrame instead, or rename either."
+        )
+    if not as_clues and not as_hypotheses:
+        unknown = [key for key in weights if key not in clues and key not in known]
+        fault = f"name the unknown {listing(unknown)}" if unknown else "mix two kinds of key"
+        raise ValueError(
+            f"The weights {fault}. Key them by clue ({listing(clues.labels)}) or by "
+            f"hypothesis ({listing(hypotheses)})."
+        )
+    return as_hypotheses
+
+
+def _has_hypotheses_as_rows(weights: Any, rivals: Sequence[Hashable]) -> bool:
+    if isinstance(weights, xr.DataArray) and {"clue", "hypothesis"} & set(weights.dims):
+        return weights.dims[0] == "hypothesis" or weights.dims[1] == "clue"
+    rows, columns = (axis is not None and set(axis) == set(rivals) for axis in axis_labels(weights))
+    return rows and not columns

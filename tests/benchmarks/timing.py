@@ -1,0 +1,21 @@
+"""Timing shared by the benchmarks."""
+
+import time
+import timeit
+
+
+def side_by_side(functions, rounds=15):
+    """Seconds per call of each function: the best of interleaved rounds, so load hits all alike."""
+    timers = {name: timeit.Timer(function) for name, function in functions.items()}
+    calls = {name: max(1, timer.autorange()[0] // 4) for name, timer in timers.items()}
+    best = dict.fromkeys(functions, float("inf"))
+    for _ in range(rounds):
+        for name, timer in timers.items():
+            best[name] = min(best[name], timer.timeit(calls[name]) / calls[name])
+    return best
+
+
+def once(function):
+    """The result of one call, and its seconds."""
+    start = time.perf_counter()
+    return function(), time.perf_counter() - start

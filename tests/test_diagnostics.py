@@ -1,0 +1,112 @@
+import arviz as az
+import numpy as np
+import pymc as pm
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import pymc_composite as pmc
+from tests.helpers import sample
+
+RNG = np.random.default_rng(0)
+Z = RNG.normal(size=(20, 1)) + RNG.normal(0, 0.3, size=(20, 3))
+Z[2, 1] = np.nan
+W = np.array([0.5, 1.5, 1.0])
+
+
+def build(weights=lambda: W, z=Z, extra=None):
+    with pm.Model(coords={"patient": [f"p{i}" for i in range(len(z))]}) as model:
+        dist = pm.Normal.dist(pm.Normal("mu"), 1)
+        clues = [
+            pmc.Clue("pair", dist, z[:, :2].T, dims=("side", "patient"), clue_axis=0),
+            pmc.Clue("single", dist, z[:, 2], dims="patient"),
+        ]
+        pmc.CompositePotential("pool", clues, weights(), normalize=False)
+        if extra is not None:
+            pm.Normal("extra", model["mu"], 1, observed=Z[:, 0], **extra)
+    return model
+
+
+def terms(idata):
+    return np.nan_to_num(stats.norm.logpdf(Z, idata.posterior["mu"].to_numpy()[..., None, None]))
+
+
+@pytest.fixture(scope="module", params=["from the model", "stored"])
+def fit(request):
+    model = build()
+    idata = sample(model, draws=4000)
+    if request.param == "stored":
+        return pm.compute_log_likelihood(idata, model=model, progressbar=False), {}
+    return idata, {"model": model, "progressbar": False}
+
+
+def test_loo_matches_refitting_without_each_replicate(fit):
+    idata, options = fit
+    grid = np.linspace(-3, 3, 4001)
+    fitted = np.nan_to_num(stats.norm.logpdf(Z, grid[:, None, None])) @ W
+    without = np.exp(stats.norm.logpdf(grid)[:, None] + fitted.sum(1, keepdims=True) - fitted)
+    exact = np.log((without * np.exp(fitted / W.sum())).sum(0) / without.sum(0))
+
+    result = pmc.loo(idata, pointwise=True, **options)
+    assert result.elpd_i.dims == ("patient",)
+    # A score moves by its slope in mu times the error of mu's mean, inflated by the ratios.
+    slope = np.nanmax(abs(Z - np.nanmean(Z)))
+    assert_allclose(result.elpd_i, exact, atol=4 * 1.5 * slope * az.mcse(idata)["mu"].item())
+    assert abs(result.elpd - exact.sum()) < 0.2 * result.p  # far from the in-sample score
+    assert len(az.compare({"a": result, "b": result})) == 2
+
+
+def test_weighted_and_unweighted_log_likelihoods_are_distinct(fit):
+    idata, options = fit
+    weighted = pmc.replicate_log_likelihood(idata, **options)
+    plain = pmc.replicate_log_likelihood(idata, weighted=False, **options)
+    assert_allclose(weighted, terms(idata) @ W)
+    assert_allclose(plain, terms(idata).sum(-1))
+    assert weighted.name != plain.name
+    assert plain["patient"][3] == "p3"
+
+
+def test_contributions(fit):
+    idata, options = fit
+    table = pmc.clue_contributions(idata, **options)
+    assert list(table.index) == ["pair[0]", "pair[1]", "single"]
+    by_clue = terms(idata).sum(2)
+    assert_allclose(table["unweighted"], by_clue.mean((0, 1)))
+    assert_allclose(table["contribution"], by_clue.mean((0, 1)) * W)
+    assert_allclose(table["mcse"].iloc[2], az.mcse(by_clue[..., 2]))
+
+
+def test_unweighted_terms_of_a_zero_weight_need_the_model():
+    model = build(lambda: {"single": 2 * pm.Data("w", 0.5)})
+    idata = pm.compute_log_likelihood(sample(model), model=model, progressbar=False)
+    assert_allclose(pmc.clue_contributions(idata)["weight"], [0, 0, 1])
+    with pytest.raises(ValueError, match="Pass `model=`"):
+        pmc.replicate_log_likelihood(idata, weighted=False)
+    plain = pmc.replicate_log_likelihood(idata, weighted=False, model=model, progressbar=False)
+    assert_allclose(plain, terms(idata).sum(-1))
+
+    model.set_data("w", 0.7)
+    with pytest.raises(ValueError, match="'w' is not what these draws were fitted to"):
+        pmc.replicate_log_likelihood(idata, weighted=False, model=model)
+
+
+def test_ordinary_data_joins_a_replicate_only_when_that_is_clear():
+    unnamed, named = build(extra={}), build(extra={"dims": "patient"})
+    idata = sample(unnamed)
+    with pytest.raises(ValueError, match="'pool', 'extra' share their replicates"):
+        pmc.loo(idata, model=unnamed)
+    with unnamed:
+        assert_allclose(pmc.replicate_log_likelihood(idata, var_names="pool"), terms(idata) @ W)
+    with named:
+        idata = sample(named)
+        assert_allclose(pmc.replicate_log_likelihood(idata), terms(idata) @ (W + np.eye(3)[0]))
+
+
+def test_loo_skips_a_replicate_with_no_data_and_refuses_other_data():
+    z = Z.copy()
+    z[5] = np.nan
+    model = build(z=z)
+    idata = sample(model)
+    assert pmc.loo(idata, model=model, progressbar=False).n_data_points == 19
+    with pytest.raises(ValueError, match="'pair', 'single' is not what"):
+        pmc.loo(idata, model=build())
