@@ -19,6 +19,9 @@ lint: $(UV)
 	$(RUN) ruff format --check .
 	$(RUN) mypy
 
+install-check: $(UV)
+	bash .ci/install-check
+
 $(UV):
 	python3 -m venv .tools
 	.tools/bin/pip install --quiet uv

@@ -57,14 +57,18 @@ def main():
     }
     print(pd.DataFrame(table).T.round(2).to_string())
     print(
-        "\nNeither fit is calibrated. Weights of 1 treat a patient's visits as independent, which"
+        "\nA Pareto k above 0.7 marks a patient who sways the fit, so these scores are rough."
+        "\n\nNeither fit is calibrated. Weights of 1 treat a patient's visits as independent, which"
         "\nnarrows the intervals too far. Weights of 1/4 treat them as copies, which widens them."
     )
 
     path = Path("output/epilepsy.png")
     path.parent.mkdir(exist_ok=True)
-    plot = az.plot_forest(fits, var_names="beta", combined=True, figure_kwargs={"figsize": (8, 4)})
-    plot.add_legend("model")
+    figure = {"figsize": (8, 4), "layout": "constrained"}
+    plot = az.plot_forest(
+        fits, var_names="beta", combined=True, labels=["term"], figure_kwargs=figure
+    )
+    plot.add_legend("model", loc="outside right upper")
     plot.savefig(path)
     print(f"\nSaved {path}")
 

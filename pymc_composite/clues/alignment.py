@@ -42,9 +42,9 @@ class Aligner:
                     self._refuse_unlabelled_covariates(clue, axis)
                 observed = np.take(observed, order, axis=axis)
 
-        axis = clue.clue_axis
-        if axis is None:
+        if clue.clue_axis is None:
             return observed, dims, None
+        axis = clue.clue_axis
         members: Any = None if dims is None else self.coords[dims[axis]]
         members = clue.labels[axis] if members is None else members
         members = list(range(clue.shape[axis]) if members is None else members)

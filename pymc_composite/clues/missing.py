@@ -17,27 +17,22 @@ from pymc_composite.symbolic import INTERPRETED, fixed_value
 
 
 def observed_tensor(name: str, observed: Any, dtype: str) -> pt.TensorVariable:
-    """Prepare observations so that `missing_terms` finds the gaps after PyMC casts to `dtype`.
-
-    Counts stay floats until that cast, because PyMC squeezes integers through 32 bits.
-    """
+    """Convert observations to `dtype`, in such a way that `missing_terms` finds the gaps."""
     discrete = np.dtype(dtype).kind != "f"
     if not isinstance(observed, np.ndarray):
         if discrete and np.dtype(observed.dtype).kind == "f":
             # `pm.set_data` may bring fractions later, and the cast would truncate them.
             check = CheckAndRaise(ValueError, f"Clue {name!r} is discrete: give whole numbers.")
-            return check(observed, pt.all(pt.eq(observed, pt.round(observed))))
-        return observed
+            observed = check(observed, pt.all(pt.eq(observed, pt.round(observed))))
+        return observed.astype(dtype)
     gaps = np.isnan(observed)
     if not discrete or not gaps.any():
-        return pt.constant(observed)
-    marked = np.where(gaps, float(np.iinfo(dtype).min), observed)
+        return pt.constant(observed.astype(dtype))
+    marked = np.where(gaps, np.iinfo(dtype).min, observed).astype(dtype)
+    if not gaps.ndim:
+        return pt.constant(marked)
     # PyMC reads an indexed assignment as a mask, and so stores NaN in `observed_data`.
-    return (
-        pt.constant(marked)[np.nonzero(gaps)].set(marked[gaps])
-        if gaps.ndim
-        else pt.constant(marked)
-    )
+    return pt.constant(marked)[np.nonzero(gaps)].set(marked[gaps])
 
 
 def missing_terms(value: pt.TensorVariable, ndim_supp: int) -> np.ndarray | None:

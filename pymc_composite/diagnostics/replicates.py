@@ -136,7 +136,7 @@ def loo(
 
 
 def _relative_efficiency(fitted: xr.DataArray) -> float:
-    likelihood = np.exp(fitted - fitted.max(_SAMPLE_DIMS))
+    likelihood: Any = np.exp(fitted - fitted.max(_SAMPLE_DIMS))
     return float(likelihood.azstats.ess(method="mean", relative=True).mean())
 
 

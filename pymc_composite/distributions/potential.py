@@ -164,6 +164,10 @@ def register_clue(model: pm.Model, clue: BoundClue, variable: pt.TensorVariable)
         if dim not in model.coords:
             model.add_coord(dim, labels, length=length)
     model.register_rv(variable, clue.name, observed=clue.value, dims=clue.dims)
+    # PyMC has passed integers through 32 bits, which loses large counts and the marks of gaps.
+    del model.values_to_rvs[model.rvs_to_values[variable]]
+    model.create_value_var(variable, default_transform=None, transform=None, value_var=clue.value)
+    variable.tag.observations = clue.value
     variable.str_repr = MethodType(str_for_dist, variable)
     variable._repr_latex_ = MethodType(partial(str_for_dist, formatting="latex"), variable)
 
