@@ -57,7 +57,7 @@ def main():
     }
     print(pd.DataFrame(table).T.round(2).to_string())
     print(
-        "\nA Pareto k above 0.7 marks a patient who sways the fit, so these scores are rough."
+        "\nA Pareto k above 0.7 would mark a patient who sways the fit, and make a score rough."
         "\n\nNeither fit is calibrated. Weights of 1 treat a patient's visits as independent, which"
         "\nnarrows the intervals too far. Weights of 1/4 treat them as copies, which widens them."
     )

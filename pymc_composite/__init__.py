@@ -6,6 +6,8 @@ from pymc_composite.clues import Clue
 from pymc_composite.diagnostics import clue_contributions, loo, replicate_log_likelihood
 from pymc_composite.distributions import CompositePotential
 from pymc_composite.errors import CompositeWarning
+from pymc_composite.evidence import Evidence, log_evidence
+from pymc_composite.odds import HypothesisOdds, hypothesis_odds
 from pymc_composite.pooling import pool
 from pymc_composite.weights import Projection
 
@@ -15,8 +17,12 @@ __all__ = [
     "Clue",
     "CompositePotential",
     "CompositeWarning",
+    "Evidence",
+    "HypothesisOdds",
     "Projection",
     "clue_contributions",
+    "hypothesis_odds",
+    "log_evidence",
     "loo",
     "pool",
     "replicate_log_likelihood",

@@ -1,17 +1,20 @@
 """Questions about PyTensor graphs that are answered while a model is being built."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from pymc.pytensorf import resolve_shapes
 from pytensor.compile.mode import Mode
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.random.op import RNGConsumerOp
+from pytensor.xtensor.type import XTensorType
 
 # A graph that runs once is quicker to interpret than to compile.
 INTERPRETED = Mode(linker="py", optimizer=None)
@@ -20,6 +23,22 @@ INTERPRETED = Mode(linker="py", optimizer=None)
 def as_tensor(value: Any) -> pt.TensorVariable:
     """Convert to a plain tensor, dropping the dim names of a `pymc.dims` variable."""
     return pt.as_tensor(value, allow_xtensor_conversion=True)
+
+
+def lowered(graphs: Sequence[Variable]) -> list[pt.TensorVariable]:
+    """Rewrite any `pymc.dims` operations in `graphs` as plain tensor ones."""
+    tensors = [as_tensor(graph) for graph in graphs]
+    if not any(isinstance(v.type, XTensorType) for v in ancestors(tensors)):
+        return tensors
+    return rewrite_graph(tensors, include=["lower_xtensor"], clone=True)
+
+
+def interpreted(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Callable[..., Any]:
+    """Make a function that is not worth compiling. Any random numbers in it have a fixed seed."""
+    function = pm.compile(
+        list(inputs), lowered(outputs), random_seed=0, mode=INTERPRETED, on_unused_input="ignore"
+    )
+    return np.errstate(all="ignore")(lambda *values: function(*values))
 
 
 def is_random(variable: Variable) -> bool:

@@ -8,12 +8,11 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
-from pymc.backends.arviz import find_observations
 from pymc.logprob.utils import replace_rvs_by_values
 from pymc.progress_bar import create_simple_progress
 
 from pymc_composite.clues.axes import by_replicate_and_clue
-from pymc_composite.distributions.record import constants_of, read_records
+from pymc_composite.distributions.record import read_records, require_same_data
 from pymc_composite.distributions.weighted import WeightedRV, weighted_logp
 from pymc_composite.errors import listing
 from pymc_composite.symbolic import as_tensor
@@ -83,7 +82,7 @@ def summed_terms(
             "`with model:`. To do without the model later, run `pm.compute_log_likelihood` before "
             "saving; the unweighted terms of a clue with weight 0 always need it."
         )
-    _require_same_data(idata, model)
+    require_same_data(idata, model)
     inputs = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
     outputs = [
         by_replicate_and_clue(_terms(model, v.name, inputs, weighted), v.clue_axis).sum(axis=axis)
@@ -136,24 +135,3 @@ def _terms(model: pm.Model, name: str, inputs: dict[Any, Any], weighted: bool) -
     if isinstance(op, WeightedRV) and not weighted:
         return weighted_logp(detached.owner.inputs[0], value, 1.0, op.ndim_supp)
     return as_tensor(pm.logp(detached, value))
-
-
-def _require_same_data(idata: xr.DataTree, model: pm.Model) -> None:
-    """Refuse a model whose data or weights are not those that the draws were fitted to."""
-    fitted = {**constants_of(idata).data_vars, **idata["observed_data"].data_vars}
-    present = {**constants_of(model).data_vars, **find_observations(model)}
-
-    def flat(values: Any) -> np.ndarray:
-        return np.ma.filled(np.ma.asarray(values, dtype=float), np.nan).ravel()
-
-    changed = [
-        name
-        for name, values in fitted.items()
-        if name not in present
-        or not np.array_equal(flat(values), flat(present[name]), equal_nan=True)
-    ]
-    if changed:
-        raise ValueError(
-            f"The model's {listing(changed)} is not what these draws were fitted to. Pass the "
-            "model that was sampled, and undo any `pm.set_data` since."
-        )

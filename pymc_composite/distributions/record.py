@@ -21,10 +21,11 @@ import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 from arviz_base import dict_to_dataset
-from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants
+from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
 
 from pymc_composite.clues import BoundClue, clue_index
 from pymc_composite.distributions.pool_weights import PoolWeights
+from pymc_composite.errors import listing
 from pymc_composite.symbolic import current_value
 
 _SUFFIXES = (
@@ -112,6 +113,28 @@ def constants_of(source: xr.DataTree | pm.Model) -> xr.Dataset:
         return source["constant_data"].to_dataset() if "constant_data" in source else xr.Dataset()
     coords, dims = coords_and_dims_for_inferencedata(source)
     return dict_to_dataset(find_constants(source), coords=coords, dims=dims, sample_dims=[])
+
+
+def require_same_data(idata: xr.DataTree, model: pm.Model) -> None:
+    """Refuse a model whose data or weights are not those that the draws were fitted to."""
+    observed = idata["observed_data"].data_vars if "observed_data" in idata else {}
+    fitted = {**constants_of(idata).data_vars, **observed}
+    present = {**constants_of(model).data_vars, **find_observations(model)}
+
+    def flat(values: Any) -> np.ndarray:
+        return np.ma.filled(np.ma.asarray(values, dtype=float), np.nan).ravel()
+
+    changed = [
+        name
+        for name, values in fitted.items()
+        if name not in present
+        or not np.array_equal(flat(values), flat(present[name]), equal_nan=True)
+    ]
+    if changed:
+        raise ValueError(
+            f"The model's {listing(changed)} is not what these draws were fitted to. Pass the "
+            "model that was sampled, and undo any `pm.set_data` since."
+        )
 
 
 def _read_weights(source: xr.DataTree | pm.Model, constants: xr.Dataset, pool: str) -> np.ndarray:

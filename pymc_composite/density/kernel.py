@@ -1,0 +1,46 @@
+"""A compiled function that is cheap to call, and is linked once in each process it is sent to."""
+
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import cloudpickle
+import pytensor
+from cachetools import LRUCache, cached
+from pytensor.graph.basic import Variable
+
+_LINKING = threading.Lock()
+
+
+class Kernel:
+    """Holds a Numba function of C-ordered, writable arrays.
+
+    What travels is the graph after rewriting, so that every worker rounds alike and one seed
+    gives one answer.
+    """
+
+    def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
+        self._token = uuid.uuid4()
+        self._function = pytensor.function(inputs, outputs, mode="NUMBA", on_unused_input="ignore")
+
+    @cached_property
+    def call(self) -> Callable[..., Any]:
+        """The function without PyTensor's checks and storage, which threads could not share."""
+        if "_function" not in vars(self):
+            with _LINKING:
+                self._function = _link(self._token, self._pickled)
+        return self._function.vm.jit_fn
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        return cloudpickle.dumps(self._function)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_token": self._token, "_pickled": self._pickled}
+
+
+@cached(LRUCache(maxsize=64), key=lambda token, pickled: token)
+def _link(token: uuid.UUID, pickled: bytes) -> Any:
+    return cloudpickle.loads(pickled)

@@ -1,0 +1,35 @@
+"""Values read off the mode. Their error is unknown, and is given as NaN."""
+
+import numpy as np
+
+from pymc_composite.density import Density, find_mode
+from pymc_composite.evidence.checks import mode_doubts
+from pymc_composite.evidence.estimate import BATCHES, Estimate, Settings
+
+
+def laplace(density: Density, settings: Settings) -> Estimate:
+    """Integrate the normal that matches the mode and curvature, in unconstrained space."""
+    mode = find_mode(density, settings.rng("mode"), settings.chains)
+    if not mode.peaked:
+        raise ValueError(
+            "The posterior has no peak to fit a normal to: its highest point is on a boundary, "
+            "on a ridge or in a funnel. Use `method='bridge'`."
+        )
+    doubts = list(mode_doubts(mode))
+    if not mode.regular:
+        doubts.append(
+            "The posterior is far from normal: one standard deviation from the mode, its log "
+            "falls by less than 0.05 or more than 10. Use `method='bridge'`."
+        )
+    return Estimate(float(mode.log_mass), np.full(BATCHES, np.nan), "laplace", tuple(doubts))
+
+
+def maximum(density: Density, settings: Settings) -> Estimate:
+    """Maximise a likelihood in place of integrating it."""
+    mode = find_mode(density, settings.rng("mode"), settings.chains, by_mass=False)
+    if not mode.converged:
+        raise ValueError(
+            "The search for the maximum likelihood did not converge: it may be unbounded, or lie "
+            "at an edge or a kink. Use `method='bridge'`, which integrates over the prior."
+        )
+    return Estimate(mode.value, np.full(BATCHES, np.nan), "max")

@@ -1,0 +1,140 @@
+"""Warp-III bridge sampling (Meng and Wong 1996; Meng and Schilling 2002).
+
+The posterior is centred, scaled and made symmetric, and then bridged to a standard normal.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from arviz_stats.base import array_stats
+from scipy.special import log_expit, logsumexp
+
+from pymc_composite.density import Density, Mode, find_mode
+from pymc_composite.evidence import checks, nuts
+from pymc_composite.evidence.estimate import BATCHES, Draws, Estimate, Settings, standard_error
+from pymc_composite.evidence.points import normal_log_density, points_per_batch, proposal_points
+from pymc_composite.evidence.proposal import fit_normal
+
+_TOLERANCE = 1e-10
+_MAX_MISFIT = 5
+# Past this the two samples barely overlap, and the error is itself unreliable.
+_MAX_MCSE = 0.2
+
+
+def bridge(density: Density, settings: Settings, mode: Mode | None = None) -> Estimate:
+    """Sample with NUTS, then bridge."""
+    mode = mode or find_mode(density, settings.rng("mode"), settings.chains)
+    draws, diagnostics = nuts.sample(density, mode, settings)
+    result = bridge_draws(density, settings, draws, diagnostics, mode)
+    return replace(result, doubts=(*checks.mode_doubts(mode), *result.doubts))
+
+
+def bridge_draws(
+    density: Density, settings: Settings, draws: Draws, diagnostics: dict, mode: Mode | None = None
+) -> Estimate:
+    """Fit the warp to the first half of each chain, and bridge with the second."""
+    fitting, held_out = np.array_split(draws.positions, 2, axis=1)
+    frame = mode.factor if mode is not None and mode.regular else np.eye(density.size)
+    mean, factor = fit_normal(fitting.reshape(-1, density.size), frame)
+    log_volume = np.log(np.diag(factor)).sum()
+
+    def log_ratio(z: np.ndarray) -> tuple[np.ndarray, int]:
+        offsets = z @ factor.T
+        both, undefined = checks.split_undefined(density(mean + np.stack([offsets, -offsets])))
+        warped = np.logaddexp(*both) + log_volume - np.log(2)
+        return warped - normal_log_density(z), int(undefined.sum())
+
+    settings.report("Bridge", 0.0)
+    count = points_per_batch(2 * held_out[..., 0].size * 2)
+    points = proposal_points(density.size, count, settings.stream_seed("points"), False)
+    at_points, undefined_at_points = log_ratio(points)
+    at_draws, undefined_at_draws = log_ratio((held_out - mean) @ np.linalg.inv(factor).T)
+    if not np.isfinite(at_draws).all():
+        raise ValueError("The model gives zero density to some of the draws. Pass its own draws.")
+    if not np.isfinite(at_points).any():
+        raise ValueError("The proposal fitted to the draws has missed the posterior's support.")
+
+    overlap = _Overlap(at_draws, at_points, _effective_size(at_draws))
+    value, iterations, change = overlap.solve(settings.max_iterations)
+    deviations = overlap.estimate(value)[1]
+    diagnostics = diagnostics | {
+        "draws": draws.positions[..., 0].size,
+        "iterations": iterations,
+        "converged": change < _TOLERANCE,
+    }
+    doubts = (
+        *checks.chain_doubts(diagnostics),
+        *checks.undefined_doubts(undefined_at_points + undefined_at_draws),
+        *_bridge_doubts(overlap, value, iterations, change, float(standard_error(deviations))),
+    )
+    return Estimate(value, deviations, "bridge", doubts, diagnostics, draws)
+
+
+@dataclass(frozen=True)
+class _Overlap:
+    """Log ratios of the warped posterior to the proposal, at the draws of each."""
+
+    at_draws: np.ndarray  # (chain, draw)
+    at_points: np.ndarray  # (batch, point)
+    effective_draws: float
+
+    def solve(self, max_iterations: int) -> tuple[float, int, float]:
+        """Iterate to the optimal bridge. Give the value, the iterations and the last change."""
+        value, change, iteration = float(np.median(self.at_draws)), np.inf, 0
+        while iteration < max_iterations and not change < _TOLERANCE:
+            top, bottom = self._terms(value)
+            step = _log_mean(top) - _log_mean(bottom)
+            value, change, iteration = value + step, abs(step), iteration + 1
+            # The value itself is known only to its last digits.
+            change = 0.0 if change < 4 * np.spacing(abs(value)) else change
+        return value, iteration, change
+
+    def estimate(self, guess: float) -> tuple[float, np.ndarray]:
+        """Give the estimate, and its batches, of the bridge that would be optimal for `guess`."""
+        top, bottom = self._terms(guess)
+        above, below = _log_mean(top), _log_mean(bottom)
+        from_points = np.exp(top - above).mean(axis=1) - 1
+        terms = np.exp(bottom - below)
+        from_draws = np.array([part.mean() for part in np.array_split(terms.ravel(), BATCHES)]) - 1
+        # Batches of a chain are too short to show all its autocorrelation.
+        if (naive := standard_error(from_draws)) > 0:
+            from_draws *= terms.std() / np.sqrt(_effective_size(terms)) / naive
+        return guess + above - below, from_points - from_draws
+
+    def _terms(self, guess: float) -> tuple[np.ndarray, np.ndarray]:
+        balance = np.log(self.effective_draws / self.at_points.size)
+        top = log_expit(self.at_points - guess + balance) - balance
+        return top, log_expit(guess - self.at_draws - balance)
+
+
+def _bridge_doubts(
+    overlap: _Overlap, value: float, iterations: int, change: float, mcse: float
+) -> Iterator[str]:
+    if not change < _TOLERANCE:
+        yield (
+            f"The bridge did not converge: its step was {change:.2g} after {iterations} "
+            f"iterations, above {_TOLERANCE}. Raise `max_iterations`."
+        )
+    if not mcse < _MAX_MCSE:
+        yield (
+            f"The error is {mcse:.2g}, above {_MAX_MCSE}: the proposal barely overlaps the "
+            "posterior. Raise `draws`, or reparameterise to make the posterior more nearly normal."
+        )
+    # Every bridge has the same limit if, and only if, the draws follow this density.
+    (low, low_batches), (high, high_batches) = map(overlap.estimate, (value - 1, value + 4))
+    misfit = abs(high - low) / (standard_error(high_batches - low_batches) + 1e-9)
+    if misfit > _MAX_MISFIT:
+        yield (
+            f"The draws do not follow this model: two bridges differ by {misfit:.1f} errors, above "
+            f"{_MAX_MISFIT}. Use converged NUTS draws of this very model, with these data."
+        )
+
+
+def _log_mean(log_terms: np.ndarray) -> float:
+    return float(logsumexp(log_terms) - np.log(log_terms.size))
+
+
+def _effective_size(series: np.ndarray) -> float:
+    ess = float(array_stats.ess(series - series.mean(), method="mean"))
+    return ess if np.isfinite(ess) else series.size

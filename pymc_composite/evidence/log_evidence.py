@@ -1,0 +1,166 @@
+"""The evidence of one model (equation 12)."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from pymc.progress_bar import create_simple_progress
+from pytensor.graph.traversal import ancestors
+
+from pymc_composite.density import Density, ModelParts, Objective, Outline, compile_all, flatten
+from pymc_composite.density.normalization import improper_priors, log_normaliser, name_set
+from pymc_composite.errors import listing, warn
+from pymc_composite.evidence.bridge import bridge_draws
+from pymc_composite.evidence.checks import chain_diagnostics
+from pymc_composite.evidence.estimate import Estimate, Settings, resolve_seed
+from pymc_composite.evidence.given_draws import read_draws
+from pymc_composite.evidence.methods import APPROXIMATIONS, estimate, prepare
+from pymc_composite.evidence.result import Evidence
+
+
+def log_evidence(
+    model: pm.Model | None = None,
+    *,
+    idata: xr.DataTree | None = None,
+    method: str = "bridge",
+    draws: int = 1000,
+    tune: int = 300,
+    chains: int = 4,
+    target_mcse: float | None = None,
+    max_draws: int = 256_000,
+    max_iterations: int = 1000,
+    allow_improper: str | Iterable[str] | None = None,
+    random_seed: Any = None,
+    progressbar: bool = True,
+) -> Evidence:
+    """Estimate the log marginal likelihood of a model, composite or not, with its error.
+
+    Discrete variables are summed out. A `pm.Potential` counts as part of the likelihood.
+
+    Parameters
+    ----------
+    model : Model, optional
+        By default the enclosing one. It is not changed.
+    idata : DataTree, optional
+        Posterior draws of `model`, from any MCMC sampler, for the bridge to use.
+    method : {"bridge", "importance", "smc", "laplace", "max"}, default "bridge"
+        ``"bridge"`` is NUTS and then warped bridge sampling. ``"importance"`` is far quicker where
+        the posterior is roughly normal, and falls back to the bridge where it is not. ``"smc"``
+        is for several modes. ``"laplace"`` and ``"max"``, the maximum log-likelihood, are
+        approximations.
+    draws, tune, chains : int
+        The effort. Methods without chains use about ``draws * chains`` points.
+    target_mcse : float, optional
+        Start afresh with four times the draws until the error is this small.
+    max_draws : int, default 256000
+        The most draws, over all chains, that a run for `target_mcse` may take.
+    max_iterations : int, default 1000
+        The most steps that the bridge's iteration may take.
+    allow_improper : str or sequence of str, optional
+        Variables whose prior is taken as it stands, though it may not integrate to 1. The value
+        can then be compared only with those of models that share these priors.
+    random_seed : int or Generator, optional
+        Fixes the result.
+    progressbar : bool, default True
+        Show progress.
+
+    Returns
+    -------
+    Evidence
+        With ``value``, ``mcse`` and ``reliable``.
+
+    Warns
+    -----
+    CompositeWarning
+        If the estimate is in doubt, or `target_mcse` was not met.
+
+    References
+    ----------
+    Meng and Schilling (2002). Warp bridge sampling. Journal of Computational and Graphical
+    Statistics 11, 552-586.
+
+    Examples
+    --------
+    Each count from 0 to 10 is equally likely beforehand, so the answer is log(1/11) = -2.398:
+
+    >>> with pm.Model():
+    ...     _ = pm.Binomial("successes", 10, pm.Beta("p", 1, 1), observed=3)
+    ...     evidence = pmc.log_evidence(random_seed=0, progressbar=False)
+    >>> round(evidence.value, 2), evidence.reliable
+    (-2.4, True)
+    """
+    if not isinstance(model, pm.Model | None):
+        raise TypeError("The first argument is the model. Pass draws as `idata=`.")
+    model = pm.modelcontext(model)
+    seed = resolve_seed(random_seed)
+    settings = Settings(method, draws, tune, chains, max_iterations, target_mcse, max_draws, seed)
+    if idata is not None and method != "bridge":
+        raise ValueError(f"`method={method!r}` has no use for `idata`. Leave out one or the other.")
+    parts = _checked_parts(model, name_set(allow_improper), method)
+
+    progress = create_simple_progress(progressbar and bool(parts.free))
+    with progress:
+        task = progress.add_task("Compiling", total=100)
+        settings = replace(
+            settings,
+            report=lambda stage, done: progress.update(
+                task, description=stage, completed=100 * done
+            ),
+        )
+        result = _run(model, parts, idata, settings)
+        settings.report("Done", 1.0)
+
+    notes = list(result.doubts)
+    if target_mcse is not None and result.mcse > target_mcse:
+        notes.append(settings.missed_target(result.mcse))
+    if notes:
+        warn("The log evidence is in doubt. " * bool(result.doubts) + " ".join(notes))
+    reliable = not result.doubts and result.method not in APPROXIMATIONS
+    return Evidence(
+        result.value, result.mcse, reliable, result.method, result.doubts, result.diagnostics
+    )
+
+
+def _checked_parts(model: pm.Model, allowed: set[str], method: str) -> ModelParts:
+    names = [rv.name for rv in model.free_RVs]
+    if unknown := sorted(allowed - set(names)):
+        raise ValueError(
+            f"`allow_improper` names {listing(unknown)}, but the free variables are "
+            f"{listing(names)}."
+        )
+    if method == "max":
+        return ModelParts.of(model)
+    parts = ModelParts.of(model, log_normaliser(model, allowed))
+    informed = set(ancestors([*parts.observed.values(), *parts.potentials.values()]))
+    if idle := [name for name in improper_priors(parts.free) if parts.free[name] not in informed]:
+        raise ValueError(
+            f"The prior of {listing(idle)} is improper and no data bear on it, so the evidence is "
+            "infinite. Give it a proper prior, or remove it."
+        )
+    return parts
+
+
+def _run(
+    model: pm.Model, parts: ModelParts, idata: xr.DataTree | None, settings: Settings
+) -> Estimate:
+    flat = flatten(parts.replaced(Outline(parts.graphs).lift([{}]).replacements))
+    ((program, _),) = compile_all([Objective.of(flat, likelihood_only=settings.method == "max")])
+    target = settings.target_mcse or np.inf
+    if idata is not None and flat.shapes:
+        given = read_draws(idata, model, flat)
+        density = program.bind(given.positions[0, 0], (), gradient=False)
+        assert isinstance(density, Density)
+        with np.errstate(all="ignore"):
+            result = bridge_draws(density, settings, given, chain_diagnostics(given))
+        size = given.positions[..., 0].size
+        longer = replace(settings, draws=max(size // settings.chains, settings.draws)).next_round()
+    else:
+        result = estimate(prepare(program, flat, (), settings.method), settings)
+        longer = settings.next_round()
+    while result.mcse > target and longer is not None:
+        result = estimate(prepare(program, flat, (), settings.method), longer)
+        longer = longer.next_round()
+    return result

@@ -1,0 +1,177 @@
+"""Sequential Monte Carlo, for posteriors with several modes.
+
+`pm.sample_smc` would compile each sub-model anew, and its few chains say little about its error.
+Here a pilot run chooses the temperatures and the moves. Then `BATCHES` independent runs follow
+that fixed plan side by side, so that each is an unbiased estimate of the evidence.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import logsumexp, softmax
+
+from pymc_composite.density import Density
+from pymc_composite.density.mode import finite_start, prior_scales
+from pymc_composite.evidence import checks
+from pymc_composite.evidence.estimate import BATCHES, Draws, Estimate, Settings
+from pymc_composite.evidence.points import TAIL_DEGREES, heavy_tailed_log_density
+from pymc_composite.evidence.proposal import fit_normal
+
+_ESS_KEPT = 0.7
+_MAX_STAGES, _MAX_MOVES = 300, 40
+_MAX_SPREAD = 1.0
+
+
+@dataclass(frozen=True)
+class _Stage:
+    temperature: float
+    mean: np.ndarray
+    factor: np.ndarray
+    strides: list[float]
+
+
+class _Swarm:
+    """Runs of particles that move from a wide reference, at temperature 0, to the posterior."""
+
+    def __init__(
+        self, density: Density, reference: tuple, shape: tuple[int, int], rng: np.random.Generator
+    ) -> None:
+        self.density, self.rng = density, rng
+        self.centre, self.scales = reference
+        self.temperature, self.undefined = 0.0, 0
+        self.positions = self.centre + self.scales * self._heavy_tailed(shape)
+        self.log_reference, self.log_ratio = self._evaluate(self.positions)
+
+    def heat(self, temperature: float) -> np.ndarray:
+        """Resample for a new temperature, and give the log of each run's mean weight."""
+        log_weights = (temperature - self.temperature) * self.log_ratio
+        self.temperature, self.undefined = temperature, 0
+        runs, count = log_weights.shape
+        edges = np.nan_to_num(softmax(log_weights, axis=1), nan=1 / count).cumsum(axis=1)
+        marks = (self.rng.random((runs, 1)) + np.arange(count)) / count
+        chosen = np.minimum(list(map(np.searchsorted, edges, marks)), count - 1)
+        picked = np.arange(runs)[:, None], chosen
+        self.positions = self.positions[picked]
+        self.log_reference, self.log_ratio = self.log_reference[picked], self.log_ratio[picked]
+        return logsumexp(log_weights, axis=1) - np.log(count)
+
+    def move(self, stage: _Stage, stride: float) -> float:
+        """Try a jump to anywhere in the cloud, then a local step. Give the latter's acceptance."""
+        jump = self._heavy_tailed(self.log_ratio.shape)
+        here = (self.positions - stage.mean) @ np.linalg.inv(stage.factor).T
+        correction = heavy_tailed_log_density(here) - heavy_tailed_log_density(jump)
+        undefined = self.undefined
+        self._propose(stage.mean + jump @ stage.factor.T, correction)
+        self.undefined = undefined  # far out, a NaN is only an overflow
+        step = self.rng.standard_normal(self.positions.shape) @ stage.factor.T
+        return self._propose(self.positions + stride * step, 0.0)
+
+    def _propose(self, positions: np.ndarray, correction: np.ndarray | float) -> float:
+        log_reference, log_ratio = self._evaluate(positions)
+        rise = log_reference - self.log_reference + self.temperature * (log_ratio - self.log_ratio)
+        accepted = -self.rng.exponential(size=rise.shape) < rise + correction
+        self.positions[accepted] = positions[accepted]
+        self.log_reference[accepted] = log_reference[accepted]
+        self.log_ratio[accepted] = log_ratio[accepted]
+        return float(accepted.mean())
+
+    def _evaluate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, undefined = checks.split_undefined(self.density(positions))
+        self.undefined += int(undefined.sum())
+        standard = (positions - self.centre) / self.scales
+        log_reference = heavy_tailed_log_density(standard) - np.log(self.scales).sum()
+        return log_reference, values - log_reference
+
+    def _heavy_tailed(self, shape: tuple[int, ...]) -> np.ndarray:
+        normal = self.rng.standard_normal((*shape, self.density.size))
+        return normal / np.sqrt(self.rng.chisquare(TAIL_DEGREES, (*shape, 1)) / TAIL_DEGREES)
+
+
+def smc(density: Density, settings: Settings) -> Estimate:
+    """Plan with a pilot run, then estimate."""
+    rng = settings.rng("smc")
+    reference = _reference(density, rng)
+    pilot = _Swarm(density, reference, (1, max(settings.total_draws // 2, 20 * density.size)), rng)
+    stages = []
+    for stage in _plan(pilot):
+        stages.append(stage)
+        settings.report("SMC pilot", stage.temperature)
+
+    swarm = _Swarm(density, reference, (BATCHES, max(settings.total_draws // BATCHES, 64)), rng)
+    runs = np.zeros(BATCHES)
+    for i, stage in enumerate(stages):
+        settings.report("SMC", i / len(stages))
+        runs += swarm.heat(stage.temperature)
+        for stride in stage.strides:
+            swarm.move(stage, stride)
+    if not np.isfinite(runs).any():
+        raise ValueError("No particle found the posterior's support. Raise `draws`.")
+
+    shares = softmax(runs)
+    spread = float(np.std(BATCHES * shares, ddof=1))
+    doubts = list(checks.undefined_doubts(swarm.undefined))
+    if spread > _MAX_SPREAD:
+        doubts.append(
+            f"Independent runs vary by {spread:.2g} times their mean, above {_MAX_SPREAD:g}, so a "
+            "few decide the value. Raise `draws`, or use `method='bridge'` if there is one mode."
+        )
+    count = swarm.log_ratio.shape[1]
+    chosen = np.searchsorted(shares.cumsum(), (rng.random() + np.arange(BATCHES)) / BATCHES)
+    draws = Draws(rng.permutation(swarm.positions[chosen].reshape(-1, density.size))[None])
+    diagnostics = {"stages": len(stages), "spread": spread, "draws": BATCHES * count}
+    value = float(logsumexp(runs) - np.log(BATCHES))
+    return Estimate(value, BATCHES * shares - 1, "smc", tuple(doubts), diagnostics, draws)
+
+
+def _reference(density: Density, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Give the centre and scales of a t distribution that covers the prior."""
+    centre = finite_start(density, rng)
+    scales = prior_scales(density, centre)
+    assert density.prior_points is not None
+    for i, column in enumerate(density.prior_points.T):
+        if (column := column[np.isfinite(column)]).size > 10 and np.ptp(column) > 0:
+            low, high = np.quantile(column, [0.05, 0.95])
+            centre = np.where(np.arange(centre.size) == i, (low + high) / 2, centre)
+            scales[i] = (high - low) / 3
+    return centre, scales
+
+
+def _plan(swarm: _Swarm) -> Iterator[_Stage]:
+    size = swarm.density.size
+    stride = 2.38 / np.sqrt(size)
+    for _ in range(_MAX_STAGES):
+        swarm.heat(_next_temperature(swarm))
+        stage = _Stage(swarm.temperature, *fit_normal(swarm.positions[0], np.eye(size)), [])
+        before = swarm.log_ratio[0].copy()
+        while len(stage.strides) < _MAX_MOVES:
+            stage.strides.append(stride)
+            stride *= np.exp(2 * (swarm.move(stage, stride) - 0.3))
+            # The next weights depend on the log ratio alone, so that is what has to mix.
+            if len(stage.strides) > 1 and not np.corrcoef(before, swarm.log_ratio[0])[0, 1] > 0.2:
+                break
+        yield stage
+        if swarm.temperature == 1:
+            return
+    raise ValueError(
+        f"SMC did not reach the posterior in {_MAX_STAGES} stages. Check that it is proper, or use "
+        "`method='bridge'`."
+    )
+
+
+def _next_temperature(swarm: _Swarm) -> float:
+    alive = swarm.log_ratio[np.isfinite(swarm.log_ratio)]
+    if alive.size < 10:
+        raise ValueError(
+            "Almost every point of the prior has zero likelihood, so SMC cannot start. Raise "
+            "`draws`, or use `method='bridge'`."
+        )
+
+    def surplus(log_step: float) -> float:
+        return 1 / (softmax(np.exp(log_step) * alive) ** 2).mean() / alive.size**2 - _ESS_KEPT
+
+    longest = np.log(1 - swarm.temperature)
+    if surplus(longest) >= 0:
+        return 1.0
+    return swarm.temperature + float(np.exp(brentq(surplus, -745, longest, xtol=1e-3)))

@@ -1,0 +1,74 @@
+"""Both sides of a ratio must score the same data, and learn from the same training data."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pymc as pm
+from pymc.pytensorf import replace_vars_in_graphs
+
+from pymc_composite.clues import BoundClue
+from pymc_composite.density import ModelParts, Outline
+from pymc_composite.density.structure import digest
+from pymc_composite.errors import listing
+from pymc_composite.symbolic import current_value
+
+
+@dataclass(frozen=True)
+class Scored:
+    """The observations of one clue."""
+
+    values: np.ndarray  # (member, everything else), with NaN for gaps
+    layout: Hashable
+    discrete: bool
+
+    @classmethod
+    def of(cls, clue: BoundClue) -> "Scored":
+        """Read a clue's observations."""
+        values = current_value(clue.value).astype(float)
+        values[~clue.present] = np.nan
+        by_member = (
+            values[None] if clue.clue_axis is None else np.moveaxis(values, clue.clue_axis, 0)
+        )
+        layout = by_member.shape, None if clue.members is None else tuple(clue.members)
+        discrete = np.dtype(clue.dist.dtype).kind != "f"
+        return cls(by_member.reshape(len(by_member), -1), layout, discrete)
+
+    def matches(self, other: "Scored | None") -> np.ndarray:
+        """Flag the members that have the same observations in `other`."""
+        if other is None or other.layout != self.layout:
+            return np.zeros(len(self.values), dtype=bool)
+        both_missing = np.isnan(self.values) & np.isnan(other.values)
+        return ((self.values == other.values) | both_missing).all(axis=1)
+
+
+def require_same_training(ours: ModelParts, null: ModelParts, labels: tuple) -> None:
+    """Refuse ordinary observed variables whose data or likelihood change with θ."""
+    changed = set(ours.observed) ^ set(null.observed)
+    for name in set(ours.observed) & set(null.observed):
+        # Each `CustomDist` is a class of its own, so only log densities can show two to be alike.
+        if not any(form(ours, name) == form(null, name) for form in (_as_written, _as_logp)):
+            changed.add(name)
+    if changed:
+        raise ValueError(
+            f"The training data {listing(sorted(changed))} or their likelihood differ between "
+            f"hypotheses {listing(labels)}. They are part of the prior of ψ, and must be declared "
+            "whole and alike under every hypothesis. Data that bear on θ belong in a `Clue`."
+        )
+
+
+def _as_written(parts: ModelParts, name: str) -> Hashable:
+    others = {rv: key for key, rv in (parts.free | parts.observed).items() if key != name}
+    return _content(Outline([parts.observed[name], parts.data[name]], others))
+
+
+def _as_logp(parts: ModelParts, name: str) -> Hashable:
+    others: Mapping = {k: rv for k, rv in (parts.free | parts.observed).items() if k != name}
+    inputs = {rv: rv.type() for rv in others.values()}
+    (dist,) = replace_vars_in_graphs([parts.observed[name]], inputs)
+    named = {inputs[rv]: key for key, rv in others.items()}
+    return _content(Outline([pm.logp(dist, parts.data[name])], named))
+
+
+def _content(outline: Outline) -> Hashable:
+    return outline.key, tuple(map(digest, outline.values))

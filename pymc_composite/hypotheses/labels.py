@@ -1,0 +1,38 @@
+"""The labels of the hypotheses, and their values of θ."""
+
+from collections.abc import Hashable, Iterable, Mapping, Set
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pymc_composite.arrays import require_unique
+
+
+def read_hypotheses(hypotheses: Any) -> dict[Hashable, Any]:
+    """Give θ by label, from a mapping or from values that label themselves."""
+    if isinstance(hypotheses, Mapping | pd.Series):
+        pairs = [(_label(label), theta) for label, theta in hypotheses.items()]
+    elif isinstance(hypotheses, str | Set | pd.DataFrame) or not isinstance(hypotheses, Iterable):
+        raise TypeError(
+            f"`hypotheses` is a {type(hypotheses).__name__}. Give a mapping from label to θ, or a "
+            "sequence of values of θ. For a DataFrame's rows, use `dict(frame.iterrows())`."
+        )
+    else:
+        values = hypotheses.to_numpy() if isinstance(hypotheses, xr.DataArray) else hypotheses
+        pairs = [(_label(theta), theta) for theta in values]
+    require_unique((label for label, _ in pairs), "Hypothesis labels")
+    if len(pairs) < 2:
+        raise ValueError(
+            f"Odds need at least two hypotheses, the null and a rival, but there are {len(pairs)}."
+        )
+    return dict(pairs)
+
+
+def _label(theta: Any) -> Hashable:
+    if isinstance(theta, np.ndarray | np.number | np.str_ | np.bool_):
+        theta = theta.tolist()
+    if isinstance(theta, list | tuple):
+        return tuple(map(_label, theta))
+    return theta if isinstance(theta, Hashable) else repr(theta)

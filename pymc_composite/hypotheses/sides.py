@@ -1,0 +1,106 @@
+"""The two sides of each ratio, as objectives with θ and the weights as inputs."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pymc.distributions.shape_utils import change_dist_size
+from pytensor.gradient import disconnected_grad
+from pytensor.graph.replace import graph_replace
+
+from pymc_composite.clues.axes import along_clue_axis, by_replicate_and_clue
+from pymc_composite.density import FlatModel, Objective, flatten
+from pymc_composite.distributions.weighted import WeightedRV
+from pymc_composite.hypotheses.submodels import Family, SubModel
+
+# A sub-model, and the weights of each clue's members.
+type Request = tuple[SubModel, Mapping[str, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Side:
+    """One sub-model under one column of weights."""
+
+    flat: FlatModel
+    objective: Objective
+    arguments: list[np.ndarray]
+
+
+def flatten_sides(
+    requests: Mapping[Hashable, Request], *, likelihood_only: bool
+) -> dict[Hashable, Side | Exception]:
+    """Derive each family's log density once. A side that cannot be derived gives its error."""
+    keys_of: dict[Family, list[Hashable]] = defaultdict(list)
+    for key, (submodel, _) in requests.items():
+        keys_of[submodel.family].append(key)
+    groups = list(keys_of.values())
+    sides: dict[Hashable, Side | Exception] = {}
+    with pytensor.config.change_flags(cast_policy="numpy+floatX"):
+        while groups:
+            keys = groups.pop(0)
+            try:
+                together = _flatten_together([requests[key] for key in keys], likelihood_only)
+                sides.update(zip(keys, together, strict=True))
+            except Exception as error:
+                # PyMC needs some values, such as a power's exponent, to be constants.
+                if len(keys) > 1:
+                    groups += [[key] for key in keys]
+                else:
+                    sides[keys[0]] = error
+    return sides
+
+
+def _flatten_together(requests: Sequence[Request], likelihood_only: bool) -> list[Side]:
+    family = requests[0][0].family
+    lifted = family.outline.lift([submodel.variant for submodel, _ in requests])
+    parts = family.parts.replaced(lifted.replacements)
+    observed, data = dict(parts.observed), dict(parts.data)
+    tables, slots = {}, {}
+    for name, clue in family.clues.items():
+        size = len(family.agrees[name])
+        table = np.array([w[name] if w[name].any() else np.zeros(size) for _, w in requests])
+        if not table.any():
+            del observed[name], data[name]
+            continue
+        tables[name], slots[name] = table, pt.vector(shape=(size,), dtype="float64")
+        # Masking single members slows the density, so it is done only where some side needs it.
+        masked = (table.any(axis=1) != table.all(axis=1)).any()
+        mask = pt.neq(slots[name], 0).astype("float64") if masked else np.ones(size)
+        observed[name] = WeightedRV.rv_op(
+            change_dist_size(observed[name], clue.present.shape),
+            along_clue_axis(mask, clue.present.ndim, clue.clue_axis),
+        )
+
+    flat = flatten(replace(parts, observed=observed, data=data), lifted.slots, lifted.arguments[0])
+    log_likelihood = pt.zeros((), dtype="float64")
+    for name, term in flat.terms.items():
+        if name in slots:
+            sums = by_replicate_and_clue(term, family.clues[name].clue_axis).sum(axis=0)
+            term = (slots[name] * sums).sum()
+            if not tables[name].any(axis=1).all():
+                term = _only_if(pt.neq(slots[name], 0).any(), term, flat.position)
+        log_likelihood = log_likelihood + term.sum()
+    objective = Objective.of(
+        flat, log_likelihood, list(slots.values()), likelihood_only=likelihood_only
+    )
+    for arguments in lifted.arguments:
+        flat.start(arguments)  # refuses sub-models that differ in shape
+    return [
+        Side(flat, objective, [*arguments, *(table[i] for table in tables.values())])
+        for i, arguments in enumerate(lifted.arguments)
+    ]
+
+
+def _only_if(
+    wanted: pt.TensorVariable, term: pt.TensorVariable, position: pt.TensorVariable
+) -> pt.TensorVariable:
+    """Give `term` or else 0, keeping the NaN of an unwanted term out of the gradient too."""
+    gate = pt.switch(wanted, position, disconnected_grad(position))
+    inner = position.type()
+    term = graph_replace(
+        graph_replace(term, {position: inner}, strict=False), {inner: gate}, strict=False
+    )
+    return pt.switch(wanted, term, 0.0)

@@ -1,0 +1,164 @@
+"""Run the user's function for each θ, and keep only what sets each sub-model apart."""
+
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor
+from pytensor.graph.traversal import ancestors
+
+from pymc_composite.clues import BoundClue, bind_clues
+from pymc_composite.clues.axes import by_replicate_and_clue
+from pymc_composite.density import ModelParts, Outline, Variant
+from pymc_composite.density.normalization import improper_priors, log_normaliser
+from pymc_composite.density.structure import digest
+from pymc_composite.distributions.potential import require_free_names
+from pymc_composite.errors import listing, warn
+from pymc_composite.hypotheses.agreement import Scored, require_same_training
+from pymc_composite.symbolic import current_shape, random_ancestors
+from pymc_composite.weights import ClueIndex
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """Sub-models that differ only in constants, as the first of them has it."""
+
+    parts: ModelParts  # the clues are among the observed variables, unweighted
+    outline: Outline
+    clues: dict[str, BoundClue]
+    agrees: dict[str, np.ndarray]  # whether each member has the null's observations
+    improper: dict[str, set[str]]  # the clues that each variable with an improper prior reaches
+
+
+@dataclass(frozen=True, eq=False)
+class SubModel:
+    """The model under one hypothesis."""
+
+    family: Family
+    variant: Variant
+    coords: dict[str, Any]
+    dims: dict[str, Any]
+
+
+@dataclass
+class SubModels:
+    """The sub-models of one problem. The null must be added first."""
+
+    declare: Callable[[Any], Any]
+    coords: Mapping[str, Any] | None
+    allow_improper: Collection[str] | None  # None where the priors play no part
+    by_label: dict[Hashable, SubModel] = field(default_factory=dict)
+    _families: dict[Hashable, Family] = field(default_factory=dict)
+    _null: tuple[Hashable, ModelParts, dict[str, Scored]] | None = None
+
+    def build(self, theta: Any) -> tuple[pm.Model, list[BoundClue]]:
+        """Run the user's function in a model of its own."""
+        # By default 0.5 would become a float32 and 0.3 a float64, which is another structure.
+        with (
+            pytensor.config.change_flags(cast_policy="numpy+floatX"),
+            pm.Model(coords=self.coords, model=None) as model,
+        ):
+            clues = self.declare(theta)
+            if clues is None:
+                raise TypeError("The function must return its clues, but returned None.")
+            return model, bind_clues(clues, model)
+
+    def add(self, label: Hashable, model: pm.Model, clues: list[BoundClue]) -> None:
+        """Check what `build` gave against the null, and file it under its structure."""
+        require_free_names(model, clues, ())
+        _refuse_outside_variables(model)
+        allowed = self.allow_improper
+        own = ModelParts.of(model, 0.0 if allowed is None else log_normaliser(model, allowed))
+        scored = {clue.name: Scored.of(clue) for clue in clues}
+        self._null = self._null or (label, own, scored)
+        null_label, null_parts, null_scored = self._null
+        require_same_training(own, null_parts, (null_label, label))
+
+        parts = replace(
+            own,
+            observed=own.observed | {clue.name: clue.dist for clue in clues},
+            data=own.data | {clue.name: clue.value for clue in clues},
+        )
+        outline = Outline(parts.graphs)
+        # Observations stay constants, for their gaps decide which terms exist.
+        data = tuple(
+            (c.clue_axis, scored[c.name].layout, digest(scored[c.name].values)) for c in clues
+        )
+        key = outline.key, parts.key, data
+        if key not in self._families:
+            self._families[key] = Family(
+                parts,
+                outline,
+                {clue.name: clue for clue in clues},
+                {name: ours.matches(null_scored.get(name)) for name, ours in scored.items()},
+                {} if allowed is None else _reach_of_improper_priors(own, clues),
+            )
+        family = self._families[key]
+        variant = family.outline.variant(outline)
+        self.by_label[label] = SubModel(family, variant, model.coords, model.named_vars_to_dims)
+
+    def clue_index(self) -> ClueIndex:
+        """Index every clue, in the order of the sub-model that has the most."""
+        members: dict[str, Any] = {}
+        for family in sorted(self._families.values(), key=lambda f: -len(f.clues)):
+            for name, clue in family.clues.items():
+                members.setdefault(name, clue.members)
+        return ClueIndex(members.items())
+
+    def require_comparable(self, label: Hashable, weights: dict[str, np.ndarray]) -> None:
+        """Refuse a ratio to the null that these weights would make meaningless."""
+        assert self._null is not None
+        pair = listing([label, self._null[0]])
+        top, bottom = self.by_label[label].family, self.by_label[self._null[0]].family
+        counted = {name: w != 0 for name, w in weights.items() if w.any()}
+        for name, members in counted.items():
+            agrees = top.agrees.get(name)
+            if agrees is None or agrees.shape != members.shape or not agrees[members].all():
+                both = name in top.clues and name in bottom.clues
+                fault = "has different observations or gaps" if both else "is not returned"
+                raise ValueError(
+                    f"Clue {name!r} has a weight but {fault} under one of the hypotheses {pair}. "
+                    "Both sides of a ratio must score the same data: let θ change the "
+                    "distribution and not the observations, or give the clue weight 0 there."
+                )
+            if len({np.dtype(f.clues[name].dist.dtype).kind == "f" for f in (top, bottom)}) > 1:
+                warn(
+                    f"Clue {name!r} is discrete under one hypothesis and continuous under another, "
+                    "so their ratio depends on its units. Discretise the continuous one."
+                )
+        if not any(_has_data(top.clues[name], members) for name, members in counted.items()):
+            raise ValueError(
+                f"Every observation with a weight under hypothesis {listing([label])} is missing. "
+                "Check the data and the weights."
+            )
+        for name in top.improper | bottom.improper:
+            reaches = all(f.improper.get(name, set()) & set(counted) for f in (top, bottom))
+            if not reaches or len({current_shape(f.parts.free[name]) for f in (top, bottom)}) > 1:
+                raise ValueError(
+                    f"The improper prior of {name!r} must have one shape, and reach a clue with a "
+                    f"positive weight, under both hypotheses {pair}. Otherwise its arbitrary "
+                    "factor does not cancel. Give it a proper prior."
+                )
+
+
+def _has_data(clue: BoundClue, members: np.ndarray) -> bool:
+    return bool(by_replicate_and_clue(clue.present, clue.clue_axis)[:, members].any())
+
+
+def _reach_of_improper_priors(parts: ModelParts, clues: list[BoundClue]) -> dict[str, set[str]]:
+    return {
+        name: {clue.name for clue in clues if parts.free[name] in ancestors([clue.dist])}
+        for name in improper_priors(parts.free)
+    }
+
+
+def _refuse_outside_variables(model: pm.Model) -> None:
+    graphs = [*model.potentials, *(x for rv in model.basic_RVs for x in rv.owner.inputs)]
+    strays = random_ancestors(graphs, blockers=model.basic_RVs)
+    if names := sorted({stray.name for stray in strays if stray.name}):
+        raise ValueError(
+            f"The function uses {listing(names)}, which belongs to another model. Declare every "
+            "nuisance parameter inside the function."
+        )

@@ -1,0 +1,112 @@
+"""Estimate many integrals, here or on workers, keeping whatever finishes."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, as_completed
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cache
+
+import loky
+from threadpoolctl import ThreadpoolController
+
+from pymc_composite.density import Density
+from pymc_composite.evidence import Estimate, Settings, estimate
+
+# A new process takes several seconds to import PyMC and load the compiled code.
+_SECONDS_WORTH_SHARING = 30
+# Compiled code travels with each task, so a long run is cut into no more than this many.
+_MAX_TASKS = 256
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why an integral has no estimate. It is text, since not every error can be pickled."""
+
+    reason: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        """Describe an error."""
+        return cls(f"{type(error).__name__}: {error}")
+
+
+type Outcome = Estimate | Failure
+
+
+def run_all(
+    densities: Sequence[Density | float],
+    settings: Settings,
+    *,
+    executor: Executor | None,
+    cores: int | None,
+    keep_draws: bool,
+) -> Iterator[tuple[int, Outcome]]:
+    """Yield each position and its outcome, in the order in which they finish."""
+    pending = []
+    for i, density in enumerate(densities):
+        if isinstance(density, float):
+            yield i, _run_task([density], settings, keep_draws)[0]
+        else:
+            pending.append(i)
+
+    seconds: list[float] = []
+    workers = cores or loky.cpu_count()
+    while pending and executor is None:
+        # The first run also loads the compiled code, and says little of the others.
+        expected = sum(seconds[1:]) / max(len(seconds) - 1, 1) * len(pending)
+        if workers > 1 and len(pending) > 1 and (cores or expected > _SECONDS_WORTH_SHARING):
+            break
+        began, i = time.perf_counter(), pending.pop(0)
+        (outcome,) = _run_task([densities[i]], settings, keep_draws)
+        seconds.append(time.perf_counter() - began)
+        yield i, outcome
+    if not pending:
+        return
+
+    with ExitStack() as cleanup:
+        if executor is None:
+            # Unlike the standard library's, these workers do not run the user's script again.
+            executor = pool = loky.ProcessPoolExecutor(min(workers, len(pending)))
+            cleanup.callback(pool.shutdown, kill_workers=True)
+        size = math.ceil(len(pending) / _MAX_TASKS)
+        tasks = {}
+        for at in range(0, len(pending), size):
+            chunk = pending[at : at + size]
+            try:
+                future = executor.submit(
+                    _run_task, [densities[i] for i in chunk], settings, keep_draws
+                )
+            except RuntimeError as error:  # the pool broke, or was shut down
+                yield from ((i, Failure.of(error)) for i in chunk)
+                continue
+            tasks[future] = chunk
+        if not isinstance(executor, loky.ProcessPoolExecutor):
+            cleanup.callback(lambda: [future.cancel() for future in tasks])
+        for future in as_completed(tasks):
+            try:
+                outcomes = future.result()
+            except Exception as error:  # a worker died, or the task was cancelled
+                outcomes = [Failure.of(error)] * len(tasks[future])
+            yield from zip(tasks[future], outcomes, strict=True)
+
+
+def _run_task(
+    densities: Sequence[Density | float], settings: Settings, keep_draws: bool
+) -> list[Outcome]:
+    outcomes: list[Outcome] = []
+    # Threaded linear algebra rounds differently from one machine, or worker, to the next.
+    with _thread_pools().limit(limits=1):
+        for density in densities:
+            try:
+                result = estimate(density, settings)
+                outcomes.append(result if keep_draws else replace(result, draws=None))
+            except Exception as error:
+                outcomes.append(Failure.of(error))
+    return outcomes
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()

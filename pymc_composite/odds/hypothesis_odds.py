@@ -1,0 +1,239 @@
+"""The odds of each hypothesis against the null (equation 13)."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from concurrent.futures import Executor
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+from pymc.progress_bar import create_simple_progress
+
+from pymc_composite.density.normalization import name_set
+from pymc_composite.errors import listing, warn
+from pymc_composite.evidence import Settings, posterior_draws
+from pymc_composite.evidence.estimate import resolve_seed
+from pymc_composite.hypotheses import SubModels, read_hypotheses
+from pymc_composite.odds.execution import Failure
+from pymc_composite.odds.plan import Plan, build_submodels, make_plan, resolve_columns
+from pymc_composite.odds.ratios import Ratio, estimate_ratios
+from pymc_composite.odds.result import HypothesisOdds, Sides, describe, single_log_prior
+from pymc_composite.odds.table import tabulate
+from pymc_composite.priors import locate_null
+
+type Outcomes = dict[Hashable, Ratio | Failure]
+
+
+def hypothesis_odds(
+    clues: Callable[[Any], Any],
+    hypotheses: Any,
+    *,
+    null: Hashable = None,
+    weights: Any = None,
+    normalize: bool | None = None,
+    prior: Any = None,
+    method: str = "bridge",
+    coords: Mapping[str, Any] | None = None,
+    allow_negative: bool = False,
+    allow_improper: str | Iterable[str] | None = None,
+    draws: int = 400,
+    tune: int = 100,
+    chains: int = 2,
+    target_mcse: float | None = None,
+    max_draws: int = 64_000,
+    max_iterations: int = 1000,
+    keep_draws: bool = False,
+    cores: int | None = None,
+    executor: Executor | None = None,
+    random_seed: Any = None,
+    progressbar: bool = True,
+) -> HypothesisOdds:
+    """Weigh each hypothesis against the null, with the nuisance parameters ψ integrated out.
+
+    Each log Bayes factor is a ratio of two composite evidences, both under that hypothesis's own
+    column of weights. With no ψ it is exact, and nothing is sampled.
+
+    Parameters
+    ----------
+    clues : callable
+        Takes a value of θ, declares ψ as PyMC variables, and returns a `Clue` or several. It runs
+        once per hypothesis, on plain Python values, in a model of its own. Ordinary observed
+        variables in it are training data: they count at weight 1, and may not change with θ.
+    hypotheses : mapping or sequence
+        Values of θ by label, or values that label themselves.
+    null : hashable, optional
+        The label of the null, by default the first.
+    weights : optional
+        A vector, as for `CompositePotential`, or a matrix with a column per non-null hypothesis,
+        as for `pool`.
+    normalize : bool, optional
+        None demands weights that sum to 1, True rescales them, and False keeps them.
+    prior : sequence, mapping or Series, optional
+        Probabilities of the hypotheses, up to a factor. Uniform by default.
+    method : {"bridge", "importance", "smc", "laplace", "max"}, default "bridge"
+        As for `log_evidence`. ``"max"`` gives the maximum likelihood ratio.
+    coords : mapping, optional
+        Coords for the `dims` that the function uses.
+    allow_negative : bool, default False
+        Accept negative weights, if there is no ψ.
+    allow_improper : str or sequence of str, optional
+        Variables whose prior need not integrate to 1. An improper one must reach a clue with a
+        positive weight on both sides of each ratio.
+    draws, tune, chains, max_draws, max_iterations : int
+        The effort for each side, as for `log_evidence`.
+    target_mcse : float, optional
+        Run each ratio afresh with four times the draws until its error is this small.
+    keep_draws : bool, default False
+        Keep every side's draws, so that they are saved with the result.
+    cores : int, optional
+        Local processes. By default all cores are used, once the run proves long enough to pay.
+    executor : concurrent.futures.Executor, optional
+        Runs the integrals instead, such as Dask's ``client.get_executor()``.
+    random_seed : int or Generator, optional
+        Fixes the result, whatever the number of workers.
+    progressbar : bool, default True
+        Show one bar for the whole run.
+
+    Returns
+    -------
+    HypothesisOdds
+        If a sub-model fails, or the run is interrupted, the finished odds are kept. The others,
+        and all probabilities, are NaN.
+
+    Warns
+    -----
+    CompositeWarning
+        If any hypothesis failed, is in doubt, or missed `target_mcse`.
+
+    Examples
+    --------
+    >>> def clues(theta):
+    ...     sigma = pm.HalfNormal("sigma", 1)
+    ...     return [
+    ...         pmc.Clue("temp", pm.Normal.dist(theta[0], sigma), [38.6, 38.9, 39.3]),
+    ...         pmc.Clue("pressure", pm.Normal.dist(theta[1], 20 * sigma), [118, 131, 125]),
+    ...     ]
+    >>> hypotheses = {"healthy": [37, 120], "infection": [39, 120], "cardiac": [37, 160]}
+    >>> weights = {"infection": {"temp": 1.0}, "cardiac": {"temp": 0.1, "pressure": 0.9}}
+    >>> odds = pmc.hypothesis_odds(
+    ...     clues, hypotheses, weights=weights, random_seed=0, progressbar=False
+    ... )
+    >>> odds.summary()["probability"].idxmax()
+    'infection'
+    """
+    if not callable(clues):
+        raise TypeError("`clues` must be a function that takes θ and returns the clues under it.")
+    thetas = read_hypotheses(hypotheses)
+    labels = list(thetas)
+    null_at = locate_null(null, labels)
+    null, rivals = labels[null_at], labels[:null_at] + labels[null_at + 1 :]
+    log_prior = single_log_prior(prior, labels)
+    seed = resolve_seed(random_seed)
+    settings = Settings(method, draws, tune, chains, max_iterations, target_mcse, max_draws, seed)
+    _check_workers(cores, executor)
+
+    submodels = SubModels(clues, coords, None if method == "max" else name_set(allow_improper))
+    progress = create_simple_progress(progressbar)
+    with progress:
+        task = progress.add_task("Building", total=len(labels))
+        errors = build_submodels(submodels, thetas, null, lambda: progress.advance(task))
+        _raise_if_all_failed(errors, rivals)
+        progress.update(task, description="Compiling", completed=0)
+        options = {"normalize": normalize, "allow_negative": allow_negative}
+        index, resolved = resolve_columns(submodels, labels, null_at, weights, **options)
+        plan = make_plan(submodels, rivals, null, index, resolved, method)
+        errors |= plan.failures
+        _raise_if_all_failed(errors, rivals)
+
+        def report(done: int, total: int) -> None:
+            progress.update(task, description="Integrating", completed=done, total=total)
+
+        keep = keep_draws and method in ("bridge", "smc")
+        ratios = estimate_ratios(
+            plan, settings, report, executor=executor, cores=cores, keep_draws=keep
+        )
+        outcomes, interrupted = _collect(ratios, rivals, errors)
+
+    sample = partial(_draws_of_sides, plan, outcomes, settings)
+    finished = [label for label in rivals if isinstance(outcomes[label], Ratio)]
+    if not finished:
+        notes = {label: x.reason for label, x in outcomes.items() if isinstance(x, Failure)}
+        raise ValueError("\n".join(["No hypothesis could be weighed.", *describe(notes)]))
+    kept = {labels.index(label): sample(label) for label in finished} if keep_draws else {}
+    odds = HypothesisOdds(tabulate(labels, null_at, plan, outcomes, log_prior), kept, sample)
+    _warn_of_trouble(odds, outcomes, interrupted)
+    return odds
+
+
+def _check_workers(cores: int | None, executor: Executor | None) -> None:
+    if executor is not None and not isinstance(executor, Executor):
+        raise TypeError(
+            "`executor` must be a `concurrent.futures.Executor`. For Dask, pass "
+            "`client.get_executor()`."
+        )
+    if cores is not None and (executor or not isinstance(cores, int | np.integer) or cores < 1):
+        raise ValueError("`cores` must be a whole number, 1 or more, and comes without `executor`.")
+
+
+def _raise_if_all_failed(errors: dict[Hashable, Exception], rivals: list[Hashable]) -> None:
+    if len(errors) == len(rivals):
+        raise next(iter(errors.values()))
+
+
+def _collect(
+    ratios: Any, rivals: list[Hashable], errors: dict[Hashable, Exception]
+) -> tuple[Outcomes, bool]:
+    outcomes: Outcomes = dict.fromkeys(rivals, Failure("Interrupted before it had finished."))
+    outcomes |= {label: Failure.of(error) for label, error in errors.items()}
+    try:
+        with closing(ratios):
+            for label, outcome in ratios:
+                outcomes[label] = outcome
+    except KeyboardInterrupt:
+        if not any(isinstance(outcome, Ratio) for outcome in outcomes.values()):
+            raise
+        return outcomes, True
+    return outcomes, False
+
+
+def _draws_of_sides(plan: Plan, outcomes: Outcomes, settings: Settings, label: Hashable) -> Sides:
+    outcome = outcomes[label]
+    if isinstance(outcome, Failure):
+        raise ValueError(f"Hypothesis {listing([label])} has no draws. {outcome.reason}")
+    if settings.method == "max":
+        raise ValueError("`method='max'` ignores the prior, so it has no posterior to draw from.")
+    trees = []
+    for integral, estimate in zip(plan.ratios[label], (outcome.top, outcome.bottom), strict=True):
+        draws = estimate.draws
+        if draws is None and not isinstance(integral.density, float):
+            draws = posterior_draws(integral.density, outcome.settings)
+        trees.append(integral.to_datatree(draws))
+    return trees[0], trees[1]
+
+
+def _warn_of_trouble(odds: HypothesisOdds, outcomes: Outcomes, interrupted: bool) -> None:
+    notes = odds.notes
+    failed = {label: notes.pop(label) for label, x in outcomes.items() if isinstance(x, Failure)}
+    lines = ["The run was interrupted."] * interrupted
+    if failed:
+        lines.append(
+            f"{len(failed)} of the hypotheses failed or did not finish, so all probabilities are "
+            "NaN. The other odds stand; `.with_prior` with 0 for these sets them aside."
+        )
+        lines += describe(failed)
+    elif np.isnan(odds.probability).any():
+        lines.append(
+            "The data are impossible under the null, so the odds against it do not rank the other "
+            "hypotheses, and all probabilities are NaN. Choose a `null` that allows the data."
+        )
+    if notes:
+        lines += [f"The odds of {len(notes)} of the hypotheses are in doubt.", *describe(notes)]
+    lines += describe(
+        {
+            label: x.settings.missed_target(x.mcse)
+            for label, x in outcomes.items()
+            if isinstance(x, Ratio) and x.misses_target and not interrupted
+        }
+    )
+    if lines:
+        warn("\n".join(lines))

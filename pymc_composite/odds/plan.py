@@ -1,0 +1,144 @@
+"""Turn a description of the hypotheses into the distinct integrals that their odds need."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from arviz_base import from_dict
+
+from pymc_composite.density import Density, FlatModel, compile_all
+from pymc_composite.density.structure import digest
+from pymc_composite.errors import listing
+from pymc_composite.evidence import prepare
+from pymc_composite.evidence.estimate import Draws
+from pymc_composite.hypotheses import Side, SubModel, SubModels, flatten_sides
+from pymc_composite.weights import ClueIndex, resolve_weights
+
+
+@dataclass(frozen=True, eq=False)
+class Integral:
+    """One side of one ratio or more."""
+
+    density: Density | float
+    flat: FlatModel
+    submodel: SubModel
+
+    def to_datatree(self, draws: Draws | None) -> xr.DataTree:
+        """Label draws for ArviZ, on their natural scale. A side with no ψ has none."""
+        if draws is None or isinstance(self.density, float):
+            return xr.DataTree()
+        *shape, size = draws.positions.shape
+        arguments = self.density.arguments[: len(self.flat.slots)]
+        values = self.flat.constrain(draws.positions.reshape(-1, size), arguments)
+        groups = {"posterior": {k: v.reshape(*shape, *v.shape[1:]) for k, v in values.items()}}
+        if draws.stats:
+            groups["sample_stats"] = draws.stats
+        return from_dict(
+            groups,
+            sample_dims=["chain", "draw"],
+            coords={k: np.array(v) for k, v in self.submodel.coords.items() if v is not None},
+            dims={k: list(v) for k, v in self.submodel.dims.items() if None not in v},
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    """For each rival of the null, the integrals above and below the line, or why there are none."""
+
+    clues: ClueIndex
+    weights: np.ndarray  # a vector, or a column per rival
+    ratios: dict[Hashable, tuple[Integral, Integral]]
+    failures: dict[Hashable, Exception]
+
+
+def build_submodels(
+    submodels: SubModels, thetas: dict[Hashable, Any], null: Hashable, advance: Callable[[], None]
+) -> dict[Hashable, Exception]:
+    """Add every sub-model. Give the errors that the user's function raised, bar the null's."""
+    failures = {}
+    for label in [null, *(label for label in thetas if label != null)]:
+        built: tuple[pm.Model, list] | None = None
+        try:
+            built = submodels.build(thetas[label])
+            submodels.add(label, *built)
+        except Exception as error:
+            error.add_note(f"This was under hypothesis {listing([label])}.")
+            if label == null or built is not None:
+                raise
+            failures[label] = error.with_traceback(None) if failures else error
+        advance()
+    known = {name for model in submodels.by_label.values() for name in model.family.parts.free}
+    if not failures and (unknown := sorted(set(submodels.allow_improper or ()) - known)):
+        raise ValueError(
+            f"`allow_improper` names {listing(unknown)}, but the function declares "
+            f"{listing(sorted(known))}."
+        )
+    return failures
+
+
+def resolve_columns(
+    submodels: SubModels, labels: list[Hashable], null: int, weights: Any, **options: Any
+) -> tuple[ClueIndex, np.ndarray]:
+    """Resolve the weights against the clues of all the sub-models."""
+    clues = submodels.clue_index()
+    resolved = resolve_weights(weights, clues, labels, null, **options)
+    nuisance = [name for model in submodels.by_label.values() for name in model.family.parts.free]
+    if nuisance and (resolved < 0).any():
+        raise ValueError(
+            f"Negative weights cannot be used with the nuisance parameter {nuisance[0]!r}: the "
+            "integral over it may be infinite. Use weights of 0 or more."
+        )
+    return clues, resolved
+
+
+def make_plan(
+    submodels: SubModels,
+    rivals: list[Hashable],
+    null: Hashable,
+    clues: ClueIndex,
+    weights: np.ndarray,
+    method: str,
+) -> Plan:
+    """Check each ratio, and compile its sides. Sides that are the same are integrated once."""
+    requests: dict[Hashable, Any] = {}
+    keys = {}
+    for j, label in enumerate(rivals):
+        if label in submodels.by_label:
+            column = weights if weights.ndim == 1 else weights[:, j]
+            by_clue = {str(name): column[s.start : s.stop] for name, s in clues.spans.items()}
+            submodels.require_comparable(label, by_clue)
+            keys[label] = [(side, digest(column)) for side in (label, null)]
+            requests |= {key: (submodels.by_label[key[0]], by_clue) for key in keys[label]}
+
+    sides = flatten_sides(requests, likelihood_only=method == "max")
+    integrals = _compile(sides, {key: request[0] for key, request in requests.items()}, method)
+    plan = Plan(clues, weights, {}, {})
+    for label, pair in keys.items():
+        top, bottom = (integrals[key] for key in pair)
+        if isinstance(top, Integral) and isinstance(bottom, Integral):
+            plan.ratios[label] = top, bottom
+        else:
+            plan.failures[label] = next(x for x in (top, bottom) if isinstance(x, Exception))
+    return plan
+
+
+def _compile(
+    sides: dict[Hashable, Side | Exception], submodels: dict[Hashable, SubModel], method: str
+) -> dict[Hashable, Integral | Exception]:
+    objectives = {id(s.objective): s.objective for s in sides.values() if isinstance(s, Side)}
+    programs = dict(zip(objectives, compile_all(list(objectives.values())), strict=True))
+    integrals: dict[Hashable, Integral | Exception] = {}
+    for key, side in sides.items():
+        if isinstance(side, Exception):
+            integrals[key] = side
+            continue
+        program, more = programs[id(side.objective)]
+        try:
+            density = prepare(program, side.flat, [*side.arguments, *more], method)
+            integrals[key] = Integral(density, side.flat, submodels[key])
+        except Exception as error:
+            integrals[key] = error
+    return integrals

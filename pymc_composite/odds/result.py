@@ -1,0 +1,254 @@
+"""What `hypothesis_odds` returns."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pymc_composite.errors import listing
+from pymc_composite.evidence import standard_error
+from pymc_composite.odds.table import from_stored, to_stored
+from pymc_composite.pooling import log_posterior
+from pymc_composite.priors import resolve_log_prior
+
+# The draws of the numerator and of the denominator.
+type Sides = tuple[xr.DataTree, xr.DataTree]
+
+
+@dataclass(frozen=True, eq=False)
+class HypothesisOdds:
+    """Each hypothesis's odds against the null. The arrays run over ``"hypothesis"``.
+
+    A hypothesis that failed has NaN for its odds, and makes every probability NaN.
+
+    Examples
+    --------
+    >>> def clues(theta):
+    ...     return pmc.Clue("z", pm.Normal.dist(theta, 1), 2.0)
+    >>> odds = pmc.hypothesis_odds(clues, {"off": 0.0, "on": 2.0}, progressbar=False)
+    >>> odds.log_bayes_factor.values
+    array([0., 2.])
+    >>> odds.with_prior({"off": 0.9, "on": 0.1}).probability.values.round(3)
+    array([0.549, 0.451])
+    """
+
+    _table: xr.Dataset
+    _kept: Mapping[int, Sides] = field(default_factory=dict)
+    _sample: Callable[[Hashable], Sides] | None = None
+
+    @property
+    def null(self) -> Hashable:
+        """The label of the null."""
+        return self._labels[self._null_position]
+
+    @property
+    def log_bayes_factor(self) -> xr.DataArray:
+        """The log of equation 13, which is 0 for the null."""
+        with np.errstate(invalid="ignore"):
+            values = self._table["log_evidence"].values - self._table["null_log_evidence"].values
+        values[self._null_position] = 0.0
+        return self._labelled("log_bayes_factor", values)
+
+    @property
+    def mcse(self) -> xr.DataArray:
+        """The Monte Carlo error of `log_bayes_factor`: 0 if exact, NaN for an approximation."""
+        return self._labelled("mcse", standard_error(self._table["deviation"].values))
+
+    @property
+    def reliable(self) -> xr.DataArray:
+        """Whether each log Bayes factor can be trusted to its error."""
+        return self._table["reliable"].copy()
+
+    @property
+    def prior(self) -> xr.DataArray:
+        """The prior probabilities."""
+        return self._labelled("prior", np.exp(self._table["log_prior"].values))
+
+    @property
+    def log_probability(self) -> xr.DataArray:
+        """The logs of the posterior probabilities."""
+        scores, log_prior = self.log_bayes_factor.values, self._table["log_prior"].values
+        evidence = self._table["log_evidence"].values
+        if evidence[self._null_position] == -np.inf:
+            # All ratios share this denominator, so it cancels even though it is zero.
+            scores = evidence
+        try:
+            values = log_posterior(scores, log_prior)
+        except ValueError:
+            values = np.full(len(scores), np.nan)
+        return self._labelled("log_probability", values)
+
+    @property
+    def probability(self) -> xr.DataArray:
+        """The posterior probabilities."""
+        return self._labelled("probability", np.exp(self.log_probability.values))
+
+    @property
+    def probability_mcse(self) -> xr.DataArray:
+        """The Monte Carlo error of `probability`."""
+        p = self.probability.values[:, None]
+        allowed = np.isfinite(self._table["log_prior"].values)[:, None]
+        deviations = np.where(allowed, self._table["deviation"].values, 0.0)
+        moves = p * (deviations - (p * deviations).sum(axis=0))
+        return self._labelled("probability_mcse", standard_error(moves))
+
+    @property
+    def weights(self) -> xr.DataArray:
+        """The weights by clue and hypothesis. The null's are NaN unless all columns are equal."""
+        return self._table["weights"].copy()
+
+    @property
+    def notes(self) -> dict[Hashable, str]:
+        """Why a hypothesis failed or is in doubt, and the remedy."""
+        pairs = zip(self._labels, self._table["note"].values, strict=True)
+        return {label: str(note) for label, note in pairs if note}
+
+    def summary(self) -> pd.DataFrame:
+        """Give a table with a row per hypothesis.
+
+        Returns
+        -------
+        DataFrame
+            Odds and probabilities with their errors, the verdict, the method after any fallback,
+            and the sum of the weights, on which the size of the odds depends.
+        """
+        columns = [
+            self.log_bayes_factor,
+            self.mcse,
+            self.prior,
+            self.probability,
+            self.probability_mcse,
+            self.reliable,
+            self._table["method"],
+            self._table["weights"].sum("clue", skipna=False).rename("weight_sum"),
+        ]
+        index = self._table.indexes["hypothesis"]
+        return pd.DataFrame({column.name: column.values for column in columns}, index=index)
+
+    def with_prior(self, prior: Any) -> Self:
+        """Give the same odds under another prior, without sampling again.
+
+        Parameters
+        ----------
+        prior : sequence, mapping, Series or None
+            Probabilities up to a factor; None is uniform. A prior of 0 sets aside a hypothesis
+            that failed.
+
+        Returns
+        -------
+        HypothesisOdds
+        """
+        log_prior = single_log_prior(prior, self._labels)
+        return replace(self, _table=self._table.assign(log_prior=("hypothesis", log_prior)))
+
+    def submodel(self, label: Hashable) -> dict[Hashable, xr.DataTree]:
+        """Give the posterior of ψ on both sides of one ratio, for ArviZ.
+
+        Unless they were kept with ``keep_draws=True``, the draws are made again from the same seed.
+
+        Parameters
+        ----------
+        label : hashable
+            A hypothesis other than the null.
+
+        Returns
+        -------
+        dict of DataTree
+            Keyed by `label` and by the null's label, both under the weights of `label`. A side
+            with no continuous ψ is empty.
+        """
+        rivals = [other for other in self._labels if other != self.null]
+        if label not in rivals:
+            raise ValueError(
+                f"{listing([label])} is not a rival of the null. Choose one of {listing(rivals)}; "
+                "each comes with the null's draws under its weights."
+            )
+        sides = self._kept.get(self._labels.index(label))
+        if sides is None and self._sample is None:
+            raise ValueError(
+                "These odds were saved without draws. Run `hypothesis_odds` with `keep_draws=True`."
+            )
+        if sides is None:
+            assert self._sample is not None
+            sides = self._sample(label)
+        return {label: sides[0].copy(), self.null: sides[1].copy()}
+
+    def to_datatree(self) -> xr.DataTree:
+        """Give everything, with any kept draws, in a form that netCDF can store.
+
+        Returns
+        -------
+        DataTree
+            Save it with ``.to_netcdf(path)``, and read it with `from_datatree`.
+        """
+        derived = self.log_bayes_factor, self.mcse, self.probability, self.probability_mcse
+        table = to_stored(self._table.assign({array.name: array for array in derived}))
+        tree = xr.DataTree.from_dict({"odds": table})
+        for position, sides in self._kept.items():
+            tree[f"draws/{position}/hypothesis"], tree[f"draws/{position}/null"] = sides
+        return tree
+
+    @classmethod
+    def from_datatree(cls, tree: xr.DataTree) -> Self:
+        """Rebuild a result.
+
+        Parameters
+        ----------
+        tree : DataTree
+            What `to_datatree` gave, or ``xr.open_datatree(path)`` of its file.
+
+        Returns
+        -------
+        HypothesisOdds
+        """
+        table = from_stored(tree["odds"].to_dataset() if "odds" in tree else xr.Dataset())
+        groups = tree["draws"].compute().children if "draws" in tree else {}
+        kept = {int(at): (g["hypothesis"].copy(), g["null"].copy()) for at, g in groups.items()}
+        return cls(table, kept)
+
+    def __repr__(self) -> str:
+        sums = self._table["weights"].sum("clue", skipna=False).dropna("hypothesis").values
+        low, high = f"{sums.min():.4g}", f"{sums.max():.4g}"
+        scale = low if low == high else f"between {low} and {high}"
+        lines = [
+            f"Odds against {listing([self.null])}, with weights that sum to {scale}",
+            self.summary()
+            .drop(columns="weight_sum")
+            .to_string(float_format="{:.4g}".format, max_rows=40, index_names=False),
+        ]
+        if set(self._table["method"].values) & {"laplace", "max"}:
+            lines.append("These odds are approximate, and their error is unknown.")
+        return "\n".join(lines + describe(self.notes))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The means to sample again are compiled code, which is not a thing to store.
+        return type(self).from_datatree, (self.to_datatree(),)
+
+    @property
+    def _labels(self) -> list[Hashable]:
+        return list(self._table.indexes["hypothesis"])
+
+    @property
+    def _null_position(self) -> int:
+        return self._table.attrs["null_position"]
+
+    def _labelled(self, name: str, values: np.ndarray) -> xr.DataArray:
+        return self._table["log_prior"].copy(data=values).rename(name)
+
+
+def single_log_prior(prior: Any, labels: list[Hashable]) -> np.ndarray:
+    """Resolve a prior that has one probability per hypothesis, and no more axes."""
+    log_prior = resolve_log_prior(prior, labels)
+    if log_prior.ndim > 1:
+        raise ValueError(f"The prior has shape {log_prior.shape}. Give shape {(len(labels),)}.")
+    return log_prior
+
+
+def describe(notes: Mapping[Hashable, str], limit: int = 3) -> list[str]:
+    """Give a line for each of the first few notes, and name the other hypotheses."""
+    labels = list(notes)
+    lines = [f"{listing([label])}: {notes[label]}" for label in labels[:limit]]
+    return lines + [f"See `.notes` for {listing(labels[limit:])}."] * (len(labels) > limit)
