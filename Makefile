@@ -6,13 +6,16 @@ RUN := $(UV) run --frozen
 empty :=
 export PATH := $(PATH):$(subst $(empty) ,:,$(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin))
 
-.PHONY: demo test lint install-check
+.PHONY: demo test test-slow lint install-check
 
 demo: $(UV)
 	$(RUN) python examples/epilepsy.py
 
 test: $(UV)
-	$(RUN) pytest -n 2 --dist worksteal
+	$(RUN) pytest -n 2 --dist worksteal -m "not slow"
+
+test-slow: $(UV)
+	$(RUN) pytest -n 2 --dist worksteal -m slow
 
 lint: $(UV)
 	$(RUN) ruff check .

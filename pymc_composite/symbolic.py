@@ -1,6 +1,6 @@
 """Questions about PyTensor graphs that are answered while a model is being built."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from pytensor.compile.mode import Mode
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.graph.traversal import ancestors, graph_inputs, toposort
 from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.xtensor.type import XTensorType
 
@@ -39,6 +39,24 @@ def interpreted(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Call
         list(inputs), lowered(outputs), random_seed=0, mode=INTERPRETED, on_unused_input="ignore"
     )
     return np.errstate(all="ignore")(lambda *values: function(*values))
+
+
+def substitute(
+    graphs: Sequence[Variable], replacements: Mapping[Variable, Variable]
+) -> list[Variable]:
+    """Replace variables, and rebuild only what depends on them.
+
+    PyTensor's `graph_replace` can also copy an untouched output, which would split a random
+    variable in two.
+    """
+    new = dict(replacements)
+    for node in toposort(graphs, blockers=list(replacements)):
+        if any(x in new for x in node.inputs):
+            rebuilt = node.clone_with_new_inputs([new.get(x, x) for x in node.inputs], strict=False)
+            for old, output in zip(node.outputs, rebuilt.outputs, strict=True):
+                output.name = old.name
+                new.setdefault(old, output)
+    return [new.get(graph, graph) for graph in graphs]
 
 
 def is_random(variable: Variable) -> bool:

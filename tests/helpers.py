@@ -39,3 +39,8 @@ def assert_moments(draws, mean, variance):
 
 def snapshot(model):
     return dict(model.named_vars), dict(model.coords), list(model.basic_RVs), list(model.data_vars)
+
+
+def assert_within_errors(value, mcse, truth, errors=4, slack=1e-6):
+    """`slack` covers the rounding of the truth."""
+    assert np.all(abs(np.asarray(value) - truth) <= errors * np.asarray(mcse) + slack)

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
 from pytensor.raise_op import CheckAndRaise
@@ -13,7 +12,7 @@ from pytensor.raise_op import CheckAndRaise
 from pymc_composite.clues.clue import Clue
 from pymc_composite.clues.given_logp import GivenLogpRV
 from pymc_composite.errors import warn
-from pymc_composite.symbolic import INTERPRETED, fixed_value
+from pymc_composite.symbolic import INTERPRETED, fixed_value, substitute
 
 
 def observed_tensor(name: str, observed: Any, dtype: str) -> pt.TensorVariable:
@@ -66,7 +65,7 @@ def drop_missing_conditions(
             f"The parameters of clue {clue.name!r} involve NaN, and its observations can change "
             "through `pm.Data`. Pass the observations as an array, so that those terms drop out."
         )
-    filled = graph_replace(clue.dist, fills)
+    (filled,) = substitute([clue.dist], fills)
     value = np.nan_to_num(observed)
     lost = _undefined_terms(clue.dist, value, model) & ~_undefined_terms(filled, value, model)
     lost = np.broadcast_to(lost[(..., *[None] * (observed.ndim - lost.ndim))], observed.shape)

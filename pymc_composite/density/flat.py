@@ -13,7 +13,7 @@ from pymc.logprob.basic import transformed_conditional_logp
 from pymc.logprob.utils import replace_rvs_by_values
 from pymc.pytensorf import replace_vars_in_graphs
 from pytensor.graph.basic import Variable
-from pytensor.graph.replace import graph_replace, vectorize_graph
+from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import graph_inputs
 
 from pymc_composite.density.discrete import joint_states
@@ -21,7 +21,7 @@ from pymc_composite.density.normalization import improper_priors
 from pymc_composite.density.parts import ModelParts
 from pymc_composite.density.structure import in_place_of
 from pymc_composite.errors import listing
-from pymc_composite.symbolic import interpreted, lowered, random_ancestors
+from pymc_composite.symbolic import interpreted, lowered, random_ancestors, substitute
 
 # The mode's curvature and the proposals are dense matrices.
 MAX_PARAMETERS = 5000
@@ -85,7 +85,7 @@ class FlatModel:
         parts = self.parts
         wanted = {name: parts.free[name] for name in self.shapes} | parts.deterministics
         graphs = _in_terms_of_values(list(wanted.values()), parts, self.values)
-        graphs = lowered(graph_replace(lowered(graphs), self.pieces, strict=False))
+        graphs = lowered(substitute(lowered(graphs), self.pieces))
         known = {
             name: graph
             for name, graph in zip(wanted, graphs, strict=True)
@@ -133,7 +133,7 @@ def flatten(
         offset = end
 
     logps = _log_densities(parts, values)
-    graphs = lowered(graph_replace(lowered(list(logps.values())), pieces, strict=False))
+    graphs = lowered(substitute(lowered(list(logps.values())), pieces))
     terms = dict(zip(logps, graphs, strict=True))
     if noisy := [name for name, term in terms.items() if random_ancestors([term])]:
         raise ValueError(

@@ -10,7 +10,8 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.transforms import CircularTransform, Interval
 from pytensor.graph.basic import Variable
-from pytensor.graph.replace import graph_replace
+
+from pymc_composite.symbolic import substitute
 
 _GRAPH_FIELDS = ("free", "initvals", "observed", "data", "potentials", "deterministics")
 
@@ -62,8 +63,7 @@ class ModelParts:
     def replaced(self, replacements: Mapping[Variable, Variable]) -> Self:
         """Give the parts with some of their constants replaced."""
         graphs = self.graphs
-        rebuilt = graph_replace(graphs, replacements, strict=False)
-        new = {old: replacements.get(old, g) for old, g in zip(graphs, rebuilt, strict=True)}
+        new = dict(zip(graphs, substitute(graphs, replacements), strict=True))
         fields: dict[str, Any] = {
             field: {name: new[graph] for name, graph in getattr(self, field).items()}
             for field in _GRAPH_FIELDS

@@ -12,14 +12,14 @@ from cachetools import LRUCache
 from pymc.logprob.utils import CheckParameterValue
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.gradient import NullTypeGradError
-from pytensor.graph.replace import graph_replace, vectorize_graph
+from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.graph.rewriting.utils import rewrite_graph
 
 from pymc_composite.density.flat import FlatModel
 from pymc_composite.density.kernel import Kernel
 from pymc_composite.density.structure import Outline, digest
-from pymc_composite.symbolic import interpreted
+from pymc_composite.symbolic import interpreted, substitute
 
 # Points are evaluated in blocks of about this many array cells, which fit the processor's cache.
 _CELLS_PER_BLOCK = 2**16
@@ -152,8 +152,7 @@ def compile_all(objectives: Sequence[Objective]) -> list[tuple[Program, list[np.
         first, template = members[0]
         lifted = template.lift([template.variant(outline) for _, outline in members])
         old = objectives[first]
-        outputs = graph_replace([old.target, old.log_prior], lifted.replacements, strict=False)
-        outputs = [lifted.replacements.get(graph, graph) for graph in outputs]
+        outputs = substitute([old.target, old.log_prior], lifted.replacements)
         program = _program(Objective(old.position, old.slots + lifted.slots, *outputs))
         for (i, _), arguments in zip(members, lifted.arguments, strict=True):
             programs[i] = program, arguments

@@ -48,10 +48,9 @@ def _values(draws: xr.DataArray, model: pm.Model, flat: FlatModel) -> np.ndarray
     ordered = dims if len(dims) == draws.ndim - 2 else [...]
     draws = draws.transpose("chain", "draw", *ordered)
     for dim in dims:
-        wanted = model.coords.get(dim)
-        if wanted is not None and dim in draws.indexes and len(set(wanted)) == len(wanted):
-            if set(wanted) == set(draws.indexes[dim]):
-                draws = draws.isel({dim: label_order(draws.indexes[dim], wanted, name)})
+        wanted, labels = model.coords.get(dim) or (), draws.indexes.get(dim)
+        if labels is not None and labels.is_unique and set(wanted) == set(labels):
+            draws = draws.isel({dim: label_order(labels, wanted, name)})
     expected = current_shape(flat.parts.free[name])
     if draws.shape[2:] != expected:
         raise ValueError(

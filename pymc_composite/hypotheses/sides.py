@@ -9,12 +9,12 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
 from pytensor.gradient import disconnected_grad
-from pytensor.graph.replace import graph_replace
 
 from pymc_composite.clues.axes import along_clue_axis, by_replicate_and_clue
 from pymc_composite.density import FlatModel, Objective, flatten
 from pymc_composite.distributions.weighted import WeightedRV
 from pymc_composite.hypotheses.submodels import Family, SubModel
+from pymc_composite.symbolic import substitute
 
 # A sub-model, and the weights of each clue's members.
 type Request = tuple[SubModel, Mapping[str, np.ndarray]]
@@ -99,8 +99,4 @@ def _only_if(
 ) -> pt.TensorVariable:
     """Give `term` or else 0, keeping the NaN of an unwanted term out of the gradient too."""
     gate = pt.switch(wanted, position, disconnected_grad(position))
-    inner = position.type()
-    term = graph_replace(
-        graph_replace(term, {position: inner}, strict=False), {inner: gate}, strict=False
-    )
-    return pt.switch(wanted, term, 0.0)
+    return pt.switch(wanted, substitute([term], {position: gate})[0], 0.0)

@@ -1,5 +1,6 @@
 """Run the user's function for each θ, and keep only what sets each sub-model apart."""
 
+import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,7 +16,7 @@ from pymc_composite.density import ModelParts, Outline, Variant
 from pymc_composite.density.normalization import improper_priors, log_normaliser
 from pymc_composite.density.structure import digest
 from pymc_composite.distributions.potential import require_free_names
-from pymc_composite.errors import listing, warn
+from pymc_composite.errors import CompositeWarning, listing, warn
 from pymc_composite.hypotheses.agreement import Scored, require_same_training
 from pymc_composite.symbolic import current_shape, random_ancestors
 from pymc_composite.weights import ClueIndex
@@ -63,7 +64,11 @@ class SubModels:
             clues = self.declare(theta)
             if clues is None:
                 raise TypeError("The function must return its clues, but returned None.")
-            return model, bind_clues(clues, model)
+            with warnings.catch_warnings():
+                if self._null is not None:
+                    # Gaps were reported under the null. Any others are refused where they count.
+                    warnings.simplefilter("ignore", CompositeWarning)
+                return model, bind_clues(clues, model)
 
     def add(self, label: Hashable, model: pm.Model, clues: list[BoundClue]) -> None:
         """Check what `build` gave against the null, and file it under its structure."""
@@ -121,7 +126,8 @@ class SubModels:
                 raise ValueError(
                     f"Clue {name!r} has a weight but {fault} under one of the hypotheses {pair}. "
                     "Both sides of a ratio must score the same data: let θ change the "
-                    "distribution and not the observations, or give the clue weight 0 there."
+                    "distribution and not the observations, and give weight 0 to a clue whose "
+                    "parameters are NaN."
                 )
             if len({np.dtype(f.clues[name].dist.dtype).kind == "f" for f in (top, bottom)}) > 1:
                 warn(

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import Executor, as_completed
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -42,7 +42,7 @@ def run_all(
     executor: Executor | None,
     cores: int | None,
     keep_draws: bool,
-) -> Iterator[tuple[int, Outcome]]:
+) -> Generator[tuple[int, Outcome]]:
     """Yield each position and its outcome, in the order in which they finish."""
     pending = []
     for i, density in enumerate(densities):

@@ -58,7 +58,7 @@ def build_submodels(
     submodels: SubModels, thetas: dict[Hashable, Any], null: Hashable, advance: Callable[[], None]
 ) -> dict[Hashable, Exception]:
     """Add every sub-model. Give the errors that the user's function raised, bar the null's."""
-    failures = {}
+    failures: dict[Hashable, Exception] = {}
     for label in [null, *(label for label in thetas if label != null)]:
         built: tuple[pm.Model, list] | None = None
         try:
@@ -102,7 +102,7 @@ def make_plan(
     weights: np.ndarray,
     method: str,
 ) -> Plan:
-    """Check each ratio, and compile its sides. Sides that are the same are integrated once."""
+    """Check each ratio, and compile its sides. Equal columns share one denominator."""
     requests: dict[Hashable, Any] = {}
     keys = {}
     for j, label in enumerate(rivals):

@@ -205,7 +205,7 @@ class HypothesisOdds:
         HypothesisOdds
         """
         table = from_stored(tree["odds"].to_dataset() if "odds" in tree else xr.Dataset())
-        groups = tree["draws"].compute().children if "draws" in tree else {}
+        groups: Mapping = tree["draws"].compute().children if "draws" in tree else {}
         kept = {int(at): (g["hypothesis"].copy(), g["null"].copy()) for at, g in groups.items()}
         return cls(table, kept)
 

@@ -47,7 +47,12 @@ def truth(count):
 
     null = grids(THETA[0])
     columns = WEIGHTS.T[:count]
-    return np.array([evidence(grids(t), w) - evidence(null, w) for t, w in zip(THETA[1:], columns, strict=False)])
+    return np.array(
+        [
+            evidence(grids(t), w) - evidence(null, w)
+            for t, w in zip(THETA[1:], columns, strict=False)
+        ]
+    )
 
 
 def by_hand(count):
@@ -89,7 +94,7 @@ def ours(method, count):
 
 def in_fresh_process(method, count):
     command = [sys.executable, "-m", __spec__.name, method, str(count)]
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     return json.loads(output.splitlines()[-1])
 
 

@@ -1,0 +1,64 @@
+"""Published answers. Their data may not be redistributed, so the tests look for them outside."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytest
+
+import pymc_composite as pmc
+
+
+def path(name):
+    if "PYMC_COMPOSITE_REFERENCE" not in os.environ:
+        pytest.skip("PYMC_COMPOSITE_REFERENCE does not name a folder of reference data")
+    return Path(os.environ["PYMC_COMPOSITE_REFERENCE"]) / name
+
+
+def answers(name):
+    return json.loads(path(f"{name}.json").read_text())
+
+
+def table(name):
+    return pd.read_csv(path(f"{name}.csv"))
+
+
+def swiss_rainfall():
+    """Give unit Fréchet maxima (year, station), and the stations' coordinates in km."""
+    maxima = table("swiss_rain_frechet").drop(columns="year").to_numpy()
+    return maxima, table("swiss_stations")[["x_km", "y_km"]].to_numpy()
+
+
+def schlather_logp(z1, z2, rho):
+    c = pm.math.sqrt(z1**2 + z2**2 - 2 * rho * z1 * z2)
+    mixed = (1 + (z2 - rho * z1) / c) * (1 + (z1 - rho * z2) / c) / (4 * z1**2 * z2**2)
+    return -(z1 + z2 + c) / (2 * z1 * z2) + pm.math.log((1 - rho**2) / (2 * c**3) + mixed)
+
+
+def radiata_model(column, weight=1.0):
+    pine = table("radiata_pine")
+    centred = (pine[column] - pine[column].mean()).to_numpy()
+    with pm.Model() as model:
+        tau = pm.Gamma("tau", 3, 180_000)
+        a, b = pm.Normal("a", 3000, tau=0.06 * tau), pm.Normal("b", 185, tau=6 * tau)
+        clue = pmc.Clue("strength", pm.Normal.dist(a + b * centred, tau=tau), pine["strength"])
+        pmc.CompositePotential("pool", clue, weights=weight, normalize=False)
+    return model
+
+
+def radiata_exact_draws(column, count, rng):
+    """Give independent draws from the conjugate posterior."""
+    pine = table("radiata_pine")
+    y = pine["strength"].to_numpy()
+    x = np.column_stack([np.ones(len(y)), pine[column] - pine[column].mean()])
+    prior_mean, prior_precision = np.array([3000, 185]), np.diag([0.06, 6])
+    precision = prior_precision + x.T @ x
+    mean = np.linalg.solve(precision, prior_precision @ prior_mean + x.T @ y)
+    squares = y @ y + prior_mean @ prior_precision @ prior_mean - mean @ precision @ mean
+    tau = rng.gamma(3 + len(y) / 2, 1 / (180_000 + squares / 2), count)
+    noise = rng.multivariate_normal([0, 0], np.linalg.inv(precision), count)
+    a, b = (mean + noise / np.sqrt(tau)[:, None]).T
+    return {"tau": tau, "a": a, "b": b}
