@@ -10,6 +10,7 @@ export PATH := $(PATH):$(subst $(empty) ,:,$(wildcard $(HOME)/.pyenv/versions/3.
 
 demo: $(UV)
 	$(RUN) python examples/epilepsy.py
+	$(RUN) python examples/diabetes.py
 
 test: $(UV)
 	$(RUN) pytest -n 2 --dist worksteal -m "not slow"

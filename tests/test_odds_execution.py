@@ -105,6 +105,6 @@ def test_data_that_the_null_rules_out():
     np.testing.assert_allclose(odds.probability, [0, 0.8, 0.2])
 
 
-def test_progress_is_one_bar(capsys):
+def test_progress_is_one_bar(capfd):
     pmc.hypothesis_odds(clues, HYPOTHESES, weights=W, method="importance", random_seed=0)
-    assert capsys.readouterr().out.count("100%") == 1
+    assert capfd.readouterr().err.count("100%") == 1

@@ -17,19 +17,23 @@ _LINKING = threading.Lock()
 class Kernel:
     """Holds a Numba function of C-ordered, writable arrays.
 
-    What travels is the graph after rewriting, so that every worker rounds alike and one seed
-    gives one answer.
+    For one seed to give one answer, every worker must round alike. So what travels is the graph
+    after rewriting, and Numba may not reorder arithmetic, which it does differently when it
+    compiles afresh and when it reads its cache.
     """
 
     def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
         self._token = uuid.uuid4()
-        self._function = pytensor.function(inputs, outputs, mode="NUMBA", on_unused_input="ignore")
+        with _LINKING, pytensor.config.change_flags(numba__fastmath=False):
+            self._function = pytensor.function(
+                inputs, outputs, mode="NUMBA", on_unused_input="ignore"
+            )
 
     @cached_property
     def call(self) -> Callable[..., Any]:
         """The function without PyTensor's checks and storage, which threads could not share."""
         if "_function" not in vars(self):
-            with _LINKING:
+            with _LINKING, pytensor.config.change_flags(numba__fastmath=False):
                 self._function = _link(self._token, self._pickled)
         return self._function.vm.jit_fn
 

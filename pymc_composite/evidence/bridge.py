@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from arviz_stats.base import array_stats
-from scipy.special import log_expit, logsumexp
+from scipy.special import log_expit
 
 from pymc_composite.density import Density, Mode, find_mode
 from pymc_composite.evidence import checks, nuts
@@ -46,7 +46,7 @@ def bridge_draws(
         return warped - normal_log_density(z), int(undefined.sum())
 
     settings.report("Bridge", 0.0)
-    count = points_per_batch(2 * held_out[..., 0].size * 2)
+    count = points_per_batch(3 * held_out[..., 0].size)
     points = proposal_points(density.size, count, settings.stream_seed("points"), False)
     at_points, undefined_at_points = log_ratio(points)
     at_draws, undefined_at_draws = log_ratio((held_out - mean) @ np.linalg.inv(factor).T)
@@ -132,7 +132,8 @@ def _bridge_doubts(
 
 
 def _log_mean(log_terms: np.ndarray) -> float:
-    return float(logsumexp(log_terms) - np.log(log_terms.size))
+    peak = log_terms.max()  # SciPy's `logsumexp` would cost more than the rest of the iteration
+    return float(peak + np.log(np.exp(log_terms - peak).mean()))
 
 
 def _effective_size(series: np.ndarray) -> float:

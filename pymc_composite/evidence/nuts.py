@@ -25,11 +25,11 @@ _STATS = {
 def sample(density: Density, mode: Mode, settings: Settings) -> tuple[Draws, dict[str, Any]]:
     """Give draws and their diagnostics.
 
-    Where the Laplace fit is good, it makes the posterior nearly a standard normal, and little
-    tuning is needed. Otherwise, or if those chains are in doubt, NUTS runs long and with care.
+    Where the Laplace fit is good, it makes the posterior nearly a standard normal, so short
+    tuning and long steps serve. Otherwise, or if those chains are in doubt, NUTS runs with care.
     """
     if mode.regular:
-        draws = _run(density, mode.position, mode.factor, settings, target_accept=0.8)
+        draws = _run(density, mode.position, mode.factor, settings, target_accept=0.65)
         diagnostics = chain_diagnostics(draws)
         if not any(chain_doubts(diagnostics)):
             return draws, diagnostics
