@@ -56,6 +56,7 @@ def _run(
     evaluate, arguments = density.gradient.call, density.arguments
     steps, total = count(1), settings.chains * (settings.tune + settings.draws)
 
+    @np.errstate(all="ignore")  # nutpie's thread does not inherit the caller's setting
     def log_density(z: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = evaluate(centre + factor.dot(z), *arguments)
         return float(value), gradient.dot(factor)
