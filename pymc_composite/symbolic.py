@@ -1,6 +1,7 @@
 """Questions about PyTensor graphs that are answered while a model is being built."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from pymc.pytensorf import resolve_shapes
 from pytensor.compile.mode import Mode
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, graph_inputs, toposort
 from pytensor.tensor.random.op import RNGConsumerOp
@@ -57,6 +59,22 @@ def substitute(
                 output.name = old.name
                 new.setdefault(old, output)
     return [new.get(graph, graph) for graph in graphs]
+
+
+def vectorized(
+    graphs: Sequence[Variable], replacements: Mapping[Variable, Variable], length: Any
+) -> list[pt.TensorVariable]:
+    """Give every graph a new first axis, even one that the `replacements` do not reach."""
+    stacked = vectorize_graph(list(graphs), replacements) if replacements else graphs
+    return [
+        new if new.ndim > old.ndim else pt.broadcast_to(new, (length, *new.shape))
+        for old, new in zip(graphs, stacked, strict=True)
+    ]
+
+
+def one_float_type() -> AbstractContextManager:
+    """Make every Python float a float64. By default 0.5 and 0.3 would give different graphs."""
+    return pytensor.config.change_flags(cast_policy="numpy+floatX")
 
 
 def is_random(variable: Variable) -> bool:

@@ -144,7 +144,9 @@ def test_discrete_variables_are_summed_out():
         assert_right(evidence(), np.log(by_state @ [0.7, 0.3]))
 
 
-@pytest.mark.parametrize("declare", [lambda: pm.Bernoulli("k", 0.3, shape=40), lambda: pm.Poisson("k", 3)])
+@pytest.mark.parametrize(
+    "declare", [lambda: pm.Bernoulli("k", 0.3, shape=40), lambda: pm.Poisson("k", 3)]
+)
 def test_too_many_states(declare):
     with pm.Model():
         pm.Normal("z", declare().sum(), observed=1)
@@ -171,7 +173,10 @@ def test_several_modes():
     with pm.Model():
         pm.Normal("z", pm.Normal("x", 0.5, 2) ** 2, 0.5, observed=9)
         truth = integrate.quad(
-            lambda x: stats.norm.pdf(x, 0.5, 2) * stats.norm.pdf(9, x**2, 0.5), -5, 5, points=[-3, 3]
+            lambda x: stats.norm.pdf(x, 0.5, 2) * stats.norm.pdf(9, x**2, 0.5),
+            -5,
+            5,
+            points=[-3, 3],
         )[0]
         assert_right(evidence(method="smc"), np.log(truth), largest_error=0.1)
         for method in "bridge", "importance":
@@ -193,13 +198,17 @@ def test_derived_distributions_and_data():
         mu = pm.Truncated("mu", pm.Normal.dist(), lower=-1)
         z = pm.Data("z", [0.0, 0.0])
         pm.Censored("seen", pm.Normal.dist(mu, 1), None, 1, observed=z)
-        pm.CustomDist("size", mu, dist=lambda m, size: pm.math.exp(pm.Normal.dist(m, size=size)), observed=2.0)
+        pm.CustomDist(
+            "size", mu, dist=lambda m, size: pm.math.exp(pm.Normal.dist(m, size=size)), observed=2.0
+        )
         pm.set_data({"z": [0.3, 1.0]})
         result = evidence(method="importance")
 
     def joint(m):
         prior = stats.norm.pdf(m) / stats.norm.sf(-1)
-        return prior * stats.norm.pdf(0.3, m) * stats.norm.sf(1, m) * stats.norm.pdf(np.log(2), m) / 2
+        return (
+            prior * stats.norm.pdf(0.3, m) * stats.norm.sf(1, m) * stats.norm.pdf(np.log(2), m) / 2
+        )
 
     assert_right(result, np.log(integrate.quad(joint, -1, 9)[0]))
 

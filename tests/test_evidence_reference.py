@@ -44,7 +44,9 @@ def test_sleep(method):
     options = QUIET | {"method": method, "allow_improper": ["log_variance"]}
     odds = pmc.hypothesis_odds(clues, priors, **options)
     assert odds.reliable.all()
-    assert_published(odds.log_bayes_factor, odds.mcse, np.log([1, truth["bf_10"], truth["bf_plus0"]]))
+    assert_published(
+        odds.log_bayes_factor, odds.mcse, np.log([1, truth["bf_10"], truth["bf_plus0"]])
+    )
     for label, prior in priors.items():
         with pm.Model():
             pmc.CompositePotential("pool", clues(prior))

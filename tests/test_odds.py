@@ -134,7 +134,9 @@ def test_an_unknown_likelihood_with_zero_weight():
 
 def test_negative_weights_need_no_nuisance():
     options = {"weights": [1.5, -0.5], "allow_negative": True}
-    odds = odds_of(lambda t: pmc.Clue("z", pm.Normal.dist(t), [1.0, 3.0], clue_axis=0), [0, 1], **options)
+    odds = odds_of(
+        lambda t: pmc.Clue("z", pm.Normal.dist(t), [1.0, 3.0], clue_axis=0), [0, 1], **options
+    )
     assert odds.log_bayes_factor[1] == pytest.approx(1.5 * 0.5 - 0.5 * 2.5)
     with pytest.raises(ValueError, match="Negative weights.*'variance'"):
         odds_of(clues, HYPOTHESES, **options)

@@ -22,7 +22,7 @@ class Aligner:
         self.model = model
         self.coords: dict[str, Sequence[Any] | None] = dict(model.coords)
         self.new_lengths: dict[str, int] = {}
-        self._replicates: pd.Index | None = None
+        self.replicates: pd.Index | None = None
 
     def align(self, clue: Clue) -> tuple[Any, tuple[str, ...] | None, list[Any] | None]:
         """Give the clue's observations in order, its dims, and the labels of its members."""
@@ -33,10 +33,10 @@ class Aligner:
             wanted = None if dims is None else self._coords_of(dims[axis], clue, axis)
             if axis == rows and labels is not None:
                 wanted = self._shared_replicates(labels) if wanted is None else wanted
-                self._replicates = wanted if self._replicates is None else self._replicates
+                self.replicates = wanted if self.replicates is None else self.replicates
             if labels is None or wanted is None:
                 continue
-            order = _reordering(clue, labels, wanted)
+            order = reordering(f"Clue {clue.name!r}", labels, wanted)
             if order is not None:
                 if axis == rows:
                     self._refuse_unlabelled_covariates(clue, axis)
@@ -66,7 +66,7 @@ class Aligner:
         return None if known is None else as_index(known)
 
     def _shared_replicates(self, labels: pd.Index) -> pd.Index:
-        first = self._replicates
+        first = self.replicates
         return first if first is not None and len(first) == len(labels) else labels
 
     def _refuse_unlabelled_covariates(self, clue: Clue, axis: int) -> None:
@@ -87,7 +87,7 @@ class Aligner:
             )
 
 
-def _reordering(clue: Clue, labels: pd.Index, wanted: pd.Index) -> np.ndarray | None:
+def reordering(what: str, labels: pd.Index, wanted: pd.Index) -> np.ndarray | None:
     """Give the order that turns `labels` into `wanted`, or None to go by position."""
     given, target = storable_labels(labels), storable_labels(wanted)
     if given == target:
@@ -99,8 +99,8 @@ def _reordering(clue: Clue, labels: pd.Index, wanted: pd.Index) -> np.ndarray | 
         if as_index(given).inferred_type != as_index(target).inferred_type:
             return None
         raise ValueError(
-            f"Clue {clue.name!r} is labelled {listing(given)}, where the model's coords or the "
+            f"{what} is labelled {listing(given)}, where the model's coords or the "
             f"other clues have {listing(target)}. Reindex it to those labels, or pass "
             "`.to_numpy()` to go by position."
         )
-    return label_order(given, target, f"clue {clue.name!r}")
+    return label_order(given, target, what)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 
@@ -31,10 +32,11 @@ class BoundClue:
     dims: tuple[str, ...] | None
     # Labels and length of each dim that the model lacked.
     new_dims: dict[str, tuple[Sequence[Any] | None, int]]
+    replicates: pd.Index | None  # their labels, if this clue or an earlier one has any
 
 
-def bind_clues(clues: Clue | Iterable[Clue], model: pm.Model) -> list[BoundClue]:
-    """Align one clue or several with `model` and with each other."""
+def clue_list(clues: Clue | Iterable[Clue]) -> list[Clue]:
+    """Read one clue or several."""
     if isinstance(clues, Mapping):
         clues = clues.values()
     given = list(clues) if isinstance(clues, Iterable) else [clues]
@@ -46,10 +48,14 @@ def bind_clues(clues: Clue | Iterable[Clue], model: pm.Model) -> list[BoundClue]
     if not given:
         raise ValueError("There are no clues. Give at least one `Clue`.")
     require_unique((clue.name for clue in given), "Clue names")
+    return given
 
+
+def bind_clues(clues: Clue | Iterable[Clue], model: pm.Model) -> list[BoundClue]:
+    """Align one clue or several with `model` and with each other."""
     aligner = Aligner(model)
     bound = []
-    for clue in given:
+    for clue in clue_list(clues):
         _refuse_foreign_variables(clue, model)
         observed, dims, members = aligner.align(clue)
         dist, observed = drop_missing_conditions(clue, observed, model)
@@ -62,9 +68,8 @@ def bind_clues(clues: Clue | Iterable[Clue], model: pm.Model) -> list[BoundClue]
             for dim, length in aligner.new_lengths.items()
             if dim in (dims or ())
         }
-        bound.append(
-            BoundClue(clue.name, dist, value, present, clue.clue_axis, members, dims, new_dims)
-        )
+        axes = clue.clue_axis, members, dims, new_dims, aligner.replicates
+        bound.append(BoundClue(clue.name, dist, value, present, *axes))
     return bound
 
 

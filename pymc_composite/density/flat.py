@@ -21,7 +21,7 @@ from pymc_composite.density.normalization import improper_priors
 from pymc_composite.density.parts import ModelParts
 from pymc_composite.density.structure import in_place_of
 from pymc_composite.errors import listing
-from pymc_composite.symbolic import interpreted, lowered, random_ancestors, substitute
+from pymc_composite.symbolic import interpreted, lowered, random_ancestors, substitute, vectorized
 
 # The mode's curvature and the proposals are dense matrices.
 MAX_PARAMETERS = 5000
@@ -81,23 +81,23 @@ class FlatModel:
         return _initial_values(self.parts, self.slots)
 
     @cached_property
-    def _natural_values(self) -> tuple[list[str], Callable]:
+    def natural(self) -> dict[str, pt.TensorVariable]:
+        """The continuous variables and the deterministics, as graphs of `position`."""
         parts = self.parts
         wanted = {name: parts.free[name] for name in self.shapes} | parts.deterministics
         graphs = _in_terms_of_values(list(wanted.values()), parts, self.values)
         graphs = lowered(substitute(lowered(graphs), self.pieces))
-        known = {
+        return {
             name: graph
             for name, graph in zip(wanted, graphs, strict=True)
             if not random_ancestors([graph]) and not set(graph_inputs([graph])) & set(self.states)
         }
+
+    @cached_property
+    def _natural_values(self) -> tuple[list[str], Callable]:
+        known = self.natural
         rows = pt.matrix(shape=(None, *self.position.type.shape), dtype="float64")
-        stacked = vectorize_graph(list(known.values()), {self.position: rows})
-        # A deterministic of the data alone has gained no axis.
-        stacked = [
-            new if new.ndim > old.ndim else pt.broadcast_to(new, (rows.shape[0], *new.shape))
-            for old, new in zip(known.values(), stacked, strict=True)
-        ]
+        stacked = vectorized(list(known.values()), {self.position: rows}, rows.shape[0])
         return list(known), interpreted([rows, *self.slots], stacked)
 
     def _join(self, values: Sequence[np.ndarray]) -> np.ndarray:

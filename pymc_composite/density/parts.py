@@ -61,11 +61,12 @@ class ModelParts:
         return names, cloudpickle.dumps(self.transforms), self.log_normaliser
 
     def replaced(self, replacements: Mapping[Variable, Variable]) -> Self:
-        """Give the parts with some of their constants replaced."""
+        """Give the parts with some constants or variables replaced. Such variables drop out."""
         graphs = self.graphs
         new = dict(zip(graphs, substitute(graphs, replacements), strict=True))
+        gone = {name for name, rv in (self.free | self.observed).items() if rv in replacements}
         fields: dict[str, Any] = {
-            field: {name: new[graph] for name, graph in getattr(self, field).items()}
+            field: {name: new[g] for name, g in getattr(self, field).items() if name not in gone}
             for field in _GRAPH_FIELDS
         }
         return replace(self, **fields)

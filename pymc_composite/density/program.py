@@ -49,7 +49,7 @@ class Objective:
         if log_likelihood is None:
             log_likelihood = sum((term.sum() for term in flat.terms.values()), pt.zeros(()))
         # With nothing to vary, an invalid parameter is the user's slip and not a zero density.
-        log_prior, log_likelihood = _without_parameter_checks(
+        log_prior, log_likelihood = without_parameter_checks(
             [flat.log_prior, log_likelihood], -np.inf if flat.parts.free else np.nan
         )
         inside = log_likelihood if likelihood_only else log_prior + log_likelihood
@@ -175,7 +175,7 @@ def _outline(objective: Objective) -> Outline:
     return Outline([objective.target, objective.log_prior, *inputs], named)
 
 
-def _without_parameter_checks(graphs: list, invalid: float) -> list:
+def without_parameter_checks(graphs: list, invalid: float = -np.inf) -> list:
     """Turn the checks into switches. A check would fail a whole block for one bad point."""
 
     @node_rewriter([CheckParameterValue])

@@ -1,26 +1,28 @@
 """The weights of one pool as a tensor: fixed numbers, or data that can change between fits."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+import xarray as xr
 from pytensor.graph.basic import Variable
 from pytensor.raise_op import CheckAndRaise
 
 from pymc_composite.errors import listing
 from pymc_composite.symbolic import as_tensor, current_value, fixed_value, random_ancestors
-from pymc_composite.weights import UNIT_SUM_TOLERANCE, ClueIndex, align_vector, resolve_vector
+from pymc_composite.weights import UNIT_SUM_TOLERANCE, ClueIndex, resolve_vector
 
 
 @dataclass(frozen=True)
 class PoolWeights:
-    """One weight per clue, and where it comes from."""
+    """A vector or a matrix of weights, and where it comes from."""
 
-    vector: Any  # an array if the weights are fixed, a tensor otherwise
+    values: Any  # an array if the weights are fixed, a tensor otherwise
     current: np.ndarray
     rescaled: bool
     # For weights that are one `pm.Data`: its name, and each clue's position in it.
@@ -28,10 +30,15 @@ class PoolWeights:
 
 
 def pool_weights(
-    name: str, weights: Any, clues: ClueIndex, normalize: bool | None, model: pm.Model
+    weights: Any,
+    clues: ClueIndex,
+    normalize: bool | None,
+    model: pm.Model | None,
+    what: str = "The weights",
+    resolve: Callable[..., np.ndarray] | None = None,
 ) -> PoolWeights:
-    """Resolve the weights of the pool `name`, keeping any link to `pm.Data`."""
-    what = f"The weights of {name!r}"
+    """Resolve weights, by default to a vector, keeping any link to `pm.Data`."""
+    resolve = resolve or partial(resolve_vector, what=what)
     tensors: list[pt.TensorVariable] = []
 
     def evaluate(leaf: Any) -> Any:
@@ -42,7 +49,7 @@ def pool_weights(
             tensors.append(as_tensor(leaf))
         return _labelled(current_value(as_tensor(leaf)), leaf, clues, model)
 
-    current = resolve_vector(_map_leaves(evaluate, weights), clues, normalize=normalize, what=what)
+    current = resolve(_map_leaves(evaluate, weights), clues, normalize=normalize)
     if not tensors:
         return PoolWeights(current, current, bool(normalize))
 
@@ -66,11 +73,11 @@ def pool_weights(
             return leaf.copy(data=serials)
         return _labelled(serials, leaf, clues, model) if symbolic else serials
 
-    order = align_vector(_map_leaves(number, weights), clues).astype(int)
-    vector = _checked(pt.concatenate(pieces)[order], what, normalize)
-    whole = isinstance(weights, Variable) and weights in model.root.data_vars
+    order = resolve(_map_leaves(number, weights), clues, normalize=False).astype(int)
+    values = _checked(pt.concatenate(pieces)[order], what, normalize, (current < 0).any())
+    whole = model is not None and isinstance(weights, Variable) and weights in model.root.data_vars
     return PoolWeights(
-        vector, current, bool(normalize), (weights.name, order - 1) if whole else None
+        values, current, bool(normalize), (weights.name, order - 1) if whole else None
     )
 
 
@@ -92,22 +99,25 @@ def _map_leaves(function: Any, weights: Any) -> Any:
     return function(weights)
 
 
-def _labelled(values: np.ndarray, leaf: Variable, clues: ClueIndex, model: pm.Model) -> Any:
-    """Attach the coords of a `pm.Data` vector, if they name clues."""
-    dims = model.named_vars_to_dims.get(leaf.name, ())
-    labels = model.coords.get(dims[0]) if len(dims) == 1 else None
-    if labels is not None and any(label in clues for label in labels):
-        return pd.Series(values, index=list(labels))
-    return values
+def _labelled(values: np.ndarray, leaf: Variable, clues: ClueIndex, model: pm.Model | None) -> Any:
+    """Attach the coords of a `pm.Data`, if they name clues."""
+    dims = () if model is None else model.named_vars_to_dims.get(leaf.name, ())
+    axes = [model.coords.get(dim) for dim in dims] if model is not None else []
+    if not any(label in clues for labels in axes for label in labels or ()):
+        return values
+    coords = {dim: list(labels) for dim, labels in zip(dims, axes, strict=True) if labels}
+    return xr.DataArray(values, coords, dims)
 
 
-def _checked(vector: pt.TensorVariable, what: str, normalize: bool | None) -> pt.TensorVariable:
+def _checked(
+    weights: pt.TensorVariable, what: str, normalize: bool | None, signed: bool
+) -> pt.TensorVariable:
     """Repeat the checks of `resolve_vector` at run time, since `pm.set_data` makes none."""
-    total = vector.sum()
-    valid = pt.all(vector >= 0) & (total > 0) & (total < np.inf)
+    total = weights.sum(axis=0)
+    valid = pt.all((weights >= 0) | signed) & pt.all((total > 0) & (total < np.inf))
     rule = "finite, not negative and not all zero"
     if normalize is None:
-        valid &= abs(total - 1) <= UNIT_SUM_TOLERANCE
+        valid &= pt.all(abs(total - 1) <= UNIT_SUM_TOLERANCE)
         rule += ", and sum to 1 unless `normalize` is True or False"
-    vector = CheckAndRaise(ValueError, f"{what} must be {rule}.")(vector, valid)
-    return vector / total if normalize else vector
+    weights = CheckAndRaise(ValueError, f"{what} must be {rule}.")(weights, valid)
+    return weights / total if normalize else weights

@@ -82,15 +82,12 @@ class CompositePotential:
             raise TypeError(f"The first argument is the pool's name, without '/', not {name!r}.")
         bound = bind_clues(clues, model)
         index = clue_index(bound)
-        resolved = pool_weights(name, weights, index, normalize, model)
+        resolved = pool_weights(weights, index, normalize, model, f"The weights of {name!r}")
         require_counted_data(bound, resolved.current, f"Pool {name!r}")
         require_free_names(model, bound, reserved_names(model.name_for(name)))
         hint_at_clue_axis(bound)
-        variables = {}
-        for clue in bound:
-            span = index.spans[clue.name]
-            own = resolved.vector[span.start : span.stop]
-            variables[clue.name] = weighted_variable(clue, own, model)
+        by_clue = index.split(resolved.values)
+        variables = {c.name: weighted_variable(c, by_clue[c.name], model) for c in bound}
 
         # Nothing above has touched the model, so bad input leaves it as it was.
         for clue in bound:

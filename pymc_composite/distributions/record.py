@@ -74,15 +74,15 @@ def write_record(
     constant("clue_axis", [-1 if c.clue_axis is None else c.clue_axis for c in clues], "variable")
     sizes = [len(span) for span in index.spans.values()]
     constant("variable_of_clue", np.repeat(np.arange(len(clues)), sizes), "clue")
-    if isinstance(weights.vector, np.ndarray):
-        constant("weights", weights.vector, "clue")
+    if isinstance(weights.values, np.ndarray):
+        constant("weights", weights.values, "clue")
     elif weights.source is not None:
         data_name, positions = weights.source
         model.add_coord(f"{pool}_weight_data", [data_name])
         constant("weight_position", [positions], "weight_data", "clue")
         constant("weights_rescaled", int(weights.rescaled))
     else:
-        pm.Deterministic(f"{pool}_weights", weights.vector, model=model, dims=f"{pool}_clue")
+        pm.Deterministic(f"{pool}_weights", weights.values, model=model, dims=f"{pool}_clue")
 
 
 def read_records(source: xr.DataTree | pm.Model) -> list[PoolRecord]:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import xarray as xr
-from pymc.progress_bar import create_simple_progress
 from pytensor.graph.traversal import ancestors
 
 from pymc_composite.density import Density, ModelParts, Objective, Outline, compile_all, flatten
@@ -19,6 +18,7 @@ from pymc_composite.evidence.estimate import Estimate, Settings, resolve_seed
 from pymc_composite.evidence.given_draws import read_draws
 from pymc_composite.evidence.methods import APPROXIMATIONS, estimate, prepare
 from pymc_composite.evidence.result import Evidence
+from pymc_composite.progress import staged_progress
 
 
 def log_evidence(
@@ -101,17 +101,8 @@ def log_evidence(
         raise ValueError(f"`method={method!r}` has no use for `idata`. Leave out one or the other.")
     parts = _checked_parts(model, name_set(allow_improper), method)
 
-    progress = create_simple_progress(progressbar and bool(parts.free))
-    with progress:
-        task = progress.add_task("Compiling", total=100)
-        settings = replace(
-            settings,
-            report=lambda stage, done: progress.update(
-                task, description=stage, completed=100 * done
-            ),
-        )
-        result = _run(model, parts, idata, settings)
-        settings.report("Done", 1.0)
+    with staged_progress(progressbar and bool(parts.free)) as report:
+        result = _run(model, parts, idata, replace(settings, report=report))
 
     notes = list(result.doubts)
     if target_mcse is not None and result.mcse > target_mcse:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
 import pymc as pm
@@ -55,6 +56,20 @@ def require_same_training(ours: ModelParts, null: ModelParts, labels: tuple) -> 
             f"hypotheses {listing(labels)}. They are part of the prior of ψ, and must be declared "
             "whole and alike under every hypothesis. Data that bear on θ belong in a `Clue`."
         )
+
+
+def other_priors(ours: ModelParts, null: ModelParts) -> list[str]:
+    """Name the free variables and potentials that are not as the null has them, in its order."""
+
+    def described(parts: ModelParts) -> list[tuple[str, Hashable]]:
+        variables = parts.free | parts.observed
+        return [
+            (name, _content(Outline([graph], {v: k for k, v in variables.items() if k != name})))
+            for name, graph in (parts.free | parts.potentials).items()
+        ]
+
+    pairs = zip_longest(described(ours), described(null))
+    return list(dict.fromkeys((a or b)[0] for a, b in pairs if a != b))
 
 
 def _as_written(parts: ModelParts, name: str) -> Hashable:

@@ -1,6 +1,7 @@
 """The labels of the hypotheses, and their values of θ."""
 
-from collections.abc import Hashable, Iterable, Mapping, Set
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from pymc_composite.arrays import require_unique
+from pymc_composite.errors import listing
 
 
 def read_hypotheses(hypotheses: Any) -> dict[Hashable, Any]:
@@ -36,3 +38,13 @@ def _label(theta: Any) -> Hashable:
     if isinstance(theta, list | tuple):
         return tuple(map(_label, theta))
     return theta if isinstance(theta, Hashable) else repr(theta)
+
+
+@contextmanager
+def under(label: Hashable) -> Iterator[None]:
+    """Add the hypothesis to any error."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"This was under hypothesis {listing([label])}.")
+        raise

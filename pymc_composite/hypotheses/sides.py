@@ -5,16 +5,16 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
 from pytensor.gradient import disconnected_grad
 
 from pymc_composite.clues.axes import along_clue_axis, by_replicate_and_clue
-from pymc_composite.density import FlatModel, Objective, flatten
+from pymc_composite.density import FlatModel, Objective, Program, compile_all, flatten
+from pymc_composite.density.structure import Lifted
 from pymc_composite.distributions.weighted import WeightedRV
 from pymc_composite.hypotheses.submodels import Family, SubModel
-from pymc_composite.symbolic import substitute
+from pymc_composite.symbolic import one_float_type, substitute
 
 # A sub-model, and the weights of each clue's members.
 type Request = tuple[SubModel, Mapping[str, np.ndarray]]
@@ -27,22 +27,28 @@ class Side:
     flat: FlatModel
     objective: Objective
     arguments: list[np.ndarray]
+    clues: list[str]  # whose weights fill the objective's slots after those of `flat`
 
 
 def flatten_sides(
-    requests: Mapping[Hashable, Request], *, likelihood_only: bool
-) -> dict[Hashable, Side | Exception]:
-    """Derive each family's log density once. A side that cannot be derived gives its error."""
+    requests: Mapping[Any, Request], *, likelihood_only: bool = False, given: Lifted | None = None
+) -> dict[Any, Side | Exception]:
+    """Derive each family's log density once. A side that cannot be derived gives its error.
+
+    The random variables that are `given` become the last slots of each flat model.
+    """
     keys_of: dict[Family, list[Hashable]] = defaultdict(list)
     for key, (submodel, _) in requests.items():
         keys_of[submodel.family].append(key)
     groups = list(keys_of.values())
     sides: dict[Hashable, Side | Exception] = {}
-    with pytensor.config.change_flags(cast_policy="numpy+floatX"):
+    with one_float_type():
         while groups:
             keys = groups.pop(0)
             try:
-                together = _flatten_together([requests[key] for key in keys], likelihood_only)
+                together = _flatten_together(
+                    [requests[key] for key in keys], likelihood_only, given
+                )
                 sides.update(zip(keys, together, strict=True))
             except Exception as error:
                 # PyMC needs some values, such as a power's exponent, to be constants.
@@ -53,9 +59,25 @@ def flatten_sides(
     return sides
 
 
-def _flatten_together(requests: Sequence[Request], likelihood_only: bool) -> list[Side]:
+def compile_sides(sides: Sequence[Side]) -> list[tuple[Program, list[np.ndarray]]]:
+    """Give each side a program, shared wherever that is possible, and all its arguments."""
+    objectives = {id(side.objective): side.objective for side in sides}
+    programs = dict(zip(objectives, compile_all(list(objectives.values())), strict=True))
+    pairs = (programs[id(side.objective)] for side in sides)
+    return [(p, side.arguments + more) for side, (p, more) in zip(sides, pairs, strict=True)]
+
+
+def _flatten_together(
+    requests: Sequence[Request], likelihood_only: bool, given: Lifted | None
+) -> list[Side]:
     family = requests[0][0].family
     lifted = family.outline.lift([submodel.variant for submodel, _ in requests])
+    if given is not None:
+        lifted = Lifted(
+            lifted.replacements | given.replacements,
+            lifted.slots + given.slots,
+            [arguments + given.arguments[0] for arguments in lifted.arguments],
+        )
     parts = family.parts.replaced(lifted.replacements)
     observed, data = dict(parts.observed), dict(parts.data)
     tables, slots = {}, {}
@@ -89,7 +111,7 @@ def _flatten_together(requests: Sequence[Request], likelihood_only: bool) -> lis
     for arguments in lifted.arguments:
         flat.start(arguments)  # refuses sub-models that differ in shape
     return [
-        Side(flat, objective, [*arguments, *(table[i] for table in tables.values())])
+        Side(flat, objective, [*arguments, *(table[i] for table in tables.values())], list(tables))
         for i, arguments in enumerate(lifted.arguments)
     ]
 

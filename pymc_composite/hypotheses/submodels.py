@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-import pytensor
 from pytensor.graph.traversal import ancestors
 
-from pymc_composite.clues import BoundClue, bind_clues
+from pymc_composite.clues import BoundClue, Clue, bind_clues, clue_list
 from pymc_composite.clues.axes import by_replicate_and_clue
 from pymc_composite.density import ModelParts, Outline, Variant
 from pymc_composite.density.normalization import improper_priors, log_normaliser
 from pymc_composite.density.structure import digest
 from pymc_composite.distributions.potential import require_free_names
 from pymc_composite.errors import CompositeWarning, listing, warn
-from pymc_composite.hypotheses.agreement import Scored, require_same_training
-from pymc_composite.symbolic import current_shape, random_ancestors
+from pymc_composite.hypotheses.agreement import Scored, other_priors, require_same_training
+from pymc_composite.hypotheses.outside import Outside
+from pymc_composite.symbolic import current_shape, one_float_type, random_ancestors
 from pymc_composite.weights import ClueIndex
 
 
@@ -41,6 +41,7 @@ class SubModel:
     variant: Variant
     coords: dict[str, Any]
     dims: dict[str, Any]
+    other_priors: list[str]  # the variables whose prior is not the null's
 
 
 @dataclass
@@ -50,31 +51,37 @@ class SubModels:
     declare: Callable[[Any], Any]
     coords: Mapping[str, Any] | None
     allow_improper: Collection[str] | None  # None where the priors play no part
+    outside: Outside = field(default_factory=Outside)
     by_label: dict[Hashable, SubModel] = field(default_factory=dict)
     _families: dict[Hashable, Family] = field(default_factory=dict)
     _null: tuple[Hashable, ModelParts, dict[str, Scored]] | None = None
 
-    def build(self, theta: Any) -> tuple[pm.Model, list[BoundClue]]:
+    def __post_init__(self) -> None:
+        if not callable(self.declare):
+            raise TypeError(
+                "`clues` must be a function that takes θ and returns the clues under it."
+            )
+
+    def build(self, theta: Any) -> tuple[pm.Model, list[Clue]]:
         """Run the user's function in a model of its own."""
-        # By default 0.5 would become a float32 and 0.3 a float64, which is another structure.
-        with (
-            pytensor.config.change_flags(cast_policy="numpy+floatX"),
-            pm.Model(coords=self.coords, model=None) as model,
-        ):
+        with one_float_type(), pm.Model(coords=self.coords, model=None) as model:
             clues = self.declare(theta)
             if clues is None:
                 raise TypeError("The function must return its clues, but returned None.")
-            with warnings.catch_warnings():
-                if self._null is not None:
-                    # Gaps were reported under the null. Any others are refused where they count.
-                    warnings.simplefilter("ignore", CompositeWarning)
-                return model, bind_clues(clues, model)
+            return model, clue_list(clues)
 
-    def add(self, label: Hashable, model: pm.Model, clues: list[BoundClue]) -> None:
+    def add(self, label: Hashable, model: pm.Model, declared: list[Clue]) -> None:
         """Check what `build` gave against the null, and file it under its structure."""
+        self.outside.lend_to(model)
+        with one_float_type(), warnings.catch_warnings():
+            if self._null is not None:
+                # Gaps were reported under the null. Any others are refused where they count.
+                warnings.simplefilter("ignore", CompositeWarning)
+            clues = bind_clues(declared, model)
         require_free_names(model, clues, ())
         _refuse_outside_variables(model)
-        allowed = self.allow_improper
+        lent = {rv.name for rv in self.outside.variables}
+        allowed = None if self.allow_improper is None else {*self.allow_improper, *lent}
         own = ModelParts.of(model, 0.0 if allowed is None else log_normaliser(model, allowed))
         scored = {clue.name: Scored.of(clue) for clue in clues}
         self._null = self._null or (label, own, scored)
@@ -86,7 +93,7 @@ class SubModels:
             observed=own.observed | {clue.name: clue.dist for clue in clues},
             data=own.data | {clue.name: clue.value for clue in clues},
         )
-        outline = Outline(parts.graphs)
+        outline = Outline(parts.graphs, {data: id(data) for data in self.outside.data})
         # Observations stay constants, for their gaps decide which terms exist.
         data = tuple(
             (c.clue_axis, scored[c.name].layout, digest(scored[c.name].values)) for c in clues
@@ -98,11 +105,14 @@ class SubModels:
                 outline,
                 {clue.name: clue for clue in clues},
                 {name: ours.matches(null_scored.get(name)) for name, ours in scored.items()},
-                {} if allowed is None else _reach_of_improper_priors(own, clues),
+                {} if allowed is None else _reach_of_improper_priors(own, clues, lent),
             )
         family = self._families[key]
         variant = family.outline.variant(outline)
-        self.by_label[label] = SubModel(family, variant, model.coords, model.named_vars_to_dims)
+        changed = other_priors(own, null_parts)
+        self.by_label[label] = SubModel(
+            family, variant, model.coords, model.named_vars_to_dims, changed
+        )
 
     def clue_index(self) -> ClueIndex:
         """Index every clue, in the order of the sub-model that has the most."""
@@ -111,6 +121,24 @@ class SubModels:
             for name, clue in family.clues.items():
                 members.setdefault(name, clue.members)
         return ClueIndex(members.items())
+
+    def require_known_improper(self) -> None:
+        """Refuse a name in `allow_improper` that no sub-model declares."""
+        known = {name for family in self._families.values() for name in family.parts.free}
+        if unknown := sorted(set(self.allow_improper or ()) - known):
+            raise ValueError(
+                f"`allow_improper` names {listing(unknown)}, but the function declares "
+                f"{listing(sorted(known))}."
+            )
+
+    def require_integrable(self, weights: np.ndarray) -> None:
+        """Refuse negative weights where there is something to integrate."""
+        nuisance = [name for family in self._families.values() for name in family.parts.free]
+        if nuisance and (weights < 0).any():
+            raise ValueError(
+                f"Negative weights cannot be used with the nuisance parameter {nuisance[0]!r}: the "
+                "integral over it may be infinite. Use weights of 0 or more."
+            )
 
     def require_comparable(self, label: Hashable, weights: dict[str, np.ndarray]) -> None:
         """Refuse a ratio to the null that these weights would make meaningless."""
@@ -153,10 +181,13 @@ def _has_data(clue: BoundClue, members: np.ndarray) -> bool:
     return bool(by_replicate_and_clue(clue.present, clue.clue_axis)[:, members].any())
 
 
-def _reach_of_improper_priors(parts: ModelParts, clues: list[BoundClue]) -> dict[str, set[str]]:
+def _reach_of_improper_priors(
+    parts: ModelParts, clues: list[BoundClue], lent: set[str]
+) -> dict[str, set[str]]:
     return {
         name: {clue.name for clue in clues if parts.free[name] in ancestors([clue.dist])}
         for name in improper_priors(parts.free)
+        if name not in lent
     }
 
 

@@ -7,19 +7,22 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pymc as pm
 from pymc.progress_bar import create_simple_progress
 
 from pymc_composite.density.normalization import name_set
+from pymc_composite.distributions.pool_weights import pool_weights
 from pymc_composite.errors import listing, warn
 from pymc_composite.evidence import Settings, posterior_draws
 from pymc_composite.evidence.estimate import resolve_seed
 from pymc_composite.hypotheses import SubModels, read_hypotheses
 from pymc_composite.odds.execution import Failure
-from pymc_composite.odds.plan import Plan, build_submodels, make_plan, resolve_columns
+from pymc_composite.odds.plan import Plan, build_submodels, make_plan
 from pymc_composite.odds.ratios import Ratio, estimate_ratios
 from pymc_composite.odds.result import HypothesisOdds, Sides, describe, single_log_prior
 from pymc_composite.odds.table import tabulate
 from pymc_composite.priors import locate_null
+from pymc_composite.weights import resolve_weights
 
 type Outcomes = dict[Hashable, Ratio | Failure]
 
@@ -121,8 +124,6 @@ def hypothesis_odds(
     >>> odds.summary()["probability"].idxmax()
     'infection'
     """
-    if not callable(clues):
-        raise TypeError("`clues` must be a function that takes θ and returns the clues under it.")
     thetas = read_hypotheses(hypotheses)
     labels = list(thetas)
     null_at = locate_null(null, labels)
@@ -139,8 +140,12 @@ def hypothesis_odds(
         errors = build_submodels(submodels, thetas, null, lambda: progress.advance(task))
         _raise_if_all_failed(errors, rivals)
         progress.update(task, description="Compiling", completed=0)
-        options = {"normalize": normalize, "allow_negative": allow_negative}
-        index, resolved = resolve_columns(submodels, labels, null_at, weights, **options)
+        index, model = submodels.clue_index(), pm.Model.get_context(error_if_none=False)
+        resolve = partial(
+            resolve_weights, hypotheses=labels, null=null_at, allow_negative=allow_negative
+        )
+        resolved = pool_weights(weights, index, normalize, model, resolve=resolve).current
+        submodels.require_integrable(resolved)
         plan = make_plan(submodels, rivals, null, index, resolved, method)
         errors |= plan.failures
         _raise_if_all_failed(errors, rivals)

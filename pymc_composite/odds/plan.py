@@ -9,13 +9,12 @@ import pymc as pm
 import xarray as xr
 from arviz_base import from_dict
 
-from pymc_composite.density import Density, FlatModel, compile_all
+from pymc_composite.density import Density, FlatModel
 from pymc_composite.density.structure import digest
-from pymc_composite.errors import listing
 from pymc_composite.evidence import prepare
 from pymc_composite.evidence.estimate import Draws
-from pymc_composite.hypotheses import Side, SubModel, SubModels, flatten_sides
-from pymc_composite.weights import ClueIndex, resolve_weights
+from pymc_composite.hypotheses import Side, SubModel, SubModels, compile_sides, flatten_sides, under
+from pymc_composite.weights import ClueIndex
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,36 +61,17 @@ def build_submodels(
     for label in [null, *(label for label in thetas if label != null)]:
         built: tuple[pm.Model, list] | None = None
         try:
-            built = submodels.build(thetas[label])
-            submodels.add(label, *built)
+            with under(label):
+                built = submodels.build(thetas[label])
+                submodels.add(label, *built)
         except Exception as error:
-            error.add_note(f"This was under hypothesis {listing([label])}.")
             if label == null or built is not None:
                 raise
             failures[label] = error.with_traceback(None) if failures else error
         advance()
-    known = {name for model in submodels.by_label.values() for name in model.family.parts.free}
-    if not failures and (unknown := sorted(set(submodels.allow_improper or ()) - known)):
-        raise ValueError(
-            f"`allow_improper` names {listing(unknown)}, but the function declares "
-            f"{listing(sorted(known))}."
-        )
+    if not failures:
+        submodels.require_known_improper()
     return failures
-
-
-def resolve_columns(
-    submodels: SubModels, labels: list[Hashable], null: int, weights: Any, **options: Any
-) -> tuple[ClueIndex, np.ndarray]:
-    """Resolve the weights against the clues of all the sub-models."""
-    clues = submodels.clue_index()
-    resolved = resolve_weights(weights, clues, labels, null, **options)
-    nuisance = [name for model in submodels.by_label.values() for name in model.family.parts.free]
-    if nuisance and (resolved < 0).any():
-        raise ValueError(
-            f"Negative weights cannot be used with the nuisance parameter {nuisance[0]!r}: the "
-            "integral over it may be infinite. Use weights of 0 or more."
-        )
-    return clues, resolved
 
 
 def make_plan(
@@ -108,7 +88,7 @@ def make_plan(
     for j, label in enumerate(rivals):
         if label in submodels.by_label:
             column = weights if weights.ndim == 1 else weights[:, j]
-            by_clue = {str(name): column[s.start : s.stop] for name, s in clues.spans.items()}
+            by_clue = clues.split(column)
             submodels.require_comparable(label, by_clue)
             keys[label] = [(side, digest(column)) for side in (label, null)]
             requests |= {key: (submodels.by_label[key[0]], by_clue) for key in keys[label]}
@@ -128,16 +108,12 @@ def make_plan(
 def _compile(
     sides: dict[Hashable, Side | Exception], submodels: dict[Hashable, SubModel], method: str
 ) -> dict[Hashable, Integral | Exception]:
-    objectives = {id(s.objective): s.objective for s in sides.values() if isinstance(s, Side)}
-    programs = dict(zip(objectives, compile_all(list(objectives.values())), strict=True))
-    integrals: dict[Hashable, Integral | Exception] = {}
-    for key, side in sides.items():
-        if isinstance(side, Exception):
-            integrals[key] = side
-            continue
-        program, more = programs[id(side.objective)]
+    derived = {key: side for key, side in sides.items() if isinstance(side, Side)}
+    integrals: dict[Hashable, Any] = dict(sides)
+    programs = compile_sides(list(derived.values()))
+    for (key, side), (program, arguments) in zip(derived.items(), programs, strict=True):
         try:
-            density = prepare(program, side.flat, [*side.arguments, *more], method)
+            density = prepare(program, side.flat, arguments, method)
             integrals[key] = Integral(density, side.flat, submodels[key])
         except Exception as error:
             integrals[key] = error

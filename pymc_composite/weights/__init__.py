@@ -2,13 +2,12 @@
 
 from pymc_composite.weights.index import ClueIndex
 from pymc_composite.weights.matrix import Projection, resolve_weights
-from pymc_composite.weights.vector import UNIT_SUM_TOLERANCE, align_vector, resolve_vector
+from pymc_composite.weights.vector import UNIT_SUM_TOLERANCE, resolve_vector
 
 __all__ = [
     "UNIT_SUM_TOLERANCE",
     "ClueIndex",
     "Projection",
-    "align_vector",
     "resolve_vector",
     "resolve_weights",
 ]

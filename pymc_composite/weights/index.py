@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
+from typing import Any
 
 from pymc_composite.arrays import require_unique
 from pymc_composite.errors import listing
@@ -50,6 +51,10 @@ class ClueIndex:
             candidates = listing(self.labels[span.start] for span in (match, *others))
             raise ValueError(f"The weight label {key!r} could mean {candidates}. Write it in full.")
         return match
+
+    def split(self, vector: Any) -> dict[Any, Any]:
+        """Give each clue the entries of `vector` that belong to its members."""
+        return {name: vector[span.start : span.stop] for name, span in self.spans.items()}
 
     @cached_property
     def _matches(self) -> dict[Hashable, list[range]]:

@@ -1,0 +1,59 @@
+"""Find the mode of a mixture in which the classes mean the same thing in every clue.
+
+Each clue's mixture has its own label-switched modes, and a jittered start does fall into them.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_composite.density import Density, Mode, find_mode
+from pymc_composite.density.mode import finite_start, prior_scales
+from pymc_composite.density.optimise import climb
+from pymc_composite.progress import Report
+
+_RANDOM_STARTS, _RELABELLINGS = 8, 15
+# Unlabelled replicates come in by degrees, so that the few labels decide which class is which.
+_SHARES = (0.0, 0.03, 0.2, 1.0)
+
+# The density, given the classes that each replicate may have and each replicate's weight.
+type Bind = Callable[[np.ndarray, np.ndarray], Density]
+
+
+def aligned_mode(
+    bind: Bind,
+    scores: Callable[[np.ndarray], np.ndarray],
+    allowed: np.ndarray,
+    report: Report,
+) -> Mode:
+    """Climb from the known labels and, if a class has none, from random labellings too."""
+    rng, everyone = np.random.default_rng(0), np.ones(len(allowed))
+    density = bind(allowed, everyone)
+    start = finite_start(density, rng)
+    covariance = np.diag(prior_scales(density, start) ** 2)
+
+    def ascend(classes: np.ndarray, weights: np.ndarray, position: np.ndarray) -> np.ndarray:
+        return climb(bind(classes, weights), position, covariance, 1e-2).position
+
+    labelled, position = allowed.sum(axis=1) == 1, start
+    for share in _SHARES:
+        position = ascend(allowed, np.where(labelled, 1.0, share), position)
+    ends = [position]
+
+    for i in range(0 if allowed[labelled].any(axis=0).all() else _RANDOM_STARTS):
+        report("Fitting", i / _RANDOM_STARTS)
+        # One hard label serves all of a replicate's clues, which is what aligns them.
+        position, before, merit = start, None, rng.random(allowed.shape)
+        for _ in range(_RELABELLINGS):
+            chosen = np.where(allowed, merit, -np.inf).argmax(axis=1)
+            if np.array_equal(chosen, before):
+                break
+            position = ascend(np.eye(allowed.shape[1], dtype=bool)[chosen], everyone, position)
+            before, merit = chosen, np.nan_to_num(scores(position), nan=-np.inf)
+        ends.append(ascend(allowed, everyone, position))
+
+    heights = np.nan_to_num(density(np.array(ends)), nan=-np.inf)
+    # The first end may be as high as any and still be misaligned, so it must win by a margin.
+    heights[0] -= 1
+    return find_mode(replace(density, start=ends[int(heights.argmax())]), rng, pairs=0)

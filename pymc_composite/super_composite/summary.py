@@ -1,0 +1,240 @@
+"""Tables from the draws of a `SuperCompositeEvidence`."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from arviz_base import rcParams
+from arviz_stats.base import array_stats
+from scipy.special import logsumexp
+
+from pymc_composite.distributions.record import constants_of
+from pymc_composite.errors import listing, warn
+from pymc_composite.evidence import checks
+
+
+def hypothesis_summary(idata: xr.DataTree, name: str | None = None) -> pd.DataFrame:
+    """Give each hypothesis's probability and log odds, with Monte Carlo errors and a verdict.
+
+    Parameters
+    ----------
+    idata : DataTree
+        Posterior draws of a model with a `SuperCompositeEvidence`.
+    name : str, optional
+        Its name, if the model has several.
+
+    Returns
+    -------
+    DataFrame
+        A row per hypothesis, or per replicate and hypothesis. ``log_odds`` is the posterior log
+        odds against the null. If there is one θ and its prior is fixed, ``log_bayes_factor`` is
+        the same without the prior, as `hypothesis_odds` gives it.
+
+    Warns
+    -----
+    CompositeWarning
+        If the chains disagree, or a few draws decide a value.
+
+    Examples
+    --------
+    >>> def clues(theta):
+    ...     return pmc.Clue("z", pm.Normal.dist(theta, 1), 2.0)
+    >>> with pm.Model():
+    ...     _ = pmc.SuperCompositeEvidence("level", clues, {"off": 0, "on": 2}, progressbar=False)
+    ...     idata = pm.sample(random_seed=0, quiet=True)
+    >>> pmc.hypothesis_summary(idata)[["probability", "log_odds"]].round(3)
+                probability  log_odds
+    hypothesis
+    off               0.119       0.0
+    on                0.881       2.0
+    """
+    name, constants = locate(idata, name), constants_of(idata)
+    draws = _log_probabilities(idata, name)
+    null, per_replicate = int(constants[f"{name}_null"].item()), draws.ndim == 4
+    log_mean, scaled = _log_mean_and_scaled(draws.to_numpy())
+    with np.errstate(invalid="ignore"):
+        log_odds = log_mean - log_mean[..., [null]]
+    log_odds[..., null] = 0.0
+    columns = {
+        "probability": np.exp(log_mean),
+        "probability_mcse": np.exp(log_mean) * _where_varying(array_stats.mcse, scaled, 0.0),
+        "log_odds": log_odds,
+        "log_odds_mcse": _where_varying(array_stats.mcse, scaled - scaled[..., [null]], 0.0),
+    }
+    if f"{name}_log_prior" in constants:
+        log_prior = constants[f"{name}_log_prior"].to_numpy()
+        with np.errstate(invalid="ignore"):
+            columns["log_bayes_factor"] = log_odds - log_prior + log_prior[null]
+    columns["r_hat"] = _where_varying(array_stats.rhat, scaled, 1.0, method="split")
+    doubts = _doubts(idata, name, scaled, columns["r_hat"], per_replicate)
+    columns["reliable"] = ~np.any([np.zeros(log_mean.shape, bool), *doubts.values()], axis=0)
+    if doubts:
+        remedy = (
+            "Label more replicates, or use priors or overlapping clues that tell the classes apart."
+            if per_replicate
+            else "Use `hypothesis_odds`, which integrates each hypothesis on its own."
+        )
+        warn(f"The probabilities of {name!r} are in doubt. {' '.join(doubts)} {remedy}")
+    axes = [draws.indexes[dim] for dim in draws.dims[2:]]
+    index = (
+        pd.MultiIndex.from_product(axes, names=[draws.dims[2], "hypothesis"])
+        if per_replicate
+        else axes[0].rename("hypothesis")
+    )
+    return pd.DataFrame({key: values.ravel() for key, values in columns.items()}, index=index)
+
+
+def nuisance_summary(
+    idata: xr.DataTree, name: str | None = None, *, ci_prob: float | None = None
+) -> pd.DataFrame:
+    """Summarise ψ given each hypothesis, even one so improbable that θ never took it.
+
+    Every draw holds a value of ψ under every hypothesis, and is weighted by that hypothesis's
+    probability.
+
+    Parameters
+    ----------
+    idata, name
+        As for `hypothesis_summary`.
+    ci_prob : float, optional
+        The probability of the equal-tailed interval. The default is ArviZ's.
+
+    Returns
+    -------
+    DataFrame
+        ``mean``, ``sd``, ``lower``, ``upper`` and the mean's ``mcse``, by hypothesis and variable.
+        With a weight matrix a variable's first index is the rival whose copy it is.
+
+    Examples
+    --------
+    >>> def clues(theta):
+    ...     return pmc.Clue("z", pm.Normal.dist(theta, pm.HalfNormal("sigma")), [0.9, 1.4, 0.2])
+    >>> with pm.Model():
+    ...     _ = pmc.SuperCompositeEvidence("level", clues, [0.0, 1.0], progressbar=False)
+    ...     idata = pm.sample(random_seed=0, quiet=True)
+    >>> pmc.nuisance_summary(idata)["mean"].round(1).tolist()
+    [1.1, 0.7]
+    """
+    name, constants, posterior = locate(idata, name), constants_of(idata), idata["posterior"]
+    prefix = f"{name}_given::"
+    variables = {
+        str(k).removeprefix(prefix): posterior[str(k)]
+        for k in posterior.data_vars
+        if str(k).startswith(prefix)
+    }
+    if not variables:
+        raise ValueError(
+            f"The draws of {name!r} hold no ψ that depends on θ. With `per_replicate=True` there is "
+            "one ψ for all, which `az.summary` describes."
+        )
+    draws = _log_probabilities(idata, name)
+    labels, weights = draws.indexes[draws.dims[-1]], _log_mean_and_scaled(draws.to_numpy())[1]
+    tail = (1 - (rcParams["stats.ci_prob"] if ci_prob is None else ci_prob)) / 2
+    rivals = posterior.indexes.get(f"{name}_rival")
+    sides = constants[f"{name}_hypothesis_of_side"].to_numpy()
+    rows = {}
+    for side in np.argsort(sides, kind="stable"):
+        copy = () if rivals is None else (rivals[side % len(rivals)],)
+        for variable, array in variables.items():
+            values = array.isel({f"{name}_side": side}).transpose("chain", "draw", ...)
+            for at in np.ndindex(values.shape[2:]):
+                cell = [
+                    *copy,
+                    *(values[d].values[i] for d, i in zip(values.dims[2:], at, strict=True)),
+                ]
+                label = f"{variable}[{', '.join(map(str, cell))}]" if cell else variable
+                series = values.to_numpy()[(..., *at)]
+                rows[labels[sides[side]], label] = _weighted(
+                    series, weights[..., sides[side]], tail
+                )
+    table = pd.DataFrame(list(rows.values()))
+    return table.set_axis(pd.MultiIndex.from_tuples(rows, names=["hypothesis", "variable"]))
+
+
+def locate(idata: xr.DataTree, name: str | None) -> str:
+    """Give the name of the `SuperCompositeEvidence` that is meant."""
+    if not isinstance(idata, xr.DataTree) or "posterior" not in idata:
+        raise TypeError("`idata` must be the DataTree that `pm.sample` returns, with its groups.")
+    keys = [str(key) for key in constants_of(idata).data_vars if str(key).endswith("_null")]
+    names = [key.removesuffix("_null") for key in keys]
+    names = [n for n in names if f"{n}_probability" in idata["posterior"]]
+    if name in names or (name is None and len(names) == 1):
+        return name or names[0]
+    raise ValueError(
+        f"Pass the `name` of one SuperCompositeEvidence. These draws hold {listing(names) or 'none'}."
+    )
+
+
+def _log_probabilities(idata: xr.DataTree, name: str) -> Any:
+    posterior = (
+        idata["posterior"].to_dataset().transpose("chain", "draw", ..., f"{name}_hypothesis")
+    )
+    if f"{name}_log_probability" in posterior:
+        return posterior[f"{name}_log_probability"]
+    with np.errstate(divide="ignore"):
+        return np.log(posterior[f"{name}_probability"])
+
+
+def _log_mean_and_scaled(log_draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give the log of the mean over chains and draws, and the draws as multiples of that mean."""
+    log_mean = logsumexp(log_draws, axis=(0, 1)) - np.log(np.prod(log_draws.shape[:2]))
+    with np.errstate(invalid="ignore"):
+        return log_mean, np.where(np.isneginf(log_mean), 1.0, np.exp(log_draws - log_mean))
+
+
+def _where_varying(
+    statistic: Any, draws: np.ndarray, otherwise: float, **options: Any
+) -> np.ndarray:
+    """Apply an ArviZ statistic, which would be NaN or noise for a series that is constant."""
+    varies = np.ptp(draws, axis=(0, 1)) > 1e-9
+    result = np.full(varies.shape, otherwise)
+    if varies.any():
+        series = draws[:, :, varies]
+        if len(series) == 1:
+            series = series[:, : series.shape[1] // 2 * 2].reshape(2, -1, series.shape[-1])
+        result[varies] = statistic(series, chain_axis=0, draw_axis=1, **options)
+    return result
+
+
+def _doubts(
+    idata: xr.DataTree, name: str, scaled: np.ndarray, r_hat: np.ndarray, per_replicate: bool
+) -> dict[str, np.ndarray]:
+    """Give each reason for doubt, with the rows that it bears on."""
+    everywhere = np.ones(r_hat.shape, dtype=bool)
+    ess = _where_varying(array_stats.ess, scaled, np.inf, method="mean")
+    stats = idata["sample_stats"] if "sample_stats" in idata else {}
+    divergences = int(stats["diverging"].sum()) if "diverging" in stats else 0
+    doubts = {
+        f"R-hat is {r_hat.max():.3f}, above {checks.MAX_R_HAT}: the chains disagree.": r_hat
+        > checks.MAX_R_HAT,
+        f"The effective sample size is {ess.min():.0f}, below {checks.MIN_ESS}.": ess
+        < checks.MIN_ESS,
+        f"There were {divergences} divergences, where there should be 0.": everywhere
+        & (divergences > 0),
+    }
+    if not per_replicate:
+        with np.errstate(divide="ignore"):
+            k = np.array([checks.pareto_k(np.log(series)) for series in np.moveaxis(scaled, -1, 0)])
+        heavy = k > checks.MAX_PARETO_K
+        message = f"Pareto k is {k.max():.2f}, above {checks.MAX_PARETO_K}: a few draws decide the odds of an improbable hypothesis."
+        doubts[message] = heavy | heavy[int(constants_of(idata)[f"{name}_null"].item())]
+        trapped = bool(constants_of(idata)[f"{name}_may_not_cross"].item())
+        doubts[
+            "Chains may not cross between hypotheses, as was found when the model was built."
+        ] = everywhere & trapped
+    return {message: rows for message, rows in doubts.items() if rows.any()}
+
+
+def _weighted(draws: np.ndarray, weights: np.ndarray, tail: float) -> dict[str, float]:
+    mean = np.average(draws, weights=weights)
+    lower, upper = np.quantile(
+        draws.ravel(), [tail, 1 - tail], weights=weights.ravel(), method="inverted_cdf"
+    )
+    return {
+        "mean": mean,
+        "sd": np.sqrt(np.average((draws - mean) ** 2, weights=weights)),
+        "lower": lower,
+        "upper": upper,
+        "mcse": _where_varying(array_stats.mcse, (weights * (draws - mean))[..., None], 0.0)[0],
+    }
