@@ -138,7 +138,7 @@ def test_negative_weights_need_no_nuisance():
         lambda t: pmc.Clue("z", pm.Normal.dist(t), [1.0, 3.0], clue_axis=0), [0, 1], **options
     )
     assert odds.log_bayes_factor[1] == pytest.approx(1.5 * 0.5 - 0.5 * 2.5)
-    with pytest.raises(ValueError, match="Negative weights.*'variance'"):
+    with pytest.raises(ValueError, match=r"Negative weights.*'variance'"):
         odds_of(clues, HYPOTHESES, **options)
 
 

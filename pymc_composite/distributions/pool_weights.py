@@ -74,7 +74,7 @@ def pool_weights(
         return _labelled(serials, leaf, clues, model) if symbolic else serials
 
     order = resolve(_map_leaves(number, weights), clues, normalize=False).astype(int)
-    values = _checked(pt.concatenate(pieces)[order], what, normalize, (current < 0).any())
+    values = _checked(pt.concatenate(pieces)[order], what, normalize, bool((current < 0).any()))
     whole = model is not None and isinstance(weights, Variable) and weights in model.root.data_vars
     return PoolWeights(
         values, current, bool(normalize), (weights.name, order - 1) if whole else None

@@ -76,9 +76,9 @@ def _check(problem: Problem) -> None:
         )
     if problem.has_matrix and problem.outside.free:
         raise ValueError(
-            f"The function uses {listing(rv.name for rv in problem.outside.free)}, declared outside "
-            "it. With a weight matrix that variable would see the null's likelihood once for each "
-            "column. Declare it inside the function, or use a weight vector."
+            f"The function uses {listing(rv.name for rv in problem.outside.free)}, declared "
+            "outside it. With a weight matrix that variable would see the null's likelihood once "
+            "for each column. Declare it inside the function, or use a weight vector."
         )
     columns = _per_side(problem.weights.current, len(problem.labels), np)
     for j, column in zip(problem.rivals, columns, strict=False):
@@ -156,11 +156,11 @@ def _warn_of_traps(problem: Problem, distances: dict[int, float]) -> None:
     cause = (
         "the posterior of ψ has several modes"
         if worst == np.inf
-        else f"the posteriors still lie {worst:.2g} standard deviations apart, above {MAX_DISTANCE:g}"
+        else f"the posteriors lie {worst:.2g} standard deviations apart, above {MAX_DISTANCE:g}"
     )
     advice = ", with any outside variables moved into the function" * bool(problem.outside.free)
+    labels = listing(problem.labels[j] for j in distances)
     warn(
-        f"Chains may not cross to and from hypothesis {listing(problem.labels[j] for j in distances)}: "
-        f"{cause}. The probabilities could be wrong however well the chains agree. Use "
-        f"`hypothesis_odds`{advice}."
+        f"Chains may not cross to and from hypothesis {labels}: {cause}. The probabilities could "
+        f"be wrong however well the chains agree. Use `hypothesis_odds`{advice}."
     )

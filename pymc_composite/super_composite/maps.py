@@ -27,7 +27,7 @@ _PILOT = Settings("bridge", 500, 200, 2, 1, None, 1, seed=0)
 
 @dataclass(frozen=True)
 class Fit:
-    """A normal fit to one side, over any outside variables and then ψ, with points typical of it."""
+    """A normal fit to one side, over any outside variables and then ψ, with typical points."""
 
     density: Density
     mode: Mode

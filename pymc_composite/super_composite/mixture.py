@@ -1,4 +1,4 @@
-"""The formulas for a θ per replicate, on a log-likelihood of shape (hypothesis, replicate, clue)."""
+"""Formulas for a θ per replicate, on a log-likelihood of shape (hypothesis, replicate, clue)."""
 
 from typing import Any
 

@@ -166,7 +166,7 @@ class _Rows:
             kind = "whole" if discrete else "finite"
             raise ValueError(f"{what} must be {kind} numbers, with NaN where they are missing.")
         labels = [None] * values.ndim if isinstance(given, list) else axis_labels(given)
-        known = coords | {dim: own for dim, (own, _) in clue.new_dims.items()}
+        known = {**coords} | {dim: own for dim, (own, _) in clue.new_dims.items()}
         for axis, own in enumerate(labels):
             order = (
                 clue.members
@@ -205,8 +205,8 @@ def _observations(clue: BoundClue, values: dict, data: dict, count: int) -> np.n
     if _is_given_logp(clue):
         if clue.name in values:
             raise ValueError(
-                f"Clue {clue.name!r} is a log density, with its observations built in. Declare them "
-                "as `pm.Data` in the model, and give the new ones under that name."
+                f"Clue {clue.name!r} is a log density, with its observations built in. Declare "
+                "them as `pm.Data` in the model, and give the new ones under that name."
             )
         rows = replicate_axis(clue.present.ndim, clue.clue_axis)
         return np.zeros([count if i == rows else n for i, n in enumerate(clue.present.shape)])
@@ -215,7 +215,7 @@ def _observations(clue: BoundClue, values: dict, data: dict, count: int) -> np.n
     if set(graph_inputs([clue.value])) & set(data):
         return current_value(substitute([clue.value], data)[0]).astype(float)
     raise ValueError(
-        f"There are no new observations of clue {clue.name!r}. Give them, as NaN if all are missing."
+        f"There are no new observations of clue {clue.name!r}. Give NaN if all are missing."
     )
 
 

@@ -93,7 +93,7 @@ def counted_clues(problem: Problem) -> list[BoundClue]:
 def join_clues(
     terms: dict[str, pt.TensorVariable], problem: Problem, clues: dict
 ) -> pt.TensorVariable:
-    """Join one hypothesis's elementwise terms to shape (replicate, clue), with 0 for any left out."""
+    """Join one hypothesis's terms to shape (replicate, clue), with 0 for any left out."""
     tables = {name: by_replicate_and_clue(t, clues[name].clue_axis) for name, t in terms.items()}
     rows = next(iter(tables.values())).shape[0]
     spans = problem.clues.spans.items()

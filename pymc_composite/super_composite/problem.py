@@ -85,7 +85,7 @@ def read_problem(
     labels = list(thetas)
     null_at = locate_null(null, labels)
     log_prior = symbolic_log_prior(prior, labels, model)
-    built = {}
+    built: dict[Hashable, tuple[pm.Model, list[Clue]]] = {}
     for label in dict.fromkeys([labels[null_at], *labels]):
         advance("Building", len(built) / len(labels))
         with under(label):

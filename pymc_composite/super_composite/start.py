@@ -44,7 +44,7 @@ def aligned_mode(
     for i in range(0 if allowed[labelled].any(axis=0).all() else _RANDOM_STARTS):
         report("Fitting", i / _RANDOM_STARTS)
         # One hard label serves all of a replicate's clues, which is what aligns them.
-        position, before, merit = start, None, rng.random(allowed.shape)
+        position, before, merit = start, np.empty(0, dtype=int), rng.random(allowed.shape)
         for _ in range(_RELABELLINGS):
             chosen = np.where(allowed, merit, -np.inf).argmax(axis=1)
             if np.array_equal(chosen, before):

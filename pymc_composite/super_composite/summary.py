@@ -11,7 +11,7 @@ from scipy.special import logsumexp
 
 from pymc_composite.distributions.record import constants_of
 from pymc_composite.errors import listing, warn
-from pymc_composite.evidence import checks
+from pymc_composite.evidence.checks import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, pareto_k
 
 
 def hypothesis_summary(idata: xr.DataTree, name: str | None = None) -> pd.DataFrame:
@@ -125,8 +125,8 @@ def nuisance_summary(
     }
     if not variables:
         raise ValueError(
-            f"The draws of {name!r} hold no ψ that depends on θ. With `per_replicate=True` there is "
-            "one ψ for all, which `az.summary` describes."
+            f"The draws of {name!r} hold no ψ that depends on θ. With `per_replicate=True` there "
+            "is one ψ for all, which `az.summary` describes."
         )
     draws = _log_probabilities(idata, name)
     labels, weights = draws.indexes[draws.dims[-1]], _log_mean_and_scaled(draws.to_numpy())[1]
@@ -162,7 +162,7 @@ def locate(idata: xr.DataTree, name: str | None) -> str:
     if name in names or (name is None and len(names) == 1):
         return name or names[0]
     raise ValueError(
-        f"Pass the `name` of one SuperCompositeEvidence. These draws hold {listing(names) or 'none'}."
+        f"Pass the `name` of one SuperCompositeEvidence. The draws hold {listing(names) or 'none'}."
     )
 
 
@@ -203,26 +203,23 @@ def _doubts(
     """Give each reason for doubt, with the rows that it bears on."""
     everywhere = np.ones(r_hat.shape, dtype=bool)
     ess = _where_varying(array_stats.ess, scaled, np.inf, method="mean")
-    stats = idata["sample_stats"] if "sample_stats" in idata else {}
-    divergences = int(stats["diverging"].sum()) if "diverging" in stats else 0
+    stats = idata.children.get("sample_stats")
+    diverged = 0 if stats is None or "diverging" not in stats else int(stats["diverging"].sum())
+    worst, fewest = r_hat.max(), ess.min()
     doubts = {
-        f"R-hat is {r_hat.max():.3f}, above {checks.MAX_R_HAT}: the chains disagree.": r_hat
-        > checks.MAX_R_HAT,
-        f"The effective sample size is {ess.min():.0f}, below {checks.MIN_ESS}.": ess
-        < checks.MIN_ESS,
-        f"There were {divergences} divergences, where there should be 0.": everywhere
-        & (divergences > 0),
+        f"R-hat is {worst:.3f}, above {MAX_R_HAT}: the chains disagree.": r_hat > MAX_R_HAT,
+        f"The effective sample size is {fewest:.0f}, below {MIN_ESS}.": ess < MIN_ESS,
+        f"There were {diverged} divergences, where there should be 0.": everywhere & (diverged > 0),
     }
     if not per_replicate:
+        constants = constants_of(idata)
         with np.errstate(divide="ignore"):
-            k = np.array([checks.pareto_k(np.log(series)) for series in np.moveaxis(scaled, -1, 0)])
-        heavy = k > checks.MAX_PARETO_K
-        message = f"Pareto k is {k.max():.2f}, above {checks.MAX_PARETO_K}: a few draws decide the odds of an improbable hypothesis."
-        doubts[message] = heavy | heavy[int(constants_of(idata)[f"{name}_null"].item())]
-        trapped = bool(constants_of(idata)[f"{name}_may_not_cross"].item())
-        doubts[
-            "Chains may not cross between hypotheses, as was found when the model was built."
-        ] = everywhere & trapped
+            k = np.array([pareto_k(np.log(series)) for series in np.moveaxis(scaled, -1, 0)])
+        heavy = k > MAX_PARETO_K
+        few = f"Pareto k is {k.max():.2f}, above {MAX_PARETO_K}: a few draws decide some odds."
+        doubts[few] = heavy | heavy[int(constants[f"{name}_null"].item())]
+        trap = "Chains may not cross between hypotheses, as was found when the model was built."
+        doubts[trap] = everywhere & bool(constants[f"{name}_may_not_cross"].item())
     return {message: rows for message, rows in doubts.items() if rows.any()}
 
 

@@ -1,4 +1,4 @@
-"""Do the reported errors mean what they say? How often ±2 of them hold the truth, over 100 seeds."""
+"""How often ±2 reported errors hold the truth, over 100 seeds."""
 
 import sys
 import warnings
