@@ -114,7 +114,7 @@ def _checked(
 ) -> pt.TensorVariable:
     """Repeat the checks of `resolve_vector` at run time, since `pm.set_data` makes none."""
     total = weights.sum(axis=0)
-    valid = pt.all((weights >= 0) | signed) & pt.all((total > 0) & (total < np.inf))
+    valid = pt.all((weights >= 0) | np.bool_(signed)) & pt.all((total > 0) & (total < np.inf))
     rule = "finite, not negative and not all zero"
     if normalize is None:
         valid &= pt.all(abs(total - 1) <= UNIT_SUM_TOLERANCE)

@@ -15,7 +15,7 @@ METHODS = ("bridge", "importance", "smc", "laplace", "max")
 # seed uses the same random numbers, so differences of batches give the error of a ratio.
 BATCHES = 32
 
-_STREAMS = ("mode", "points", "nuts", "smc")
+_STREAMS = ("mode", "points", "nuts", "smc", "refit")
 
 
 def _silent(stage: str, fraction: float) -> None:
@@ -127,8 +127,11 @@ class Estimate:
 
 
 def standard_error(deviations: np.ndarray) -> np.ndarray:
-    """Give the error of a mean from its batches, which lie along the last axis."""
-    return deviations.std(axis=-1, ddof=1) / np.sqrt(deviations.shape[-1])
+    """Give the error of a mean from its batches, which lie along the last axis.
+
+    Their spread is itself estimated, so this is the standard deviation of a Student t.
+    """
+    return deviations.std(axis=-1, ddof=3) / np.sqrt(deviations.shape[-1])
 
 
 def resolve_seed(random_seed: Any) -> int:

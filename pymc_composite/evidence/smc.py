@@ -99,7 +99,9 @@ def smc(density: Density, settings: Settings) -> Estimate:
         stages.append(stage)
         settings.report("SMC pilot", stage.temperature)
 
-    swarm = _Swarm(density, reference, (BATCHES, max(settings.total_draws // BATCHES, 64)), rng)
+    # With fewer particles the runs are skewed, and their spread understates the error.
+    count = max(settings.total_draws // BATCHES, 128, 8 * density.size)
+    swarm = _Swarm(density, reference, (BATCHES, count), rng)
     runs = np.zeros(BATCHES)
     for i, stage in enumerate(stages):
         settings.report("SMC", i / len(stages))
@@ -117,7 +119,6 @@ def smc(density: Density, settings: Settings) -> Estimate:
             f"Independent runs vary by {spread:.2g} times their mean, above {_MAX_SPREAD:g}, so a "
             "few decide the value. Raise `draws`, or use `method='bridge'` if there is one mode."
         )
-    count = swarm.log_ratio.shape[1]
     chosen = np.searchsorted(shares.cumsum(), (rng.random() + np.arange(BATCHES)) / BATCHES)
     draws = Draws(rng.permutation(swarm.positions[chosen].reshape(-1, density.size))[None])
     diagnostics = {"stages": len(stages), "spread": spread, "draws": BATCHES * count}

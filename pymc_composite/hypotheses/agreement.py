@@ -46,10 +46,7 @@ class Scored:
 def require_same_training(ours: ModelParts, null: ModelParts, labels: tuple) -> None:
     """Refuse ordinary observed variables whose data or likelihood change with θ."""
     changed = set(ours.observed) ^ set(null.observed)
-    for name in set(ours.observed) & set(null.observed):
-        # Each `CustomDist` is a class of its own, so only log densities can show two to be alike.
-        if not any(form(ours, name) == form(null, name) for form in (_as_written, _as_logp)):
-            changed.add(name)
+    changed |= {k for k in ours.observed if k in null.observed and not _alike(ours, null, k)}
     if changed:
         raise ValueError(
             f"The training data {listing(sorted(changed))} or their likelihood differ between "
@@ -58,31 +55,36 @@ def require_same_training(ours: ModelParts, null: ModelParts, labels: tuple) -> 
         )
 
 
-def other_priors(ours: ModelParts, null: ModelParts) -> list[str]:
-    """Name the free variables and potentials that are not as the null has them, in its order."""
+def require_same_priors(ours: ModelParts, null: ModelParts) -> None:
+    """Refuse free variables and potentials that are not as the null has them, in its order."""
+    names = zip_longest(ours.free | ours.potentials, null.free | null.potentials)
+    if changed := [a or b for a, b in names if a != b or not _alike(ours, null, a)]:
+        raise ValueError(
+            f"The prior of {listing(dict.fromkeys(changed))} is not the null's, but with "
+            "`per_replicate=True` one ψ serves every hypothesis. Declare every class's parameters "
+            "under every θ, and index them by θ."
+        )
 
-    def described(parts: ModelParts) -> list[tuple[str, Hashable]]:
-        variables = parts.free | parts.observed
-        return [
-            (name, _content(Outline([graph], {v: k for k, v in variables.items() if k != name})))
-            for name, graph in (parts.free | parts.potentials).items()
-        ]
 
-    pairs = zip_longest(described(ours), described(null))
-    return list(dict.fromkeys((a or b)[0] for a, b in pairs if a != b))
+def _alike(ours: ModelParts, null: ModelParts, name: str) -> bool:
+    # Each `CustomDist` is a class of its own, so only log densities can show two to be alike.
+    forms = [_as_written] if name in ours.potentials else [_as_written, _as_logp]
+    return any(form(ours, name) == form(null, name) for form in forms)
 
 
 def _as_written(parts: ModelParts, name: str) -> Hashable:
-    others = {rv: key for key, rv in (parts.free | parts.observed).items() if key != name}
-    return _content(Outline([parts.observed[name], parts.data[name]], others))
+    variables = parts.free | parts.observed
+    graphs = [group[name] for group in (variables, parts.potentials, parts.data) if name in group]
+    return _content(Outline(graphs, {rv: key for key, rv in variables.items() if key != name}))
 
 
 def _as_logp(parts: ModelParts, name: str) -> Hashable:
-    others: Mapping = {k: rv for k, rv in (parts.free | parts.observed).items() if k != name}
-    inputs = {rv: rv.type() for rv in others.values()}
-    (dist,) = replace_vars_in_graphs([parts.observed[name]], inputs)
-    named = {inputs[rv]: key for key, rv in others.items()}
-    return _content(Outline([pm.logp(dist, parts.data[name])], named))
+    variables = parts.free | parts.observed
+    inputs = {rv: rv.type() for rv in variables.values()}
+    own = variables[name]
+    (dist,) = replace_vars_in_graphs([own], {rv: x for rv, x in inputs.items() if rv is not own})
+    named = {inputs[rv]: key for key, rv in variables.items()}
+    return _content(Outline([pm.logp(dist, parts.data.get(name, inputs[own]))], named))
 
 
 def _content(outline: Outline) -> Hashable:

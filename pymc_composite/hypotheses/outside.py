@@ -15,7 +15,7 @@ from pymc_composite.density.structure import Lifted, in_place_of
 from pymc_composite.errors import listing
 from pymc_composite.symbolic import as_tensor, current_value, lowered, substitute
 
-_RECORDS = ("rvs_to_values", "rvs_to_transforms", "rvs_to_initial_values", "rvs_to_total_sizes")
+_RECORDS = ("rvs_to_values", "rvs_to_transforms", "rvs_to_initial_values")
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ class Outside:
                 f"The name {listing(clash)} is used both inside the function and outside it. "
                 "Rename one of them."
             )
-        submodel.free_RVs[:0], submodel.observed_RVs[:0] = self.free, self.observed
+        submodel.free_RVs = self.free + submodel.free_RVs
+        submodel.observed_RVs = self.observed + submodel.observed_RVs
         for rv in self.variables:
             for record in _RECORDS:
                 getattr(submodel, record)[rv] = getattr(self.model, record).get(rv)

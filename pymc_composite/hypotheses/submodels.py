@@ -16,7 +16,7 @@ from pymc_composite.density.normalization import improper_priors, log_normaliser
 from pymc_composite.density.structure import digest
 from pymc_composite.distributions.potential import require_free_names
 from pymc_composite.errors import CompositeWarning, listing, warn
-from pymc_composite.hypotheses.agreement import Scored, other_priors, require_same_training
+from pymc_composite.hypotheses.agreement import Scored, require_same_priors, require_same_training
 from pymc_composite.hypotheses.outside import Outside
 from pymc_composite.symbolic import current_shape, one_float_type, random_ancestors
 from pymc_composite.weights import ClueIndex
@@ -41,7 +41,6 @@ class SubModel:
     variant: Variant
     coords: dict[str, Any]
     dims: dict[str, Any]
-    other_priors: list[str]  # the variables whose prior is not the null's
 
 
 @dataclass
@@ -51,6 +50,7 @@ class SubModels:
     declare: Callable[[Any], Any]
     coords: Mapping[str, Any] | None
     allow_improper: Collection[str] | None  # None where the priors play no part
+    one_prior: bool = False  # whether the prior of ψ must be the same under every θ
     outside: Outside = field(default_factory=Outside)
     by_label: dict[Hashable, SubModel] = field(default_factory=dict)
     _families: dict[Hashable, Family] = field(default_factory=dict)
@@ -87,6 +87,8 @@ class SubModels:
         self._null = self._null or (label, own, scored)
         null_label, null_parts, null_scored = self._null
         require_same_training(own, null_parts, (null_label, label))
+        if self.one_prior:
+            require_same_priors(own, null_parts)
 
         parts = replace(
             own,
@@ -109,10 +111,7 @@ class SubModels:
             )
         family = self._families[key]
         variant = family.outline.variant(outline)
-        changed = other_priors(own, null_parts)
-        self.by_label[label] = SubModel(
-            family, variant, model.coords, model.named_vars_to_dims, changed
-        )
+        self.by_label[label] = SubModel(family, variant, model.coords, model.named_vars_to_dims)
 
     def clue_index(self) -> ClueIndex:
         """Index every clue, in the order of the sub-model that has the most."""

@@ -118,12 +118,6 @@ def _check(problem: Problem) -> None:
         except ValueError as error:
             error.add_note("With `per_replicate=True` each clue needs a likelihood under every θ.")
             raise
-        if changed := problem.submodel(j).other_priors:
-            raise ValueError(
-                f"The prior of {listing(changed)} differs under hypothesis "
-                f"{listing([problem.labels[j]])}, but with `per_replicate=True` one ψ serves them "
-                "all. Declare every class's parameters under every θ, and index them by θ."
-            )
 
 
 def _stack(problem: Problem, *, given: bool) -> Stack:

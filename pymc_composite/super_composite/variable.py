@@ -89,7 +89,7 @@ class SuperCompositeEvidence:
         additions = Additions(model, name)
         with staged_progress(progressbar) as report:
             problem = read_problem(
-                SubModels(clues, coords_of(model), name_set(allow_improper)),
+                SubModels(clues, coords_of(model), name_set(allow_improper), per_replicate),
                 hypotheses,
                 model,
                 report,
