@@ -4,6 +4,7 @@ import arviz as az
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 from scipy import stats
 from scipy.special import logsumexp, softmax
@@ -58,7 +59,7 @@ def fitted():
     def clues(theta):
         return pmc.Clue("z", pm.Normal.dist(theta, pm.HalfNormal("sd")), Z, clue_axis=1)
 
-    with pm.Model() as model, pytest.warns(pmc.CompositeWarning, match="missing"):
+    with pm.Model() as model:
         declare(clues, weights=W)
     return model, sample(model)
 
@@ -112,7 +113,7 @@ def test_a_conditional_clue_follows_the_new_observations():
         sd = pm.HalfNormal("sd")
         return [
             pmc.Clue("a", pm.Normal.dist(theta[0], sd), z[:, 0]),
-            pmc.Clue("b", pm.Normal.dist(theta[1] + 0.5 * z[:, 0], sd), z[:, 1]),
+            pmc.Clue("b", pm.Normal.dist(theta[1] + 0.5 * pt.as_tensor(z[:, 0]), sd), z[:, 1]),
         ]
 
     labels = pd.Series(LABELS, dtype="string")

@@ -142,4 +142,4 @@ def _log_likelihood(problem: Problem, new: NewData, inputs: dict) -> pt.TensorVa
         slots = {s: pt.constant(np.stack(c)) for s, c in zip(lifted.slots, columns, strict=True)}
         blocks += vectorized(without_parameter_checks(table), slots, len(members))
     stacked = pt.concatenate(blocks)[np.argsort(np.concatenate(list(groups.values())))]
-    return pt.switch(pt.isnan(stacked).all(axis=0) & new.has_gaps, 0.0, stacked)
+    return pt.switch(pt.isnan(stacked).all(axis=0) & np.bool_(new.has_gaps), 0.0, stacked)

@@ -13,9 +13,7 @@ from pymc_composite.density.mode import finite_start, prior_scales
 from pymc_composite.density.optimise import climb
 from pymc_composite.progress import Report
 
-_RANDOM_STARTS, _RELABELLINGS = 8, 15
-# Unlabelled replicates come in by degrees, so that the few labels decide which class is which.
-_SHARES = (0.0, 0.03, 0.2, 1.0)
+_RANDOM_STARTS, _RELABELLINGS, _SHARES = 8, 15, 4
 
 # The density, given the classes that each replicate may have and each replicate's weight.
 type Bind = Callable[[np.ndarray, np.ndarray], Density]
@@ -36,22 +34,26 @@ def aligned_mode(
     def ascend(classes: np.ndarray, weights: np.ndarray, position: np.ndarray) -> np.ndarray:
         return climb(bind(classes, weights), position, covariance, 1e-2).position
 
-    labelled, position = allowed.sum(axis=1) == 1, start
-    for share in _SHARES:
-        position = ascend(allowed, np.where(labelled, 1.0, share), position)
-    ends = [position]
-
-    for i in range(0 if allowed[labelled].any(axis=0).all() else _RANDOM_STARTS):
-        report("Fitting", i / _RANDOM_STARTS)
-        # One hard label serves all of a replicate's clues, which is what aligns them.
-        position, before, merit = start, np.empty(0, dtype=int), rng.random(allowed.shape)
+    def relabel(merit: np.ndarray) -> np.ndarray:
+        """One hard label serves all of a replicate's clues, which is what aligns them."""
+        position, before = start, np.empty(0, dtype=int)
         for _ in range(_RELABELLINGS):
-            chosen = np.where(allowed, merit, -np.inf).argmax(axis=1)
+            chosen = np.where(allowed, np.nan_to_num(merit, nan=-np.inf), -np.inf).argmax(axis=1)
             if np.array_equal(chosen, before):
                 break
             position = ascend(np.eye(allowed.shape[1], dtype=bool)[chosen], everyone, position)
-            before, merit = chosen, np.nan_to_num(scores(position), nan=-np.inf)
-        ends.append(ascend(allowed, everyone, position))
+            before, merit = chosen, scores(position)
+        return ascend(allowed, everyone, position)
+
+    # Unlabelled replicates come in by degrees, so that the few labels decide which class is which.
+    # With none at all, one labelled replicate per class would be fitted with no spread.
+    labelled, path = allowed.sum(axis=1) == 1, [start]
+    for share in np.geomspace(max(labelled.mean(), 1 / len(labelled)) / 4, 1, _SHARES):
+        path.append(ascend(allowed, np.where(labelled, 1.0, share), path[-1]))
+    ends = [path[-1], relabel(scores(path[1]))]
+    for i in range(0 if allowed[labelled].any(axis=0).all() else _RANDOM_STARTS):
+        report("Fitting", i / _RANDOM_STARTS)
+        ends.append(relabel(rng.random(allowed.shape)))
 
     heights = np.nan_to_num(density(np.array(ends)), nan=-np.inf)
     # The first end may be as high as any and still be misaligned, so it must win by a margin.

@@ -109,7 +109,7 @@ def nuisance_summary(
     Examples
     --------
     >>> def clues(theta):
-    ...     return pmc.Clue("z", pm.Normal.dist(theta, pm.HalfNormal("sigma")), [0.9, 1.4, 0.2])
+    ...     return pmc.Clue("z", pm.Normal.dist(theta, pm.Gamma("sigma", 9, 9)), [0.9, 1.4, 0.2])
     >>> with pm.Model():
     ...     _ = pmc.SuperCompositeEvidence("level", clues, [0.0, 1.0], progressbar=False)
     ...     idata = pm.sample(random_seed=0, quiet=True)
