@@ -31,12 +31,13 @@ def class_means_and_scales():
 
 
 def single_measures(j):
+    """A measure on its own can confuse two species, and the summary may warn of that."""
     means, scales = class_means_and_scales()
     return pmc.Clue("size", pm.Normal.dist(means[j], scales), z, clue_axis=1)
 
 
 def pairs_of_measures(j):
-    """Pairs overlap, and that keeps the classes aligned from clue to clue without labels."""
+    """Pairs overlap, and that keeps the classes aligned from clue to clue."""
     means, scales = class_means_and_scales()
     pairs = np.transpose(np.triu_indices(len(MEASURES), 1))
     rho = pm.Uniform("correlation", -1, 1, shape=len(pairs))
@@ -60,7 +61,10 @@ def class_probabilities(clues, labels):
 def from_five_labels_each(seed):
     known = penguins.groupby("species").sample(5, random_state=seed).index
     rest = ~penguins.index.isin(known)
-    answers = {"composite": class_probabilities(single_measures, species.where(~rest))}
+    answers = {
+        "composite, pairs": class_probabilities(pairs_of_measures, species.where(~rest)),
+        "composite, single measures": class_probabilities(single_measures, species.where(~rest)),
+    }
     for name, rival in {"naive Bayes": GaussianNB(), "logistic": LogisticRegression()}.items():
         trained = make_pipeline(SimpleImputer(), rival).fit(z.loc[known], species[known])
         answers[name] = trained.predict_proba(z)
@@ -71,13 +75,13 @@ def from_five_labels_each(seed):
     ).set_axis(list(answers))
 
 
-def main(repeats=7):
-    scores = pd.concat(map(from_five_labels_each, range(repeats))).groupby(level=0).median()
+def main(repeats=5):
+    scores = pd.concat(map(from_five_labels_each, range(repeats))).groupby(level=0, sort=False)
     rand = adjusted_rand_score(species, class_probabilities(pairs_of_measures, None).argmax(axis=1))
     print(f"\nThe other {len(z) - 15} birds: medians over {repeats} draws of the 15 labels")
-    print(scores.round(3))
+    print(scores.median().round(3))
     print(f"\nWith no labels and pairs as clues, the adjusted Rand index is {rand:.2f}.")
-    return scores, rand
+    return scores.median(), rand
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ import pytensor.tensor as pt
 from pymc.pytensorf import resolve_shapes
 from pytensor.compile.mode import Mode
 from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.gradient import DisconnectedGrad
 from pytensor.graph.basic import Constant, Variable
-from pytensor.graph.replace import vectorize_graph
+from pytensor.graph.replace import _vectorize_node, vectorize_graph
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, graph_inputs, toposort
 from pytensor.tensor.random.op import RNGConsumerOp
@@ -20,6 +21,9 @@ from pytensor.xtensor.type import XTensorType
 
 # A graph that runs once is quicker to interpret than to compile.
 INTERPRETED = Mode(linker="py", optimizer=None)
+
+# PyTensor would wrap this identity in a loop, which is slow to compile and to run.
+_vectorize_node.register(DisconnectedGrad, lambda op, node, x: op.make_node(x))
 
 
 def as_tensor(value: Any) -> pt.TensorVariable:

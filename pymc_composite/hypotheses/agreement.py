@@ -1,6 +1,6 @@
 """Both sides of a ratio must score the same data, and learn from the same training data."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import zip_longest
 

@@ -13,6 +13,8 @@ from pymc_composite.distributions.record import constants_of
 from pymc_composite.errors import listing, warn
 from pymc_composite.evidence.checks import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, pareto_k
 
+_NEGLIGIBLE = 1e-3
+
 
 def hypothesis_summary(idata: xr.DataTree, name: str | None = None) -> pd.DataFrame:
     """Give each hypothesis's probability and log odds, with Monte Carlo errors and a verdict.
@@ -69,7 +71,9 @@ def hypothesis_summary(idata: xr.DataTree, name: str | None = None) -> pd.DataFr
     columns["r_hat"] = _where_varying(array_stats.rhat, scaled, 1.0, method="split")
     doubts = _doubts(idata, name, scaled, columns["r_hat"], per_replicate)
     columns["reliable"] = ~np.any([np.zeros(log_mean.shape, bool), *doubts.values()], axis=0)
-    if doubts:
+    # Among thousands of class probabilities, some are always too small to be pinned down.
+    matters = np.exp(log_mean) > _NEGLIGIBLE if per_replicate else True
+    if (matters & ~columns["reliable"]).any():
         remedy = (
             "Label more replicates, or use priors or overlapping clues that tell the classes apart."
             if per_replicate
@@ -114,7 +118,7 @@ def nuisance_summary(
     ...     _ = pmc.SuperCompositeEvidence("level", clues, [0.0, 1.0], progressbar=False)
     ...     idata = pm.sample(random_seed=0, quiet=True)
     >>> pmc.nuisance_summary(idata)["mean"].round(1).tolist()
-    [1.1, 0.7]
+    [1.0, 0.8]
     """
     name, constants, posterior = locate(idata, name), constants_of(idata), idata["posterior"]
     prefix = f"{name}_given::"

@@ -1,0 +1,30 @@
+"""The examples that `make demo` does not run reach what the manual says of them."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+def load(name):
+    return runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py"))
+
+
+@pytest.mark.filterwarnings("ignore:The probabilities of 'kind' are in doubt")
+def test_penguins_from_five_labels_and_from_none():
+    scores, rand = load("penguins")["main"](repeats=3)
+    assert scores.loc["composite, pairs", "accuracy"] >= 0.9
+    assert scores.loc["composite, pairs", "log loss"] <= 0.25
+    assert scores.loc["composite, single measures", "accuracy"] >= 0.9
+    assert rand >= 0.75
+
+
+def test_the_nuisance_converges_without_labels():
+    example = load("unlabelled")
+    table = example["main"]()
+    for name, truth in example["TRUTH"].items():
+        mean, sd = table[name, "mean"], table[name, "std"]
+        assert (abs(mean - truth) < 3 * sd).all()
+        assert sd[10_000] < sd[100] / 5
