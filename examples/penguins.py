@@ -31,7 +31,7 @@ def class_means_and_scales():
 
 
 def single_measures(j):
-    """A measure on its own can confuse two species, and the summary may warn of that."""
+    # A measure on its own can confuse two species, and the summary may warn of that.
     means, scales = class_means_and_scales()
     return pmc.Clue("size", pm.Normal.dist(means[j], scales), z, clue_axis=1)
 

@@ -19,18 +19,19 @@ def build(count):
 
 
 def compiled_gradient(model):
-    function = model.compile_fn([model.logp(), model.dlogp()], point_fn=False)
+    outputs = [model.logp(), model.dlogp()]
+    function = model.compile_fn(outputs, inputs=model.value_vars, point_fn=False)
     function.trust_input = True
     point = model.initial_point()
-    values = [point[x.name] for x in function.maker.fgraph.inputs if x.name in point]
+    values = [point[x.name] for x in model.value_vars]
     function(*values)
     return lambda: function(*values)
 
 
 def main():
-    compiled_gradient(build(3))  # what any first model pays is charged to none
     gradients, rows = {}, {}
     with pytensor.config.change_flags(numba__cache=False):
+        compiled_gradient(build(3))  # what any first model pays is charged to none
         for count in COUNTS:
             model, building = once(lambda count=count: build(count))
             gradients[count], compiling = once(lambda model=model: compiled_gradient(model))
