@@ -2,10 +2,34 @@
 
 from importlib.metadata import version
 
+from pymc_composite.builders import (
+    Neighbourhood,
+    block_clues,
+    conditional_clue,
+    lattice_clue,
+    pairwise_clue,
+    pairwise_normal,
+    site_pairs,
+)
+from pymc_composite.calibration import (
+    Godambe,
+    calibrate,
+    check_calibration,
+    compare_clic,
+    godambe,
+    open_faced_sandwich,
+)
 from pymc_composite.clues import Clue
 from pymc_composite.diagnostics import clue_contributions, loo, replicate_log_likelihood
 from pymc_composite.distributions import CompositePotential
 from pymc_composite.errors import CompositeWarning
+from pymc_composite.estimators import (
+    EmpiricalBayes,
+    MaximumLikelihood,
+    empirical_bayes,
+    maximum_likelihood,
+    simulation_study,
+)
 from pymc_composite.evidence import Evidence, log_evidence
 from pymc_composite.odds import HypothesisOdds, hypothesis_odds
 from pymc_composite.pooling import pool
@@ -23,17 +47,35 @@ __all__ = [
     "Clue",
     "CompositePotential",
     "CompositeWarning",
+    "EmpiricalBayes",
     "Evidence",
+    "Godambe",
     "HypothesisOdds",
+    "MaximumLikelihood",
+    "Neighbourhood",
     "Projection",
     "SuperCompositeEvidence",
+    "block_clues",
+    "calibrate",
+    "check_calibration",
     "clue_contributions",
+    "compare_clic",
+    "conditional_clue",
+    "empirical_bayes",
+    "godambe",
     "hypothesis_odds",
     "hypothesis_summary",
+    "lattice_clue",
     "log_evidence",
     "loo",
+    "maximum_likelihood",
     "nuisance_summary",
+    "open_faced_sandwich",
+    "pairwise_clue",
+    "pairwise_normal",
     "pool",
     "predict",
     "replicate_log_likelihood",
+    "simulation_study",
+    "site_pairs",
 ]

@@ -82,3 +82,25 @@ def label_order(given: Iterable[Hashable], wanted: Sequence[Hashable], what: str
     if absent := [label for label in wanted if label not in position]:
         raise ValueError(f"{what} has no entry for {listing(absent)}. Give one for each label.")
     return np.array([position[label] for label in wanted], dtype=int)
+
+
+def read_positions(given: Any, count: int, labels: pd.Index | None, what: str) -> np.ndarray:
+    """Read an array of positions among `count` items, or of the items' `labels`."""
+    array = np.asarray(given)
+    if array.dtype.kind in "fO" and pd.api.types.infer_dtype(array.ravel()) != "string":
+        numbers = as_floats(array, what)
+        array = numbers.astype(int) if (numbers == np.round(numbers)).all() else numbers
+    named = labels is not None and labels.is_unique and not labels.equals(pd.RangeIndex(count))
+    by_label = labels.get_indexer(array.ravel()) if named and labels is not None else np.array([-1])
+    in_range = array.dtype.kind in "iu" and ((array >= 0) & (array < count)).all()
+    if (by_label >= 0).all():
+        if in_range and (by_label != array.ravel()).any():
+            raise ValueError(
+                f"{what} could be positions or labels, which are both whole numbers here. Pass the "
+                "data as a plain array to mean positions, or make the labels text."
+            )
+        return by_label.reshape(array.shape)
+    if array.size and not in_range:
+        choices = f", or the labels {listing(labels)}" if named and labels is not None else ""
+        raise ValueError(f"{what} must be positions from 0 to {count - 1}{choices}.")
+    return array.astype(int)

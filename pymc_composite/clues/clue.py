@@ -54,6 +54,9 @@ class Clue:
     Clue('visits', clues=2, replicates=3)
     """
 
+    # Pairs of members that are conditional on each other, where a builder knows them.
+    neighbours: np.ndarray | None = None
+
     def __init__(
         self,
         name: str,

@@ -21,7 +21,14 @@ from pymc_composite.density.normalization import improper_priors
 from pymc_composite.density.parts import ModelParts
 from pymc_composite.density.structure import in_place_of
 from pymc_composite.errors import listing
-from pymc_composite.symbolic import interpreted, lowered, random_ancestors, substitute, vectorized
+from pymc_composite.symbolic import (
+    as_tensor,
+    interpreted,
+    lowered,
+    random_ancestors,
+    substitute,
+    vectorized,
+)
 
 # The mode's curvature and the proposals are dense matrices.
 MAX_PARAMETERS = 5000
@@ -75,6 +82,31 @@ class FlatModel:
         }
         evaluate = interpreted(list(stacked.values()), [vectorize_graph(row, stacked)])
         return evaluate(*(draws[name].astype(v.dtype) for name, v in single.items()))[0]
+
+    def parameters_of(self, names: Sequence[str]) -> list[str]:
+        """List the continuous variables that these observed variables and potentials depend on."""
+        parts = self.parts
+        graphs = [parts.potentials[name] for name in names if name in parts.potentials]
+        graphs += [x for k in names if k in parts.observed for x in parts.observed[k].owner.inputs]
+        reached = set(graph_inputs(_in_terms_of_values(graphs, parts, self.values)))
+        return [name for name in self.shapes if self.values[name] in reached]
+
+    @cached_property
+    def spans(self) -> dict[str, np.ndarray]:
+        """Where each continuous variable lies in a position."""
+        ends = np.cumsum([math.prod(shape) for shape in self.shapes.values()])
+        return dict(zip(self.shapes, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
+
+    @cached_property
+    def log_jacobian(self) -> pt.TensorVariable:
+        """The part of `log_prior` that is due to the transforms."""
+        terms = [
+            as_tensor(transform.log_jac_det(self.values[name], *rv.owner.inputs)).sum()
+            for name, rv in self.parts.free.items()
+            if (transform := self.parts.transforms[name]) is not None
+        ]
+        graphs = _in_terms_of_values([sum(terms, pt.zeros(()))], self.parts, self.values)
+        return lowered(substitute(lowered(graphs), self.pieces))[0]
 
     @cached_property
     def _initial_values(self) -> Callable:

@@ -164,7 +164,9 @@ def _program(objective: Objective) -> Program:
     key = outline.key, tuple(map(digest, outline.values))
     if key not in _PROGRAMS:
         sizes = [value.size for value in outline.values]
-        sizes += [int(np.prod(v.type.shape)) for v in (objective.position, *objective.slots)]
+        # Data that may be resized are taken to be large.
+        shapes = [v.type.shape for v in (objective.position, *objective.slots)]
+        sizes += [_CELLS_PER_BLOCK if None in shape else int(np.prod(shape)) for shape in shapes]
         _PROGRAMS[key] = Program(objective, max(1, *sizes))
     return _PROGRAMS[key]
 

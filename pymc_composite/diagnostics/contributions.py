@@ -37,7 +37,7 @@ def clue_contributions(
         A row per clue. ``contribution`` is the posterior mean of its weighted log-likelihood,
         summed over replicates, with its posterior ``sd`` and Monte Carlo error ``mcse``. The
         contributions sum to the mean composite log-likelihood. ``unweighted`` is the same mean
-        at weight 1, and is NaN for a clue of weight 0, which the fit never evaluates.
+        over the weight, and is NaN for a clue of weight 0, which the fit never evaluates.
 
     Examples
     --------

@@ -1,6 +1,7 @@
 """Log-likelihoods per replicate, and cross-validation that leaves out whole replicates."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import arviz as az
@@ -10,6 +11,8 @@ import xarray as xr
 
 from pymc_composite.clues.axes import replicate_axis
 from pymc_composite.diagnostics.terms import Observed, select_observed, summed_terms
+from pymc_composite.distributions.calibrated import calibration_of
+from pymc_composite.distributions.record import OPEN_FACED
 from pymc_composite.errors import listing
 
 _SAMPLE_DIMS = ["chain", "draw"]
@@ -78,7 +81,7 @@ def loo(
 
     Leaving out a single clue, as `az.loo` would, lets the replicate's other clues give it away.
     The importance ratios come from the likelihood that was fitted, but each replicate is scored
-    with the weights rescaled to sum to 1, so that fits at different scales can be compared.
+    with the weights rescaled to sum to 1 and no calibration, so that any fits can be compared.
 
     Parameters
     ----------
@@ -111,10 +114,23 @@ def loo(
     30
     """
     variables = _sharing_replicates(idata, var_names)
-    terms = summed_terms(
-        idata, variables, "replicate", weighted=True, model=model, progressbar=progressbar
+    if calibration_of(idata) == OPEN_FACED:
+        raise ValueError(
+            "These draws were corrected after sampling, so no likelihood gives their importance "
+            "ratios. Use the draws as they were, or those of `pmc.calibrate`."
+        )
+    read = partial(
+        summed_terms,
+        idata,
+        variables,
+        "replicate",
+        weighted=True,
+        model=model,
+        progressbar=progressbar,
     )
+    terms = read()
     fitted = _total(idata, variables, terms)
+    terms = read(calibrated=False) if calibration_of(idata) else terms
     rescaled = [term / v.pool_weight for term, v in zip(terms, variables, strict=True)]
     scores = _total(idata, variables, rescaled)
     has_data = {fitted.dims[-1]: (fitted != 0).any(_SAMPLE_DIMS).to_numpy()}

@@ -11,7 +11,14 @@ import xarray as xr
 from pymc.logprob.utils import replace_rvs_by_values
 
 from pymc_composite.clues.axes import by_replicate_and_clue
-from pymc_composite.distributions.record import read_records, require_same_data
+from pymc_composite.distributions.calibrated import CalibratedRV, calibration_of
+from pymc_composite.distributions.record import (
+    CURVATURE,
+    MAGNITUDE,
+    constants_of,
+    read_records,
+    require_same_data,
+)
 from pymc_composite.distributions.weighted import WeightedRV, weighted_logp
 from pymc_composite.draws import evaluate_draws
 from pymc_composite.errors import listing
@@ -60,18 +67,25 @@ def summed_terms(
     per: Literal["replicate", "clue"],
     *,
     weighted: bool,
+    calibrated: bool = True,
     model: pm.Model | None,
     progressbar: bool,
 ) -> list[np.ndarray]:
-    """Give each variable's log-likelihood, of shape ``(chain, draw, replicate or clue)``."""
+    """Give each variable's log-likelihood, of shape ``(chain, draw, replicate or clue)``.
+
+    Any calibration is taken off unless the terms are both `weighted` and `calibrated`.
+    """
+    adjustment, plain = calibration_of(idata), not (weighted and calibrated)
+    power = constants_of(idata)[MAGNITUDE].item() if plain and adjustment == MAGNITUDE else 1.0
     axis = -1 if per == "replicate" else -2
     stored = idata["log_likelihood"].data_vars if "log_likelihood" in idata else {}
     # A stored term of weight 0 is 0, and says nothing of the unweighted one.
-    if all(v.name in stored and (weighted or v.weights.all()) for v in variables):
+    enough = all(v.name in stored and (weighted or v.weights.all()) for v in variables)
+    if enough and not (plain and adjustment == CURVATURE):
         sums = []
         for v in variables:
             terms = stored[v.name].transpose("chain", "draw", ...).to_numpy()
-            table = by_replicate_and_clue(terms, v.clue_axis, leading=2)
+            table = by_replicate_and_clue(terms, v.clue_axis, leading=2) / power
             sums.append((table if weighted else table / v.weights.to_numpy()).sum(axis=axis))
         return sums
 
@@ -80,22 +94,23 @@ def summed_terms(
         raise ValueError(
             "These log-likelihoods are not in the DataTree. Pass `model=`, or call this inside "
             "`with model:`. To do without the model later, run `pm.compute_log_likelihood` before "
-            "saving; the unweighted terms of a clue with weight 0 always need it."
+            "saving; the unweighted terms of a clue with weight 0 always need it, as does "
+            "undoing a curvature adjustment."
         )
     require_same_data(idata, model)
     inputs = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
-    outputs = [
-        by_replicate_and_clue(_terms(model, v.name, inputs, weighted), v.clue_axis).sum(axis=axis)
-        for v in variables
-    ]
+    tables = [(_terms(model, v.name, inputs, weighted, plain), v.clue_axis) for v in variables]
+    outputs = [by_replicate_and_clue(*table).sum(axis=axis) for table in tables]
     return evaluate_draws(idata, model, inputs, outputs, progressbar)
 
 
-def _terms(model: pm.Model, name: str, inputs: dict[Any, Any], weighted: bool) -> Any:
+def _terms(model: pm.Model, name: str, inputs: dict[Any, Any], weighted: bool, plain: bool) -> Any:
     rv = model[name]
     others = {other: model.rvs_to_values[other] for other in model.observed_RVs if other is not rv}
     (detached,) = replace_rvs_by_values([rv], rvs_to_values=inputs | others)
     value = model.rvs_to_values[rv]
+    if plain and isinstance(detached.owner.op, CalibratedRV):
+        detached = detached.owner.inputs[0]
     op = detached.owner.op
     if isinstance(op, WeightedRV) and not weighted:
         return weighted_logp(detached.owner.inputs[0], value, 1.0, op.ndim_supp)

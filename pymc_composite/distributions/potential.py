@@ -165,6 +165,7 @@ def register_clue(model: pm.Model, clue: BoundClue, variable: pt.TensorVariable)
     del model.values_to_rvs[model.rvs_to_values[variable]]
     model.create_value_var(variable, default_transform=None, transform=None, value_var=clue.value)
     variable.tag.observations = clue.value
+    variable.tag.replicates = clue.replicates  # for lining up labelled clusters
     variable.str_repr = MethodType(str_for_dist, variable)
     variable._repr_latex_ = MethodType(partial(str_for_dist, formatting="latex"), variable)
 

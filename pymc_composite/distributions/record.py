@@ -28,6 +28,10 @@ from pymc_composite.distributions.pool_weights import PoolWeights
 from pymc_composite.errors import listing
 from pymc_composite.symbolic import current_value
 
+# What a calibration records: its power, its map, or a mark on draws that were corrected.
+MAGNITUDE, CURVATURE = "calibration_magnitude", "calibration_curvature"
+OPEN_FACED = "calibration_open_faced"
+
 _SUFFIXES = (
     "clue",
     "variable",
@@ -119,6 +123,7 @@ def require_same_data(idata: xr.DataTree, model: pm.Model) -> None:
     """Refuse a model whose data or weights are not those that the draws were fitted to."""
     observed = idata["observed_data"].data_vars if "observed_data" in idata else {}
     fitted = {**constants_of(idata).data_vars, **observed}
+    fitted.pop(OPEN_FACED, None)
     present = {**constants_of(model).data_vars, **find_observations(model)}
 
     def flat(values: Any) -> np.ndarray:

@@ -11,6 +11,7 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_composite.density import Density, ModelParts, Objective, Outline, compile_all, flatten
 from pymc_composite.density.normalization import improper_priors, log_normaliser, name_set
+from pymc_composite.distributions.calibrated import refuse_calibrated
 from pymc_composite.errors import listing, warn
 from pymc_composite.evidence.bridge import bridge_draws
 from pymc_composite.evidence.checks import chain_diagnostics
@@ -116,6 +117,12 @@ def log_evidence(
 
 
 def _checked_parts(model: pm.Model, allowed: set[str], method: str) -> ModelParts:
+    refuse_calibrated(
+        model,
+        "The adjustment was fitted to its own data and rescales its likelihood, so its evidence "
+        "cannot be compared with another model's. Compare by `pmc.compare_clic` or `pmc.loo`, or "
+        "scale the `weights` of every plain model by one common factor.",
+    )
     names = [rv.name for rv in model.free_RVs]
     if unknown := sorted(allowed - set(names)):
         raise ValueError(

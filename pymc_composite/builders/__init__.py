@@ -1,0 +1,17 @@
+"""Ready-made clues for data that are dependent across sites: pairs, blocks and conditionals."""
+
+from pymc_composite.builders.blocks import block_clues
+from pymc_composite.builders.conditional import Neighbourhood, conditional_clue, lattice_clue
+from pymc_composite.builders.normal_pair import pairwise_normal
+from pymc_composite.builders.pairs import site_pairs
+from pymc_composite.builders.pairwise import pairwise_clue
+
+__all__ = [
+    "Neighbourhood",
+    "block_clues",
+    "conditional_clue",
+    "lattice_clue",
+    "pairwise_clue",
+    "pairwise_normal",
+    "site_pairs",
+]

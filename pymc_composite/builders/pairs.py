@@ -1,0 +1,111 @@
+"""Choose pairs of sites."""
+
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from pymc_composite.arrays import as_floats
+
+MAX_PAIRS = 20_000_000
+
+
+def site_pairs(
+    sites: Any, *, max_distance: float | None = None, nearest: int | None = None, lags: Any = None
+) -> np.ndarray:
+    """List pairs of sites: all of them, or those that meet every rule that is given.
+
+    Parameters
+    ----------
+    sites : int or array_like
+        Coordinates, of shape (sites, dimensions) or (sites,), or a number of evenly spaced sites
+        on a line. Distances are Euclidean, so project longitudes and latitudes first.
+    max_distance : float, optional
+        Keep pairs this close or closer.
+    nearest : int, optional
+        Keep pairs in which either site is among the other's `nearest` neighbours.
+    lags : array_like, optional
+        Keep pairs whose coordinates differ by one of these: numbers on a line, vectors otherwise.
+
+    Returns
+    -------
+    ndarray
+        Positions, of shape (pairs, 2). Each pair comes once, with its earlier site first, sorted.
+
+    Examples
+    --------
+    >>> pmc.site_pairs(3).tolist()
+    [[0, 1], [0, 2], [1, 2]]
+    >>> pmc.site_pairs([0.0, 1.0, 5.0, 6.0], max_distance=2).tolist()
+    [[0, 1], [2, 3]]
+    """
+    points = _coordinates(sites)
+    count, found = len(points), []
+    if max_distance is not None and not (isinstance(max_distance, Real) and max_distance >= 0):
+        raise ValueError(f"`max_distance` is {max_distance!r}. Give a number, 0 or more.")
+    tree = KDTree(points)
+    if nearest is not None:
+        found.append(_nearest(tree, nearest))
+    if lags is not None:
+        found.append(_lagged(tree, lags))
+    if not found and max_distance is None:
+        _require_few(count * (count - 1) // 2)
+        found.append(np.transpose(np.triu_indices(count, 1)))
+    elif not found:
+        _require_few((tree.count_neighbors(tree, max_distance) - count) // 2)
+        found.append(tree.query_pairs(max_distance, output_type="ndarray"))
+
+    keys = [np.unique(ends.min(axis=1) * count + ends.max(axis=1)) for ends in found]
+    pairs = np.stack(np.divmod(np.intersect1d(keys[0], keys[-1], assume_unique=True), count), 1)
+    keep = pairs[:, 0] != pairs[:, 1]
+    if max_distance is not None and (nearest is not None or lags is not None):
+        keep &= np.linalg.norm(points[pairs[:, 0]] - points[pairs[:, 1]], axis=1) <= max_distance
+    if not keep.any():
+        raise ValueError("No pair of sites meets the rules. Check their units, or loosen them.")
+    return pairs[keep]
+
+
+def _coordinates(sites: Any) -> np.ndarray:
+    points = as_floats(np.arange(sites) if isinstance(sites, Integral) else sites, "The sites")
+    points = points[:, None] if points.ndim == 1 else points
+    if points.ndim != 2 or len(points) < 2 or not np.isfinite(points).all():
+        raise ValueError(
+            f"The sites have shape {points.shape}. Give finite coordinates for at least two, as an "
+            "array of shape (sites, dimensions)."
+        )
+    return points
+
+
+def _nearest(tree: KDTree, nearest: int) -> np.ndarray:
+    if not isinstance(nearest, Integral) or nearest < 1:
+        raise ValueError(f"`nearest` is {nearest!r}. Give a whole number, 1 or more.")
+    nearest = min(int(nearest), tree.n - 1)
+    _require_few(tree.n * nearest // 2)
+    others = tree.query(tree.data, nearest + 1)[1]
+    # Where sites coincide, a site need not be first among its own neighbours.
+    is_self = others == np.arange(tree.n)[:, None]
+    is_self[~is_self.any(axis=1), -1] = True
+    return np.stack([np.repeat(np.arange(tree.n), nearest), others[~is_self]], axis=1)
+
+
+def _lagged(tree: KDTree, lags: Any) -> np.ndarray:
+    lags = as_floats(lags, "`lags`")
+    lags = lags.reshape(-1, 1) if tree.m == 1 else np.atleast_2d(lags)
+    if lags.shape[1:] != (tree.m,) or not (np.isfinite(lags).all() and lags.any(axis=1).all()):
+        raise ValueError(f"`lags` must list finite steps other than 0, each of {tree.m} numbers.")
+    _require_few(tree.n * len(lags))
+    found = [np.empty((0, 2), dtype=int)]
+    for lag in lags:
+        rounding = 1e-6 * np.linalg.norm(lag)
+        ends = KDTree(tree.data + lag).sparse_distance_matrix(tree, rounding, output_type="ndarray")
+        found.append(np.stack([ends["i"], ends["j"]], axis=1))
+    return np.concatenate(found)
+
+
+def _require_few(count: int) -> None:
+    if count > MAX_PAIRS:
+        raise ValueError(
+            f"That makes about {count:,} pairs, and the limit is {MAX_PAIRS:,}. Keep close pairs "
+            "only, with a smaller `nearest` or `max_distance`: distant ones say little."
+        )

@@ -1,0 +1,121 @@
+"""J, the variance of the score, from whatever the user knows about the dependence."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from scipy import ndimage, sparse
+
+from pymc_composite.arrays import read_positions
+from pymc_composite.calibration.units import Units
+from pymc_composite.density.derivatives import Derivatives
+from pymc_composite.likelihood import Likelihood
+from pymc_composite.progress import Report
+
+
+@dataclass(frozen=True)
+class Variability:
+    """J in unconstrained space, and what it rests on."""
+
+    matrix: np.ndarray
+    source: str
+    count: float  # about how many independent scores went into it
+    cluster_terms: np.ndarray | None = None  # each cluster's log-likelihood
+    simulated: np.ndarray | None = None  # the score of each simulated data set
+
+
+type Estimator = Callable[[Derivatives], Variability]
+
+
+def by_cluster(units: Units, clusters: Any, small_sample: bool) -> Estimator:
+    """Sum the outer products of the clusters' scores."""
+    codes = np.concatenate(units.cluster_codes(clusters))
+    return lambda derivatives: clustered(derivatives, codes, small_sample)
+
+
+def clustered(derivatives: Derivatives, codes: np.ndarray, small_sample: bool) -> Variability:
+    """Do so given a code for each unit of each variable in turn."""
+    member = sparse.csr_array((np.ones(len(codes)), (codes, np.arange(len(codes)))))
+    scores = member @ np.concatenate(derivatives.scores)
+    terms = member @ np.concatenate(derivatives.terms)
+    # A cluster whose data are all missing is none.
+    count = int((terms != 0).sum())
+    factor = count / max(count - 1, 1) if small_sample else 1
+    return Variability(factor * scores.T @ scores, "clusters", count, terms)
+
+
+def by_neighbours(units: Units, neighbours: Any) -> Estimator:
+    """Sum the products of each unit's score with its own and with its neighbours'."""
+    count = units.count
+    if sparse.issparse(neighbours) and neighbours.shape == (count, count):
+        neighbours = np.transpose(neighbours.nonzero())
+    pairs = read_positions(neighbours, count, None, "`neighbours`")
+    if pairs.ndim != 2 or pairs.shape[1] != 2:
+        raise ValueError(f"`neighbours` has shape {pairs.shape}. Give pairs, of shape (pairs, 2).")
+    links = sparse.csr_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(count, count))
+    links = (links + links.T + sparse.eye_array(count)).sign()
+
+    def estimate(derivatives: Derivatives) -> Variability:
+        scores = np.sum(derivatives.scores, axis=0)
+        apart = _present(derivatives) * count / links.sum()
+        return Variability(scores.T @ (links @ scores), "neighbourhoods", apart)
+
+    return estimate
+
+
+def by_window(units: Units, window: Any, grid: Any) -> Estimator:
+    """Sum those products with Bartlett's weights, which fall to 0 just beyond the window."""
+    lags, shape = np.atleast_1d(window), np.atleast_1d(units.count if grid is None else grid)
+    if lags.dtype.kind not in "iu" or lags.ndim != 1 or (lags < 0).any():
+        raise ValueError(f"`window` is {window!r}. Give the longest lag, a whole number.")
+    if (
+        shape.dtype.kind not in "iu"
+        or shape.prod() != units.count
+        or len(lags) not in (1, len(shape))
+    ):
+        raise ValueError(
+            f"`window` is {window!r} and `grid` is {grid!r}. Give the shape in which the "
+            f"{units.count} units lie as `grid`, and one lag for all its axes or one for each."
+        )
+    lags = np.minimum(lags, shape)
+
+    def estimate(derivatives: Derivatives) -> Variability:
+        scores = np.sum(derivatives.scores, axis=0)
+        smooth, reach = scores.reshape(*shape, -1), 1.0
+        for axis, lag in enumerate(lags):
+            weights = 1 - abs(np.arange(-lag, lag + 1)) / (lag + 1)
+            smooth = ndimage.convolve1d(smooth, weights, axis, mode="constant")
+            reach *= (weights**2).sum()
+        matrix = scores.T @ smooth.reshape(scores.shape)
+        return Variability(matrix, "windows", _present(derivatives) / reach)
+
+    return estimate
+
+
+def by_simulation(
+    likelihood: Likelihood, position: np.ndarray, data_sets: Iterator, count: int, report: Report
+) -> Variability:
+    """Give the covariance of the whole score, over data simulated at the estimate."""
+    scores = np.empty((count, len(position)))
+    for i in range(count):
+        report("Simulating", i / count)
+        arguments = likelihood.data.arguments(next(data_sets))
+        shapes = [[x.shape for x in values] for values in (arguments, likelihood.data.current)]
+        if shapes[0] != shapes[1]:
+            raise ValueError(f"`simulate` gave shapes {shapes[0]}, but the data have {shapes[1]}.")
+        value, scores[i] = likelihood.density(arguments).with_gradient(position)
+        if not (np.isfinite(value) and np.isfinite(scores[i]).all()):
+            raise ValueError("`simulate` gave data that are impossible under the model. Check it.")
+    return Variability(np.atleast_2d(np.cov(scores.T)), "simulations", count, simulated=scores)
+
+
+def require_count(value: Any, name: str, floor: int) -> None:
+    """Refuse anything but a whole number, `floor` or more."""
+    if not isinstance(value, Integral) or value < floor:
+        raise ValueError(f"`{name}` is {value!r}. Give a whole number, {floor} or more.")
+
+
+def _present(derivatives: Derivatives) -> int:
+    return int(np.any(derivatives.terms, axis=0).sum())

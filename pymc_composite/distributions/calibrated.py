@@ -1,0 +1,65 @@
+"""An observed variable that draws as its distribution does, but is scored as calibrated."""
+
+from typing import Any
+
+import pymc as pm
+import pytensor.tensor as pt
+import xarray as xr
+from pymc.distributions.distribution import SymbolicRandomVariable, _support_point, support_point
+from pymc.distributions.shape_utils import _change_dist_size, change_dist_size
+from pymc.logprob.abstract import _logprob
+from pytensor.raise_op import CheckAndRaise
+
+from pymc_composite.distributions.record import CURVATURE, MAGNITUDE, OPEN_FACED, constants_of
+
+_require_same_data = CheckAndRaise(
+    ValueError, "The data have changed since the model was calibrated. Calibrate it again."
+)
+
+
+class CalibratedRV(SymbolicRandomVariable):
+    """The inputs are the plain distribution, the scored one, a power, and whether these hold."""
+
+    default_output = 0
+    _print_name = ("Calibrated", "\\operatorname{Calibrated}")
+
+    @classmethod
+    def rv_op(cls, plain: Any, scored: Any, power: Any, holds: Any) -> pt.TensorVariable:
+        """Build the variable."""
+        outer = [plain, scored, pt.as_tensor(power), pt.as_tensor(holds)]
+        inner = [x.type() for x in outer]
+        support = getattr(plain.owner.op, "ndim_supp", None)
+        return cls(inner, [inner[0].copy()], ndim_supp=support, on_unused_input="ignore")(*outer)
+
+
+@_logprob.register(CalibratedRV)
+def _calibrated_logprob(op: Any, values: Any, plain: Any, scored: Any, *rest: Any, **_: Any) -> Any:
+    return checked_power(*rest) * pm.logp(scored, values[0])
+
+
+@_change_dist_size.register(CalibratedRV)
+def _resize_calibrated(op: Any, rv: Any, new_size: Any, expand: bool = False) -> Any:
+    dists = (change_dist_size(dist, new_size, expand=expand) for dist in rv.owner.inputs[:2])
+    return CalibratedRV.rv_op(*dists, *rv.owner.inputs[2:])
+
+
+@_support_point.register(CalibratedRV)
+def _calibrated_support_point(op: Any, rv: Any, plain: Any, *rest: Any) -> Any:
+    return support_point(plain)
+
+
+def checked_power(power: Any, holds: Any) -> pt.TensorVariable:
+    """Give the power, or an error at run time if the calibration is stale."""
+    return _require_same_data(pt.as_tensor(power), holds)
+
+
+def calibration_of(source: pm.Model | xr.DataTree) -> str | None:
+    """Give the name of the record, if a model or its draws are calibrated."""
+    names = source.named_vars if isinstance(source, pm.Model) else constants_of(source)
+    return next((name for name in (OPEN_FACED, MAGNITUDE, CURVATURE) if name in names), None)
+
+
+def refuse_calibrated(model: pm.Model, remedy: str) -> None:
+    """Refuse a model that `calibrate` made."""
+    if calibration_of(model):
+        raise ValueError(f"This model is calibrated. {remedy}")

@@ -1,0 +1,13 @@
+"""Point estimators, and how they behave as the sample grows."""
+
+from pymc_composite.estimators.empirical_bayes import EmpiricalBayes, empirical_bayes
+from pymc_composite.estimators.maximum_likelihood import MaximumLikelihood, maximum_likelihood
+from pymc_composite.estimators.study import simulation_study
+
+__all__ = [
+    "EmpiricalBayes",
+    "MaximumLikelihood",
+    "empirical_bayes",
+    "maximum_likelihood",
+    "simulation_study",
+]

@@ -1,0 +1,209 @@
+"""Choose hyperparameters by maximising the evidence."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+from arviz_stats.base import array_stats
+from scipy import optimize
+from scipy.special import logsumexp, softmax
+
+from pymc_composite.density.normalization import name_set
+from pymc_composite.distributions.calibrated import refuse_calibrated
+from pymc_composite.errors import listing, warn
+from pymc_composite.estimators.profile import Anchor, Profile
+from pymc_composite.evidence import Settings
+from pymc_composite.evidence.checks import chain_doubts
+from pymc_composite.evidence.estimate import resolve_seed
+from pymc_composite.likelihood import element_labels
+from pymc_composite.likelihood.optimum import flat_directions
+from pymc_composite.progress import Report, staged_progress
+
+_ROUNDS = 25
+# Shares of the draws that stay effective: as far as one round may move, and when to stop.
+_TRUSTED, _SETTLED = 0.3, 0.8
+
+
+@dataclass(frozen=True, eq=False)
+class EmpiricalBayes:
+    """The values at which the evidence is highest.
+
+    Attributes
+    ----------
+    estimate, mcse : Series
+        On the natural scale, with Monte Carlo errors, labelled as `az.summary` labels its rows.
+    values : dict
+        The estimate as arrays by name. ``pm.do(model, values)`` fixes the variables there.
+    reliable : bool
+        False if there was a warning, which `doubts` then holds.
+
+    Examples
+    --------
+    >>> with pm.Model() as model:
+    ...     effect = pm.Normal("effect", pm.Flat("centre"), 1, shape=3)
+    ...     _ = pm.Normal("z", effect, 1, observed=[1.0, 2.0, 6.0])
+    ...     fit = pmc.empirical_bayes("centre", random_seed=0, progressbar=False)
+    >>> pm.do(model, fit.values).free_RVs
+    [effect]
+    """
+
+    estimate: pd.Series
+    mcse: pd.Series
+    values: dict[str, np.ndarray]
+    reliable: bool
+    doubts: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        table = pd.DataFrame({"estimate": self.estimate, "mcse": self.mcse})
+        return "\n".join([repr(table), *self.doubts])
+
+
+def empirical_bayes(
+    var_names: str | Iterable[str],
+    model: pm.Model | None = None,
+    *,
+    draws: int = 1000,
+    tune: int = 300,
+    chains: int = 4,
+    random_seed: Any = None,
+    progressbar: bool = True,
+) -> EmpiricalBayes:
+    """Maximise the evidence over some variables, with all the others integrated out.
+
+    Laplace's approximation gives the start. Then NUTS samples the other variables, and those draws
+    are reweighted to find the maximum, in rounds until it stays put. So the answer is not Laplace's.
+
+    Parameters
+    ----------
+    var_names : str or sequence of str
+        Continuous free variables. Their priors give only the range and the starting point.
+    model : Model, optional
+        By default the enclosing one. It is not changed. A `pm.Potential` counts as likelihood.
+    draws, tune, chains : int
+        The effort of each round.
+    random_seed : int or Generator, optional
+        Fixes the result.
+    progressbar : bool, default True
+        Show progress.
+
+    Returns
+    -------
+    EmpiricalBayes
+
+    Warns
+    -----
+    CompositeWarning
+        If the maximum is on a boundary or was not reached, or the chains are in doubt.
+
+    Examples
+    --------
+    Each z has variance τ² + 1, and their mean square is 5:
+
+    >>> with pm.Model():
+    ...     effect = pm.Normal("effect", 0, pm.HalfFlat("tau"), shape=4)
+    ...     _ = pm.Normal("z", effect, 1, observed=[-3.0, -1.0, 1.0, 3.0])
+    ...     fit = pmc.empirical_bayes("tau", random_seed=0, progressbar=False)
+    >>> print(fit.estimate["tau"].round(2))
+    2.0
+    """
+    model = pm.modelcontext(model).root
+    refuse_calibrated(model, "It has no evidence to maximise. Use the model that it was made from.")
+    known = [rv.name for rv in model.free_RVs if np.dtype(rv.dtype).kind == "f"]
+    chosen = name_set(var_names)
+    if not chosen or not chosen <= set(known):
+        raise ValueError(
+            f"`var_names` is {var_names!r}. Choose among the continuous free variables "
+            f"{listing(known)}."
+        )
+    settings = Settings("bridge", draws, tune, chains, 1, None, 1, resolve_seed(random_seed))
+    with staged_progress(progressbar) as report, np.errstate(all="ignore"):
+        profile = Profile(model, [name for name in known if name in chosen])
+        position, anchor, doubts = _climb(profile, settings, report)
+        errors, fault = _errors(anchor, position, lambda at: _row(profile.values(at)))
+
+    doubts += [fault] if fault else []
+    if doubts:
+        warn("The empirical Bayes estimate is in doubt. " + " ".join(doubts))
+    values = profile.values(position)
+    labels = element_labels(model, {name: value.shape for name, value in values.items()})
+    estimate, mcse = pd.Series(_row(values), labels), pd.Series(errors, labels)
+    return EmpiricalBayes(estimate, mcse, values, not doubts, tuple(doubts))
+
+
+def _row(values: dict[str, np.ndarray]) -> np.ndarray:
+    return np.concatenate([value.ravel() for value in values.values()])
+
+
+def _climb(profile: Profile, settings: Settings, report: Report) -> tuple[np.ndarray, Anchor, list]:
+    report("Laplace's approximation", 0.0)
+    position = profile.start
+    if np.isfinite(profile.laplace(position)):
+        position = _argmax(profile.laplace, position)
+    if profile.is_exact:
+        return position, Anchor(lambda at: np.full((1, 1), profile.laplace(at)), {}), []
+    for i in range(_ROUNDS):
+        round_report = partial(lambda i, stage, done: report(f"Round {i + 1}", done), i)
+        anchor = profile.anchored(position, replace(settings, round=i, report=round_report))
+        position = _argmax(partial(_trusted_height, anchor), position)
+        if _effective_share(anchor.log_ratios(position)) > _SETTLED:
+            return position, anchor, list(chain_doubts(anchor.diagnostics))
+    moving = f"It was still moving after {_ROUNDS} rounds. Raise `draws`, or set `initval`."
+    return position, anchor, [moving]
+
+
+def _effective_share(log_ratios: np.ndarray) -> float:
+    return float(1 / (softmax(log_ratios) ** 2).sum() / log_ratios.size)
+
+
+def _trusted_height(anchor: Anchor, position: np.ndarray) -> float:
+    """Give the log evidence, lowered where too few draws speak for it."""
+    log_ratios = np.nan_to_num(anchor.log_ratios(position), nan=-np.inf, neginf=-np.inf)
+    shortfall = min(0.0, np.log(_effective_share(log_ratios) / _TRUSTED))
+    return logsumexp(log_ratios) - 10 * shortfall**2
+
+
+def _argmax(height: Callable[[np.ndarray], float], start: np.ndarray) -> np.ndarray:
+    # Each height holds a search of its own, so it is too rough for differences of small steps.
+    def depth(position: np.ndarray) -> float:
+        return -np.nan_to_num(height(position), nan=-1e100, neginf=-1e100)
+
+    options = {"xtol": 1e-6, "ftol": 1e-11}
+    return optimize.minimize(depth, start, method="Powell", options=options).x
+
+
+def _errors(anchor: Anchor, position: np.ndarray, natural: Callable) -> tuple[np.ndarray, str]:
+    """Carry the noise in the slope of the evidence over to the place of its maximum."""
+
+    def height(offset: np.ndarray) -> float:
+        return logsumexp(anchor.log_ratios(position + offset))
+
+    top, steps = height(0 * position), np.diag(1e-2 * np.ones(len(position)))
+    for step in steps:  # widen or narrow each, until it is a small part of the peak's width
+        for _ in range(6):
+            fall = top - (height(step) + height(-step)) / 2
+            if not 1e-5 < fall < 1e-2:
+                step *= 8 if fall <= 1e-5 else 1 / 8
+    falls = np.array([[top - height(step), top - height(-step)] for step in steps])
+    curvature = np.array(
+        [
+            [height(a - b) + height(b - a) - height(a + b) - height(-a - b) for a in steps]
+            for b in steps
+        ]
+    )
+    if not (falls > 1e-7).all() or flat_directions(curvature, 1e-4).any():
+        return np.full(len(natural(position)), np.nan), (
+            "The evidence has no peak there: its maximum lies on a boundary, such as a scale of 0, "
+            "or the data do not identify the variables. Sample them under a prior instead."
+        )
+    log_weights = anchor.log_ratios(position)
+    weights = softmax(log_weights) * log_weights.size
+    slopes = [anchor.log_ratios(position + s) - anchor.log_ratios(position - s) for s in steps]
+    change = np.array([natural(position + s) - natural(position - s) for s in steps])
+    moves = (weights * np.nan_to_num(slopes)).T @ np.linalg.solve(curvature, change)
+    if moves[..., 0].size == 1:
+        return np.zeros(moves.shape[-1]), ""
+    return np.nan_to_num(array_stats.mcse(moves, chain_axis=1, draw_axis=0)), ""

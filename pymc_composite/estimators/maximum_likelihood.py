@@ -1,0 +1,84 @@
+"""The maximum composite likelihood estimate."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import pandas as pd
+import pymc as pm
+
+from pymc_composite.errors import warn
+from pymc_composite.likelihood import Likelihood, maximise
+
+
+@dataclass(frozen=True, eq=False)
+class MaximumLikelihood:
+    """The highest point of a likelihood.
+
+    Attributes
+    ----------
+    estimate : Series
+        On the natural scale, labelled as `az.summary` labels its rows.
+    log_likelihood : float
+        There, under the model's own weights.
+    reliable : bool
+        False if the point is on a boundary, is not unique or was not reached.
+    doubts : tuple of str
+        Which of these it is, with the remedy.
+
+    Examples
+    --------
+    >>> with pm.Model():
+    ...     _ = pm.Poisson("z", pm.HalfFlat("rate"), observed=[1, 2, 6])
+    ...     pmc.maximum_likelihood()
+          estimate
+    rate       3.0
+    log-likelihood -6.3849
+    """
+
+    estimate: pd.Series
+    log_likelihood: float
+    reliable: bool
+    doubts: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        table = repr(self.estimate.to_frame("estimate"))
+        return "\n".join([table, f"log-likelihood {self.log_likelihood:.4f}", *self.doubts])
+
+
+def maximum_likelihood(
+    model: pm.Model | None = None, *, potentials: str | Mapping[str, str] | None = None
+) -> MaximumLikelihood:
+    """Maximise a model's likelihood, composite or not, over the range that its priors allow.
+
+    Hyperparameters, which the likelihood does not involve, are left out. `godambe` adds errors.
+
+    Parameters
+    ----------
+    model : Model, optional
+        By default the enclosing one. It is not changed.
+    potentials : {"prior", "likelihood"} or mapping, optional
+        What each `pm.Potential` is. Needed if the model has any.
+
+    Returns
+    -------
+    MaximumLikelihood
+
+    Warns
+    -----
+    CompositeWarning
+        If the maximum is on a boundary, is not unique or was not reached.
+
+    Examples
+    --------
+    >>> with pm.Model():
+    ...     _ = pm.Binomial("hits", 10, pm.Beta("p", 50, 50), observed=3)
+    ...     print(pmc.maximum_likelihood().estimate["p"].round(6))
+    0.3
+    """
+    likelihood = Likelihood(pm.modelcontext(model).root, potentials)
+    optimum = maximise(likelihood.density(), likelihood.owners)
+    doubts = (optimum.fault,) if optimum.fault else ()
+    if optimum.fault:
+        warn(optimum.fault)
+    estimate = pd.Series(likelihood.natural(optimum.position[None])[0], likelihood.labels)
+    return MaximumLikelihood(estimate, optimum.value, not doubts, doubts)

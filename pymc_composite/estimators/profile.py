@@ -1,0 +1,110 @@
+"""The evidence as a function of some variables, with the others integrated out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from pymc_composite.density import (
+    Density,
+    Mode,
+    ModelParts,
+    Objective,
+    Outline,
+    compile_all,
+    find_mode,
+    flatten,
+)
+from pymc_composite.density.normalization import improper_priors, log_normaliser
+from pymc_composite.density.structure import in_place_of
+from pymc_composite.evidence import Settings, nuts
+
+
+class Profile:
+    """Takes the chosen variables as one unconstrained vector. Their own priors drop out."""
+
+    def __init__(self, model: pm.Model, names: list[str]) -> None:
+        parts = ModelParts.of(model)
+        # A constant factor is harmless, but a prior that is cut off has one that is not constant.
+        log_normaliser(model, {*names, *improper_priors(parts.free)})
+        parts = parts.replaced(Outline(parts.graphs).lift([{}]).replacements)
+        whole = flatten(parts)
+        initial = whole.constrain(whole.start(())[None], ())
+        fixed = {
+            rv: in_place_of(rv, pt.constant(initial[name][0]))
+            for name, rv in parts.free.items()
+            if name not in names and name in initial
+        }
+        own = {name: parts.free[name] for name in names}
+        alone = replace(parts, free=own, observed={}, data={}, potentials={}, deterministics={})
+        starts = {name: value for name, value in parts.initvals.items() if name in own}
+        self.outer = flatten(replace(alone, initvals=starts).replaced(fixed))
+        self.start = self.outer.start(())
+
+        values = self.values(self.start)
+        slots = {k: pt.tensor(dtype=own[k].dtype, shape=v.shape) for k, v in values.items()}
+        rest = parts.replaced({own[k]: in_place_of(own[k], slot) for k, slot in slots.items()})
+        self._inner = flatten(rest, list(slots.values()), list(values.values()))
+        ((self._program, _),) = compile_all([Objective.of(self._inner)])
+        self._last: np.ndarray = self._inner.start(list(values.values()))
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether nothing continuous is left to integrate."""
+        return not self._last.size
+
+    def values(self, position: np.ndarray) -> dict[str, np.ndarray]:
+        """Give the chosen variables on their natural scale."""
+        return {k: np.array(v[0]) for k, v in self.outer.constrain(position[None], ()).items()}
+
+    def laplace(self, position: np.ndarray) -> float:
+        """Approximate the log evidence, or give -inf where the fit has no peak."""
+        if self.is_exact:
+            return self._bound(position)
+        fit = self._fit(position)
+        return fit[1].log_mass if fit is not None and fit[1].peaked else -np.inf
+
+    def anchored(self, position: np.ndarray, settings: Settings) -> "Anchor":
+        """Sample the other variables at `position`."""
+        density = self._bound(position)
+        mode = find_mode(density, settings.rng("mode"))
+        draws, diagnostics = nuts.sample(density, mode, settings)
+        points, base = draws.positions, density(draws.positions)
+        white = (points - mode.position) @ np.linalg.inv(mode.factor).T
+
+        def log_ratios(other: np.ndarray) -> np.ndarray:
+            if not mode.regular:
+                return self._bound(other)(points) - base
+            # Carrying the draws along with the Laplace fit is exact, and takes out most noise.
+            self._last = mode.position
+            if (fit := self._fit(other)) is None or not fit[1].peaked:
+                return np.full(base.shape, -np.inf)
+            there, new = fit
+            volume = np.log(np.diag(new.factor) / np.diag(mode.factor)).sum()
+            return there(new.position + white @ new.factor.T) + volume - base
+
+        return Anchor(log_ratios, diagnostics)
+
+    def _bound(self, position: np.ndarray) -> Density:
+        arguments = list(self.values(position).values())
+        return self._program.bind(self._last, arguments, gradient=True)  # type: ignore[return-value]
+
+    def _fit(self, position: np.ndarray) -> tuple[Density, Mode] | None:
+        density = self._bound(position)
+        try:
+            mode = find_mode(density, np.random.default_rng(0), pairs=0)
+        except ValueError:  # the data are impossible here
+            return None
+        if mode.regular:
+            self._last = mode.position
+        return density, mode
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """Draws at one position. The mean ratio over them is the evidence elsewhere over that here."""
+
+    log_ratios: Callable[[np.ndarray], np.ndarray]  # of shape (chain, draw)
+    diagnostics: dict

@@ -1,0 +1,163 @@
+"""Bias, variance and coverage of estimators, over simulated data sets."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+from arviz_base import rcParams
+
+from pymc_composite.arrays import as_floats
+from pymc_composite.calibration.variability import require_count
+from pymc_composite.errors import listing, warn
+from pymc_composite.estimators.simulated_fit import ESTIMATORS, Fit, Programs
+from pymc_composite.evidence import Settings
+from pymc_composite.evidence.estimate import resolve_seed
+from pymc_composite.likelihood import Likelihood, element_labels
+from pymc_composite.progress import staged_progress
+
+
+def simulation_study(
+    simulate: Callable[[int, np.random.Generator], Mapping[str, Any]],
+    truth: Mapping[str, Any],
+    model: pm.Model | None = None,
+    *,
+    sizes: int | Iterable[int],
+    estimators: str | Iterable[str] = "sandwich",
+    repeats: int = 200,
+    ci_prob: float | None = None,
+    draws: int = 500,
+    potentials: str | Mapping[str, str] | None = None,
+    random_seed: Any = None,
+    progressbar: bool = True,
+) -> pd.DataFrame:
+    """Measure how estimators behave as the sample grows. The model is compiled once.
+
+    Parameters
+    ----------
+    simulate : callable
+        Takes a sample size and a NumPy generator. Gives new values for the model's `pm.Data`.
+    truth : mapping
+        The true value of each parameter of the likelihood that is to be reported.
+    model : Model, optional
+        By default the enclosing one. It is not changed.
+    sizes : int or sequence of int
+        The sample sizes.
+    estimators : str or sequence of str, default "sandwich"
+        ``"maximum_likelihood"`` and ``"sandwich"`` are that estimate with normal intervals, from
+        naive and from sandwich errors. ``"map"`` has no interval. ``"posterior"`` is the posterior
+        mean with its equal-tailed interval, and ``"magnitude"`` and ``"curvature"`` are the same
+        after `calibrate`. Each replicate is a cluster.
+    repeats : int, default 200
+        The data sets at each size, which all the estimators share.
+    ci_prob : float, optional
+        The probability of the intervals. The default is ArviZ's.
+    draws : int, default 500
+        The draws in each of two chains, for the estimators that sample.
+    potentials, random_seed, progressbar : optional
+        As for `godambe`.
+
+    Returns
+    -------
+    DataFrame
+        By estimator, size and parameter: ``bias``, ``variance``, ``rmse`` and ``coverage``, each
+        with its Monte Carlo error; the mean ``width`` of the intervals; and how many fits ``failed``.
+
+    Warns
+    -----
+    CompositeWarning
+        If any fit failed. The figures leave those out, and so flatter the estimator.
+
+    Examples
+    --------
+    The maximum likelihood estimate of a variance is too small, by one part in the sample size:
+
+    >>> with pm.Model():
+    ...     mu, variance = pm.Flat("mu"), pm.HalfFlat("variance")
+    ...     _ = pm.Normal("z", mu, variance**0.5, observed=pm.Data("data", np.arange(5.0)))
+    ...     table = pmc.simulation_study(
+    ...         lambda n, rng: {"data": rng.normal(size=n)},
+    ...         {"variance": 1.0},
+    ...         sizes=5,
+    ...         random_seed=0,
+    ...         progressbar=False,
+    ...     )
+    >>> bool((abs(table["bias"] + 1 / 5) < 3 * table["bias_mcse"]).all())
+    True
+    """
+    names = [estimators] if isinstance(estimators, str) else list(dict.fromkeys(estimators))
+    if not names or not set(names) <= set(ESTIMATORS):
+        raise ValueError(f"`estimators` is {estimators!r}. Choose among {listing(ESTIMATORS)}.")
+    counts = list(dict.fromkeys(sizes)) if isinstance(sizes, Iterable) else [sizes]
+    for size in counts or [None]:
+        require_count(size, "sizes", 1)
+    require_count(repeats, "repeats", 2)
+    ci_prob = rcParams["stats.ci_prob"] if ci_prob is None else ci_prob
+    if not 0 < ci_prob < 1:
+        raise ValueError(f"`ci_prob` is {ci_prob!r}. Give a probability, such as 0.95.")
+    settings = Settings("bridge", draws, 100, 2, 1, None, 1, resolve_seed(random_seed))
+    rng = settings.rng("points")
+
+    results, failures = defaultdict(list), []
+    with staged_progress(progressbar) as report, np.errstate(all="ignore"):
+        example = simulate(counts[0], np.random.default_rng(0))
+        programs = Programs(Likelihood(pm.modelcontext(model).root, potentials, example))
+        true = _read_truth(truth, programs.likelihood)
+        for i, size in enumerate(np.repeat(counts, repeats).tolist()):
+            report(f"Size {size}", i / repeats / len(counts))
+            arguments = programs.likelihood.data.arguments(simulate(size, rng))
+            fit = Fit(programs, arguments, replace(settings, round=i), ci_prob)
+            for name in names:
+                try:
+                    results[name, size].append(fit.run(name))
+                except ValueError as error:
+                    failures.append(error)
+    if not any(results.values()):
+        raise failures[0]
+    if failures:
+        warn(
+            f"{len(failures)} fits failed, and the figures leave them out. One said: {failures[0]}"
+        )
+
+    columns = programs.likelihood.labels.get_indexer(true.index)
+    tables = {}
+    for key in ((name, size) for name in names for size in counts):
+        fits = np.reshape(results[key], (-1, 3, len(programs.likelihood.labels)))[..., columns]
+        tables[key] = _summary(fits, true).assign(failed=repeats - len(fits))
+    return pd.concat(tables, names=["estimator", "size", "parameter"])
+
+
+def _read_truth(truth: Any, likelihood: Likelihood) -> pd.Series:
+    start = likelihood.constrain(likelihood.whole_start[None, likelihood.active])
+    truth = dict(truth)
+    if not truth or not set(truth) <= set(start):
+        raise ValueError(f"`truth` must map some of {listing(start)} to their true values.")
+    shapes, values = {name: start[name].shape[1:] for name in truth}, []
+    for name, shape in shapes.items():
+        value = as_floats(truth[name], f"The true {name!r}")
+        if value.shape not in ((), shape) or not np.isfinite(value).all():
+            raise ValueError(f"The true {name!r} must be finite, and of shape {shape}.")
+        values.append(np.broadcast_to(value, shape).ravel())
+    return pd.Series(np.concatenate(values), element_labels(likelihood.model, shapes))
+
+
+def _summary(fits: np.ndarray, true: pd.Series) -> pd.DataFrame:
+    error, lower, upper = (pd.DataFrame(fits[:, k], columns=true.index) - true for k in range(3))
+    covered = ((lower <= 0) & (upper >= 0)).astype(float).where(lower.notna())
+    rmse = (error**2).mean() ** 0.5
+    return pd.DataFrame(
+        {
+            "bias": error.mean(),
+            "bias_mcse": error.sem(),
+            "variance": error.var(),
+            "variance_mcse": ((error - error.mean()) ** 2).sem(),
+            "rmse": rmse,
+            "rmse_mcse": (error**2).sem() / (2 * rmse),
+            "coverage": covered.mean(),
+            "coverage_mcse": covered.sem(),
+            "width": (upper - lower).mean(),
+        }
+    )

@@ -1,0 +1,164 @@
+"""The likelihood of a model, as a function of the parameters that reach it."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.replace import vectorize_graph
+
+from pymc_composite.density import Density, ModelParts, Objective, Outline, compile_all, flatten
+from pymc_composite.density.structure import in_place_of
+from pymc_composite.distributions.calibrated import refuse_calibrated
+from pymc_composite.distributions.record import read_records
+from pymc_composite.errors import listing
+from pymc_composite.likelihood.data import ChangingData
+from pymc_composite.symbolic import interpreted, substitute
+
+
+class Likelihood:
+    """Graphs of `position`, which is unconstrained and leaves out any hyperparameters.
+
+    The prior counts only by where it is zero. The `pm.Data` that `example` names are slots.
+    """
+
+    def __init__(self, model: pm.Model, potentials: Any = None, example: Any = None) -> None:
+        refuse_calibrated(model, "Use the model that it was made from.")
+        self.model = model
+        self.data = ChangingData.of(model, {} if example is None else example)
+        self.slots = list(self.data.slots.values())
+        parts = ModelParts.of(model)
+        _require_plain(parts)
+        counted = [*parts.observed, *read_potentials(model, potentials)]
+        frozen = Outline(parts.graphs).lift([{}]).replacements
+        changing = {v: in_place_of(v, slot) for v, slot in self.data.slots.items()}
+        self.flat = flat = flatten(parts.replaced(frozen | changing), self.slots, self.data.current)
+        self.names = flat.parameters_of(counted)
+        if not self.names:
+            raise ValueError("No data bear on any parameter. Add observed variables or clues.")
+
+        # Where the position lies in that of the whole model.
+        self.active = np.concatenate([flat.spans[name] for name in self.names])
+        self.whole_start = flat.start(self.data.current)
+        self.position = pt.vector("position", shape=self.active.shape, dtype="float64")
+        self.terms = dict(zip(counted, self._own([flat.terms[k] for k in counted]), strict=True))
+        others = [term.sum() for name, term in flat.terms.items() if name not in counted]
+        self.whole_log_prior = sum(others, flat.log_prior)
+
+    @cached_property
+    def clue_axes(self) -> dict[str, int | None]:
+        """The axis of each array of terms that lists clues."""
+        known = {k: axis for pool in read_records(self.model) for k, axis in pool.clue_axes.items()}
+        return {name: known.get(name) for name in self.terms}
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each array of terms, under the model's own data."""
+        evaluate = interpreted([self.position, *self.slots], list(self.terms.values()))
+        values = evaluate(self.whole_start[self.active], *self.data.current)
+        return {name: value.shape for name, value in zip(self.terms, values, strict=True)}
+
+    @cached_property
+    def labels(self) -> pd.Index:
+        """Names for the parameters on their natural scale."""
+        values = self.constrain(self.whole_start[self.active][None])
+        return element_labels(self.model, {name: v.shape[1:] for name, v in values.items()})
+
+    def density(self, arguments: Sequence[np.ndarray] | None = None) -> Density:
+        """Give the compiled log-likelihood, of the model's own data by default."""
+        given = self.data.current if arguments is None else arguments
+        density = self._program.bind(self.whole_start[self.active], given, gradient=True)
+        assert isinstance(density, Density)
+        return density
+
+    def constrain(self, positions: np.ndarray) -> dict[str, np.ndarray]:
+        """Give each parameter on its natural scale, at each row of `positions`."""
+        return dict(zip(self.names, self._constrain(positions, *self.data.current), strict=True))
+
+    def natural(self, positions: np.ndarray) -> np.ndarray:
+        """Give rows of the same values, in the order of `labels`."""
+        return np.hstack(
+            [v.reshape(len(positions), -1) for v in self.constrain(positions).values()]
+        )
+
+    def jacobian(self, position: np.ndarray) -> np.ndarray:
+        """Give the derivatives of the natural values, of shape (label, coordinate)."""
+        return self._jacobian(position, *self.data.current)[0]
+
+    def owners(self, coordinates: np.ndarray) -> str:
+        """Name, for a message, the parameters that the flagged coordinates stand for."""
+        moved = self.jacobian(np.zeros(len(self.active)))[:, coordinates].any(axis=1)
+        return listing(self.labels[moved])
+
+    @cached_property
+    def natural_graphs(self) -> list[pt.TensorVariable]:
+        """Each parameter on its natural scale."""
+        return self._own([self.flat.natural[name] for name in self.names])
+
+    @cached_property
+    def _constrain(self) -> Any:
+        rows = pt.matrix(shape=(None, len(self.active)), dtype="float64")
+        stacked = vectorize_graph(self.natural_graphs, {self.position: rows})
+        return interpreted([rows, *self.slots], stacked)
+
+    @cached_property
+    def _jacobian(self) -> Any:
+        row = pt.concatenate([graph.ravel() for graph in self.natural_graphs])
+        jacobian = pt.jacobian(row, self.position, vectorize=True)
+        return interpreted([self.position, *self.slots], [jacobian])
+
+    @cached_property
+    def _program(self) -> Any:
+        total = pt.sum([self.flat.terms[name].sum() for name in self.terms])
+        whole = Objective.of(self.flat, total, likelihood_only=True)
+        graphs = self._own([whole.target, whole.log_prior])
+        return compile_all([Objective(self.position, self.slots, *graphs)])[0][0]
+
+    def _own(self, graphs: list[pt.TensorVariable]) -> list[pt.TensorVariable]:
+        whole = self.position
+        if len(self.active) < len(self.whole_start):
+            whole = pt.constant(self.whole_start)[self.active].set(self.position)
+        return substitute(graphs, {self.flat.position: whole})
+
+
+def read_potentials(model: pm.Model, roles: Any) -> list[str]:
+    """Name the potentials that are part of the likelihood."""
+    names = [potential.name for potential in model.potentials]
+    given = dict.fromkeys(names, roles) if isinstance(roles, str) else roles or {}
+    valid = isinstance(given, Mapping) and set(given.values()) <= {"prior", "likelihood"}
+    if not valid or set(given) != set(names):
+        raise ValueError(
+            "A `pm.Potential` could be prior or likelihood, and the model has "
+            f"{listing(names) or 'none'}. Pass `potentials='prior'` or `'likelihood'`, or a "
+            "mapping from each name to one of these."
+        )
+    return [name for name in names if given[name] == "likelihood"]
+
+
+def element_labels(model: pm.Model, shapes: Mapping[str, tuple[int, ...]]) -> pd.Index:
+    """Label the elements of variables as `az.summary` does."""
+    labels = []
+    for name, shape in shapes.items():
+        dims = model.named_vars_to_dims.get(name) or [None] * len(shape)
+        axes = [model.coords.get(dim) or range(n) for dim, n in zip(dims, shape, strict=True)]
+        cells = (", ".join(map(str, cell)) for cell in itertools.product(*axes))
+        labels += [f"{name}[{cell}]" for cell in cells] if shape else [name]
+    return pd.Index(labels)
+
+
+def _require_plain(parts: ModelParts) -> None:
+    gaps = [name for name in parts.free if name.endswith("_unobserved")]
+    if imputed := [name.removesuffix("_unobserved") for name in gaps]:
+        raise ValueError(
+            f"PyMC imputes the missing values of {listing(imputed)}, which makes them parameters. "
+            "Declare it as a `Clue`, whose missing terms drop out."
+        )
+    if discrete := [name for name, rv in parts.free.items() if np.dtype(rv.dtype).kind != "f"]:
+        raise ValueError(
+            f"{listing(discrete)} is discrete, so the likelihood has no derivative in it. Sum it "
+            "out with `pm.Mixture`, or fix it with `pm.do`."
+        )
