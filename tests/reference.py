@@ -62,3 +62,35 @@ def radiata_exact_draws(column, count, rng):
     noise = rng.multivariate_normal([0, 0], np.linalg.inv(precision), count)
     a, b = (mean + noise / np.sqrt(tau)[:, None]).T
     return {"tau": tau, "a": a, "b": b}
+
+
+def smith_logp(z1, z2, a):
+    w = a / 2 + pm.math.log(z2 / z1) / a
+    below, above = pm.math.invprobit(w), pm.math.invprobit(a - w)
+    bump = z2 * pm.math.exp(-(w**2) / 2) / (a * np.sqrt(2 * np.pi))
+    return -below / z1 - above / z2 + pm.math.log(below * above + bump) - 2 * pm.math.log(z1 * z2)
+
+
+def smith_model(max_distance=None):
+    maxima, xy = swiss_rainfall()
+    pairs = pmc.site_pairs(xy, max_distance=max_distance)
+    dx, dy = (xy[pairs[:, 1]] - xy[pairs[:, 0]]).T
+    with pm.Model() as model:
+        s11, s12 = pm.LogNormal("cov11", np.log(300)), pm.Normal("cov12", 0, 100)
+        s22 = pm.LogNormal("cov22", np.log(300))
+        a = pm.math.sqrt((s22 * dx**2 - 2 * s12 * dx * dy + s11 * dy**2) / (s11 * s22 - s12**2))
+        clue = pmc.pairwise_clue("rain", lambda *z: smith_logp(*z, a), maxima, pairs=pairs)
+        pmc.CompositePotential("pool", clue, weights=1, normalize=False)
+    return model
+
+
+def schlather_model():
+    maxima, xy = swiss_rainfall()
+    pairs = pmc.site_pairs(xy)
+    distance = np.linalg.norm(xy[pairs[:, 1]] - xy[pairs[:, 0]], axis=1)
+    with pm.Model() as model:
+        reach, smooth = pm.LogNormal("range", np.log(30), 1), pm.Uniform("smooth", 0, 2)
+        rho = pm.math.exp(-((distance / reach) ** smooth))
+        clue = pmc.pairwise_clue("rain", lambda *z: schlather_logp(*z, rho), maxima, pairs=pairs)
+        pmc.CompositePotential("pool", clue, weights=1, normalize=False)
+    return model

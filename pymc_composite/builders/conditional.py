@@ -178,7 +178,7 @@ def _build(field: Field, dist: Callable, links: list, scored: np.ndarray | None)
     scored = np.arange(field.shape[1]) if scored is None else scored
     if not scored.size or not links:
         raise ValueError(f"No site of clue {field.name!r} has all its neighbours. Check `border`.")
-    touching = sum(map(abs, links))
+    touching: Any = sum(map(abs, links))
     if touching.diagonal().any():
         raise ValueError(f"A site of clue {field.name!r} is its own neighbour. Drop that link.")
     values = field.values[:, scored]

@@ -102,7 +102,8 @@ class NormalPairRV(SymbolicRandomVariable):
             shape = implicit_size_from_params(*inputs[2:], ndims_params=[0] * 5)
         else:
             shape = size
-        next_rng, (a, b) = pt.random.normal(size=(2, *shape), rng=rng, return_next_rng=True)
+        next_rng, noise = pt.random.normal(size=(2, *shape), rng=rng, return_next_rng=True)
+        a, b = noise[0], noise[1]
         ends = mu1 + sd1 * a, mu2 + sd2 * (corr * a + pt.sqrt(1 - corr**2) * b)
         return cls(inputs=inputs, outputs=[next_rng, pt.stack(ends, axis=-1)])(*outer)
 

@@ -67,7 +67,7 @@ def site_pairs(
 
 
 def _coordinates(sites: Any) -> np.ndarray:
-    points = as_floats(np.arange(sites) if isinstance(sites, Integral) else sites, "The sites")
+    points = as_floats(np.arange(int(sites)) if isinstance(sites, Integral) else sites, "The sites")
     points = points[:, None] if points.ndim == 1 else points
     if points.ndim != 2 or len(points) < 2 or not np.isfinite(points).all():
         raise ValueError(

@@ -1,4 +1,4 @@
-"""A copy of a model, with its likelihood adjusted so that the posterior has the sandwich's width."""
+"""A copy of a model, with its likelihood adjusted to give the posterior the sandwich's width."""
 
 from typing import Any
 
@@ -84,6 +84,7 @@ def calibrate(
     # PyMC's own `clone_model` refuses initial values and nested models.
     new = cloudpickle.loads(cloudpickle.dumps(model))
     sandwich = analysis.sandwich
+    record: Any
     if method == "magnitude":
         name, record, power, moved = MAGNITUDE, sandwich.magnitude, sandwich.magnitude, {}
     else:
@@ -100,8 +101,8 @@ def calibrate(
         (scored,) = substitute([plain], kept)
         if variable in new.observed_RVs:
             # Resizing gives each its own random generator.
-            dists = (change_dist_size(dist, (), expand=True) for dist in (plain, scored))
-            _redefine(variable, CalibratedRV.rv_op(*dists, np.float64(power), holds))
+            plain, scored = (change_dist_size(dist, (), expand=True) for dist in (plain, scored))
+            _redefine(variable, CalibratedRV.rv_op(plain, scored, np.float64(power), holds))
         else:
             _redefine(variable, (checked_power(power, holds) * scored).astype(scored.dtype).copy())
     new.register_data_var(pt.constant(np.asarray(record), name=name))

@@ -46,8 +46,8 @@ class Godambe:
     ...     _ = pm.Normal("z", pm.Flat("mu"), 1, observed=z)
     ...     pmc.godambe(progressbar=False)
         estimate        se  naive_se
-    mu  0.128...  0.128...  0.070711
-    log-likelihood -266.81, CLIC 540.27, magnitude 0.3011, J from 50 clusters
+    mu  0.128996  0.128853  0.070711
+    log-likelihood -266.80, CLIC 540.25, magnitude 0.3011, J from 50 clusters
     """
 
     estimate: pd.Series

@@ -55,7 +55,7 @@ class Units:
         return next(iter(self.counts.values()))
 
     def cluster_codes(self, clusters: Any) -> list[np.ndarray]:
-        """Number the cluster of every unit of every variable."""
+        """Give a code for the cluster of every unit of every variable."""
         if clusters is None and not self.are_replicates:
             raise ValueError(
                 "There is one replicate, and so one cluster, from which J cannot be estimated. Say "

@@ -75,7 +75,7 @@ def empirical_bayes(
     """Maximise the evidence over some variables, with all the others integrated out.
 
     Laplace's approximation gives the start. Then NUTS samples the other variables, and those draws
-    are reweighted to find the maximum, in rounds until it stays put. So the answer is not Laplace's.
+    are reweighted to find the maximum, in rounds until it stays put. No approximation is left.
 
     Parameters
     ----------

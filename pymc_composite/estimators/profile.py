@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -87,9 +88,10 @@ class Profile:
 
         return Anchor(log_ratios, diagnostics)
 
-    def _bound(self, position: np.ndarray) -> Density:
+    def _bound(self, position: np.ndarray) -> Any:
+        """Give the density of the other variables, or the log evidence if there are none."""
         arguments = list(self.values(position).values())
-        return self._program.bind(self._last, arguments, gradient=True)  # type: ignore[return-value]
+        return self._program.bind(self._last, arguments, gradient=True)
 
     def _fit(self, position: np.ndarray) -> tuple[Density, Mode] | None:
         density = self._bound(position)

@@ -64,7 +64,7 @@ def simulation_study(
     -------
     DataFrame
         By estimator, size and parameter: ``bias``, ``variance``, ``rmse`` and ``coverage``, each
-        with its Monte Carlo error; the mean ``width`` of the intervals; and how many fits ``failed``.
+        with its Monte Carlo error; the intervals' mean ``width``; and how many fits ``failed``.
 
     Warns
     -----
@@ -92,7 +92,7 @@ def simulation_study(
     if not names or not set(names) <= set(ESTIMATORS):
         raise ValueError(f"`estimators` is {estimators!r}. Choose among {listing(ESTIMATORS)}.")
     counts = list(dict.fromkeys(sizes)) if isinstance(sizes, Iterable) else [sizes]
-    for size in counts or [None]:
+    for size in counts or [0]:
         require_count(size, "sizes", 1)
     require_count(repeats, "repeats", 2)
     ci_prob = rcParams["stats.ci_prob"] if ci_prob is None else ci_prob
