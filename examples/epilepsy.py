@@ -42,8 +42,10 @@ def epilepsy_model(weight):
 
 def main():
     fits, scores = {}, {}
-    for label, weight in {"weights 1/4": 0.25, "weights 1": 1.0}.items():
-        with epilepsy_model(weight):
+    models = {"weights 1/4": epilepsy_model(0.25), "weights 1": epilepsy_model(1.0)}
+    models["calibrated"] = pmc.calibrate(models["weights 1"], progressbar=False)
+    for label, model in models.items():
+        with model:
             fits[label] = pm.sample(chains=4, random_seed=1, progressbar=False)
             scores[label] = pmc.loo(fits[label], pointwise=True, progressbar=False)
 
@@ -56,10 +58,13 @@ def main():
         for label, s in scores.items()
     }
     print(pd.DataFrame(table).T.round(2).to_string())
+    print("\nA Pareto k above 0.7 would mark a patient who sways the fit, and make a score rough.")
+    se = models["calibrated"].godambe.se
+    print("\nPosterior sd over sandwich error, which is 1 for intervals that cover\n")
+    print(pd.DataFrame({label: s["sd"] / se for label, s in summaries.items()}).round(2))
     print(
-        "\nA Pareto k above 0.7 would mark a patient who sways the fit, and make a score rough."
-        "\n\nNeither fit is calibrated. Weights of 1 treat a patient's visits as independent, which"
-        "\nnarrows the intervals too far. Weights of 1/4 treat them as copies, which widens them."
+        "\nNeither plain fit is calibrated. Weights of 1 treat a patient's visits as independent,"
+        "\nand weights of 1/4 as copies. `pmc.calibrate` measures the dependence instead."
     )
 
     path = Path("output/epilepsy.png")

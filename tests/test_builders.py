@@ -52,7 +52,9 @@ def test_pairs_match_a_search_of_all(seed):
         ({"nearest": 4}, near),
         ({"nearest": 4, "max_distance": 0.3}, near & close),
     ]:
-        np.testing.assert_array_equal(pmc.site_pairs(points, **rules), np.argwhere(np.triu(kept, 1)))
+        np.testing.assert_array_equal(
+            pmc.site_pairs(points, **rules), np.argwhere(np.triu(kept, 1))
+        )
 
 
 def test_pairs_by_lag_and_of_sites_that_coincide():

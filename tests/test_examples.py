@@ -28,3 +28,14 @@ def test_the_nuisance_converges_without_labels():
         mean, sd = table[name, "mean"], table[name, "std"]
         assert (abs(mean - truth) < 3 * sd).all()
         assert sd[10_000] < sd[100] / 5
+
+
+def test_only_the_calibrated_spatial_fit_holds_the_truth():
+    errors = {
+        k: abs(t["mean"] - t["truth"]) / t["sd"] for k, t in load("spatial")["main"]().items()
+    }
+    assert errors["calibrated"].max() < 3 < errors["weights 1"].max()
+
+
+def test_the_field_trial_is_calibrated():
+    assert load("field_trial")["main"]()["agree"].all()

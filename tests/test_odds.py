@@ -11,6 +11,7 @@ from scipy import special, stats
 
 import pymc_composite as pmc
 from pymc_composite.density import program
+from pymc_composite.hypotheses import sides
 from tests.conjugate import HYPOTHESES, W, Z, clues, log_bayes_factors, log_evidence
 from tests.helpers import assert_moments, assert_within_errors
 
@@ -230,3 +231,19 @@ def test_each_side_is_the_composite_evidence(odds):
     stored = odds.to_datatree()["odds"].to_dataset().sel(hypothesis="both")
     truth = log_evidence(HYPOTHESES["none"], W[:, 1])
     assert stored["null_log_evidence"] == pytest.approx(truth, abs=0.03)
+
+
+def test_theta_in_a_prior_shares_one_derivation_and_weights_may_be_data(monkeypatch):
+    def clues(theta):
+        return pmc.Clue("z", pm.Normal.dist(pm.Normal("m", theta), 1), [1.0, 2.0], clue_axis=0)
+
+    derived = []
+    flatten = sides.flatten
+    monkeypatch.setattr(sides, "flatten", lambda *args: derived.append(1) or flatten(*args))
+    with pm.Model():
+        weights = pm.Data("weights", np.array([0.5, 0.5]))
+        odds = pmc.hypothesis_odds(
+            clues, [0.0, 0.5, 1.0], weights=weights, method="laplace", progressbar=False
+        )
+    np.testing.assert_allclose(odds.log_bayes_factor, [0, 1.25 / 4, 2 / 4], atol=1e-6)
+    assert len(derived) == 1

@@ -147,7 +147,7 @@ def open_faced_sandwich(
         posterior[name] = xr.DataArray(values.reshape(shape), coords, ["chain", "draw", *dims])
     if derived := [v.name for v in model.deterministics if v.name in old]:
         posterior = pm.compute_deterministics(
-            posterior, var_names=derived, model=model, merge_dataset=True, progressbar=False
+            posterior, var_names=derived, model=model, extend_dataset=True, progressbar=False
         )
     groups = {name: idata[name].to_dataset() for name in _KEPT_GROUPS if name in idata}
     constants = constants_of(idata).assign({OPEN_FACED: 1})

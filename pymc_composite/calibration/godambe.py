@@ -11,7 +11,7 @@ import pymc as pm
 
 from pymc_composite.calibration import variability
 from pymc_composite.calibration.result import Godambe
-from pymc_composite.calibration.sandwich import Sandwich
+from pymc_composite.calibration.sandwich import Sandwich, require_invertible
 from pymc_composite.calibration.units import Units
 from pymc_composite.distributions.record import read_records
 from pymc_composite.errors import listing, warn
@@ -130,7 +130,7 @@ def analyse(
 ) -> Analysis:
     """Take the arguments of `godambe`."""
     source, given = _read_source(sources, small_sample, grid)
-    variability.require_count(simulations, "simulations", 2)
+    variability.require_count(simulations, "simulations", 50)
     with staged_progress(progressbar) as report:
         likelihood = Likelihood(model, potentials)
         units = Units.of(likelihood)
@@ -150,13 +150,14 @@ def analyse(
         if estimator is not None:
             spread = estimator(derivatives)
         else:
+            require_invertible(-derivatives.hessian, likelihood.owners)
             rng = np.random.default_rng(random_seed)
             estimate = {k: v[0] for k, v in likelihood.constrain(optimum.position[None]).items()}
             first = given(estimate, rng)
             data_sets = itertools.chain([first], (given(estimate, rng) for _ in itertools.count()))
             changing = Likelihood(model, potentials, first)
             spread = variability.by_simulation(
-                changing, optimum.position, data_sets, simulations, report
+                changing, optimum.position, -derivatives.hessian, data_sets, simulations, report
             )
     sandwich = Sandwich(optimum.position, -derivatives.hessian, spread)
     sandwich.require_sound(likelihood.owners)
@@ -191,9 +192,10 @@ def _on_natural_scale(likelihood: Likelihood, sandwich: Sandwich, value: float) 
 
     covariance = table(sandwich.covariance, forward)
     se, mcse = np.sqrt(np.diag(covariance)), np.zeros(len(labels))
-    if spread.simulated is not None:
-        moves = spread.simulated @ sandwich.naive_covariance @ forward.T
-        mcse = np.std(moves**2, axis=0) / np.sqrt(len(moves)) / (2 * np.where(se > 0, se, 1))
+    if spread.jackknife is not None:
+        bread = forward @ sandwich.naive_covariance
+        errors = np.sqrt(((bread @ spread.jackknife) * bread).sum(axis=-1))
+        mcse = errors.std(axis=0) * np.sqrt(len(errors) - 1)
     return Godambe(
         pd.Series(likelihood.natural(sandwich.position[None])[0], labels),
         pd.Series(se, labels),

@@ -26,16 +26,7 @@ class Sandwich:
     def require_sound(self, owners: Callable[[np.ndarray], str]) -> None:
         """Refuse matrices that cannot be inverted. `owners` names flagged coordinates."""
         source, count, size = self.variability.source, self.variability.count, len(self.position)
-        if (
-            not np.isfinite(self.sensitivity).all()
-            or not np.isfinite(self.variability.matrix).all()
-        ):
-            raise ValueError(
-                "The derivatives of the likelihood are not finite at the estimate. Look for a "
-                "root, a power or a logarithm of exactly 0 in it."
-            )
-        if (level := flat_directions(self.sensitivity)).any():
-            raise ValueError(singular_hessian(owners(level)))
+        require_invertible(self.sensitivity, owners)
         if count <= size:
             found = "is one cluster" if (source, count) == ("clusters", 1) else "are too few"
             raise ValueError(
@@ -61,13 +52,11 @@ class Sandwich:
                 f"J rests on {count:.0f} independent {source}, below {enough}: too few, so the "
                 "errors are noisy and probably too small. Use more, or pass `simulate`."
             )
-        if (scores := self.variability.simulated) is not None:
-            bias = (abs(scores.mean(axis=0)) / scores.std(axis=0)).max() * np.sqrt(count)
-            if bias > _MAX_SCORE_BIAS:
-                doubts.append(
-                    f"The simulated scores lie {bias:.1f} errors from 0, above {_MAX_SCORE_BIAS}. "
-                    "Make `simulate` draw from the model's clues at the parameters it is given."
-                )
+        if (bias := self.variability.bias) > _MAX_SCORE_BIAS:
+            doubts.append(
+                f"The simulated scores lie {bias:.1f} errors from 0, above {_MAX_SCORE_BIAS}. "
+                "Make `simulate` draw from the model's clues at the parameters it is given."
+            )
         return doubts
 
     @cached_property
@@ -100,6 +89,17 @@ class Sandwich:
     def open_faced_map(self) -> np.ndarray:
         """Ω, which turns draws of covariance H⁻¹ into draws of the sandwich's."""
         return self.naive_covariance @ _root(self.variability.matrix).T @ _root(self.sensitivity)
+
+
+def require_invertible(sensitivity: np.ndarray, owners: Callable[[np.ndarray], str]) -> None:
+    """Refuse an H that is not positive definite."""
+    if not np.isfinite(sensitivity).all():
+        raise ValueError(
+            "The second derivatives of the likelihood are not finite at the estimate. Look for a "
+            "root, a power or a logarithm of exactly 0 in it."
+        )
+    if (level := flat_directions(sensitivity)).any():
+        raise ValueError(singular_hessian(owners(level)))
 
 
 def _inverse(matrix: np.ndarray) -> np.ndarray:

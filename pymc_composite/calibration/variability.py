@@ -14,6 +14,8 @@ from pymc_composite.density.derivatives import Derivatives
 from pymc_composite.likelihood import Likelihood
 from pymc_composite.progress import Report
 
+_BATCHES = 25
+
 
 @dataclass(frozen=True)
 class Variability:
@@ -23,7 +25,8 @@ class Variability:
     source: str
     count: float  # about how many independent scores went into it
     cluster_terms: np.ndarray | None = None  # each cluster's log-likelihood
-    simulated: np.ndarray | None = None  # the score of each simulated data set
+    jackknife: np.ndarray | None = None  # J without each batch of simulations in turn
+    bias: float = 0.0  # how many errors the mean simulated score lies from 0
 
 
 type Estimator = Callable[[Derivatives], Variability]
@@ -95,20 +98,38 @@ def by_window(units: Units, window: Any, grid: Any) -> Estimator:
 
 
 def by_simulation(
-    likelihood: Likelihood, position: np.ndarray, data_sets: Iterator, count: int, report: Report
+    likelihood: Likelihood,
+    position: np.ndarray,
+    sensitivity: np.ndarray,
+    data_sets: Iterator,
+    count: int,
+    report: Report,
 ) -> Variability:
-    """Give the covariance of the whole score, over data simulated at the estimate."""
-    scores = np.empty((count, len(position)))
+    """Give the J that, with the data's own H, makes the sandwich of the simulated data sets.
+
+    One realisation's H can be far from the mean of theirs, and their scores go only with that mean.
+    """
+    size = len(position)
+    steps = 1e-3 * np.linalg.inv(np.linalg.cholesky(sensitivity))
+    scores, curvatures = np.empty((count, size)), np.zeros((_BATCHES, size, size))
+    batch = np.arange(count) % _BATCHES
     for i in range(count):
         report("Simulating", i / count)
-        arguments = likelihood.data.arguments(next(data_sets))
-        shapes = [[x.shape for x in values] for values in (arguments, likelihood.data.current)]
-        if shapes[0] != shapes[1]:
-            raise ValueError(f"`simulate` gave shapes {shapes[0]}, but the data have {shapes[1]}.")
-        value, scores[i] = likelihood.density(arguments).with_gradient(position)
-        if not (np.isfinite(value) and np.isfinite(scores[i]).all()):
+        density = likelihood.density(likelihood.data.like_the_model(next(data_sets)))
+        value, scores[i] = density.with_gradient(position)
+        up, down = ([density.with_gradient(position + s)[1] for s in x] for x in (steps, -steps))
+        curvatures[batch[i]] += np.linalg.solve(2 * steps, np.subtract(down, up))
+        if not (np.isfinite(value) and np.isfinite(curvatures[batch[i]]).all()):
             raise ValueError("`simulate` gave data that are impossible under the model. Check it.")
-    return Variability(np.atleast_2d(np.cov(scores.T)), "simulations", count, simulated=scores)
+
+    def without(left_out: int) -> np.ndarray:
+        kept = batch != left_out
+        mean = curvatures[np.arange(_BATCHES) != left_out].sum(axis=0) / kept.sum()
+        return np.atleast_2d(np.cov(sensitivity @ np.linalg.solve(mean, scores[kept].T)))
+
+    bias = np.max(abs(scores.mean(axis=0)) / scores.std(axis=0)) * np.sqrt(count)
+    jackknife = np.array([without(b) for b in range(_BATCHES)])
+    return Variability(without(-1), "simulations", count, jackknife=jackknife, bias=bias)
 
 
 def require_count(value: Any, name: str, floor: int) -> None:

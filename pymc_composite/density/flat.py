@@ -217,6 +217,9 @@ def _forward(parts: ModelParts, name: str) -> Variable:
 def _initial_values(
     parts: ModelParts, slots: Sequence[pt.TensorVariable], from_prior: bool = False
 ) -> Callable:
+    # PyMC copies the inputs of the graph, so they are known afterwards by their names.
+    named = {f"slot/{i}": slot.type(name=f"slot/{i}") for i, slot in enumerate(slots)}
+    parts = parts.replaced(dict(zip(slots, named.values(), strict=True)))
     strategies: dict[str, Any] = dict(parts.initvals)
     if from_prior:
         improper = improper_priors(parts.free)
@@ -227,4 +230,5 @@ def _initial_values(
         initval_strategies={parts.free[name]: strategy for name, strategy in strategies.items()},
         return_transformed=True,
     )
-    return interpreted(slots, values)
+    copies = {root: named[root.name] for root in graph_inputs(values) if root.name in named}
+    return interpreted(list(named.values()), substitute(values, copies))

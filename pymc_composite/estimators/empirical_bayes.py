@@ -8,24 +8,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pymc as pm
-from arviz_stats.base import array_stats
 from scipy import optimize
 from scipy.special import logsumexp, softmax
 
 from pymc_composite.density.normalization import name_set
 from pymc_composite.distributions.calibrated import refuse_calibrated
 from pymc_composite.errors import listing, warn
+from pymc_composite.estimators.peak import peak_errors
 from pymc_composite.estimators.profile import Anchor, Profile
 from pymc_composite.evidence import Settings
 from pymc_composite.evidence.checks import chain_doubts
 from pymc_composite.evidence.estimate import resolve_seed
 from pymc_composite.likelihood import element_labels
-from pymc_composite.likelihood.optimum import flat_directions
 from pymc_composite.progress import Report, staged_progress
 
 _ROUNDS = 25
 # Shares of the draws that stay effective: as far as one round may move, and when to stop.
 _TRUSTED, _SETTLED = 0.3, 0.8
+_PULL = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,26 +123,30 @@ def empirical_bayes(
     with staged_progress(progressbar) as report, np.errstate(all="ignore"):
         profile = Profile(model, [name for name in known if name in chosen])
         position, anchor, doubts = _climb(profile, settings, report)
-        errors, fault = _errors(anchor, position, lambda at: _row(profile.values(at)))
+        errors = peak_errors(profile, anchor, position)
 
-    doubts += [fault] if fault else []
+    if np.isnan(errors).any():
+        doubts.append(
+            "The evidence has no peak there: its maximum lies on a boundary, such as a scale of 0, "
+            "or the data do not identify the variables. Sample them under a prior instead."
+        )
     if doubts:
         warn("The empirical Bayes estimate is in doubt. " + " ".join(doubts))
     values = profile.values(position)
     labels = element_labels(model, {name: value.shape for name, value in values.items()})
-    estimate, mcse = pd.Series(_row(values), labels), pd.Series(errors, labels)
+    estimate, mcse = pd.Series(profile.row(position), labels), pd.Series(errors, labels)
     return EmpiricalBayes(estimate, mcse, values, not doubts, tuple(doubts))
-
-
-def _row(values: dict[str, np.ndarray]) -> np.ndarray:
-    return np.concatenate([value.ravel() for value in values.values()])
 
 
 def _climb(profile: Profile, settings: Settings, report: Report) -> tuple[np.ndarray, Anchor, list]:
     report("Laplace's approximation", 0.0)
     position = profile.start
     if np.isfinite(profile.laplace(position)):
-        position = _argmax(profile.laplace, position)
+        # The approximation may run off to a limit, where the evidence is too flat to lead back.
+        pull = profile.bounded * (0 if profile.is_exact else _PULL)
+        position = _argmax(
+            lambda at: profile.laplace(at) - pull @ np.hypot(1, at - profile.start), position
+        )
     if profile.is_exact:
         return position, Anchor(lambda at: np.full((1, 1), profile.laplace(at)), {}), []
     for i in range(_ROUNDS):
@@ -173,37 +177,3 @@ def _argmax(height: Callable[[np.ndarray], float], start: np.ndarray) -> np.ndar
 
     options = {"xtol": 1e-6, "ftol": 1e-11}
     return optimize.minimize(depth, start, method="Powell", options=options).x
-
-
-def _errors(anchor: Anchor, position: np.ndarray, natural: Callable) -> tuple[np.ndarray, str]:
-    """Carry the noise in the slope of the evidence over to the place of its maximum."""
-
-    def height(offset: np.ndarray) -> float:
-        return logsumexp(anchor.log_ratios(position + offset))
-
-    top, steps = height(0 * position), np.diag(1e-2 * np.ones(len(position)))
-    for step in steps:  # widen or narrow each, until it is a small part of the peak's width
-        for _ in range(6):
-            fall = top - (height(step) + height(-step)) / 2
-            if not 1e-5 < fall < 1e-2:
-                step *= 8 if fall <= 1e-5 else 1 / 8
-    falls = np.array([[top - height(step), top - height(-step)] for step in steps])
-    curvature = np.array(
-        [
-            [height(a - b) + height(b - a) - height(a + b) - height(-a - b) for a in steps]
-            for b in steps
-        ]
-    )
-    if not (falls > 1e-7).all() or flat_directions(curvature, 1e-4).any():
-        return np.full(len(natural(position)), np.nan), (
-            "The evidence has no peak there: its maximum lies on a boundary, such as a scale of 0, "
-            "or the data do not identify the variables. Sample them under a prior instead."
-        )
-    log_weights = anchor.log_ratios(position)
-    weights = softmax(log_weights) * log_weights.size
-    slopes = [anchor.log_ratios(position + s) - anchor.log_ratios(position - s) for s in steps]
-    change = np.array([natural(position + s) - natural(position - s) for s in steps])
-    moves = (weights * np.nan_to_num(slopes)).T @ np.linalg.solve(curvature, change)
-    if moves[..., 0].size == 1:
-        return np.zeros(moves.shape[-1]), ""
-    return np.nan_to_num(array_stats.mcse(moves, chain_axis=1, draw_axis=0)), ""

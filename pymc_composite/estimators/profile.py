@@ -43,6 +43,9 @@ class Profile:
         starts = {name: value for name, value in parts.initvals.items() if name in own}
         self.outer = flatten(replace(alone, initvals=starts).replaced(fixed))
         self.start = self.outer.start(())
+        transformed = [parts.transforms[name] is not None for name in names]
+        # These coordinates have no units, and reach a limit at infinity.
+        self.bounded = np.repeat(transformed, list(map(len, self.outer.spans.values())))
 
         values = self.values(self.start)
         slots = {k: pt.tensor(dtype=own[k].dtype, shape=v.shape) for k, v in values.items()}
@@ -59,6 +62,10 @@ class Profile:
     def values(self, position: np.ndarray) -> dict[str, np.ndarray]:
         """Give the chosen variables on their natural scale."""
         return {k: np.array(v[0]) for k, v in self.outer.constrain(position[None], ()).items()}
+
+    def row(self, position: np.ndarray) -> np.ndarray:
+        """Give the same values end to end."""
+        return np.concatenate([value.ravel() for value in self.values(position).values()])
 
     def laplace(self, position: np.ndarray) -> float:
         """Approximate the log evidence, or give -inf where the fit has no peak."""

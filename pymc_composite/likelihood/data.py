@@ -45,6 +45,14 @@ class ChangingData:
         """The model's own values, in the order of the slots."""
         return [np.array(v.get_value(), dtype=v.dtype, order="C") for v in self.slots]
 
+    def like_the_model(self, data: Mapping[str, Any]) -> list[np.ndarray]:
+        """Give `arguments` that must also have the shapes of the model's own data."""
+        arguments = self.arguments(data)
+        found, wanted = ([x.shape for x in values] for values in (arguments, self.current))
+        if found != wanted:
+            raise ValueError(f"`simulate` gave shapes {found}, but the data have {wanted}.")
+        return arguments
+
     def arguments(self, data: Mapping[str, Any]) -> list[np.ndarray]:
         """Check one simulated data set, and put it in the order of the slots."""
         if set(data) != set(self.names) or not data:
