@@ -1,10 +1,13 @@
 """The names that docstring examples take for granted."""
 
+import matplotlib
 import numpy as np
 import pymc as pm
 import pytest
 
 import pymc_composite as pmc
+
+matplotlib.use("agg")
 
 
 @pytest.fixture(autouse=True)

@@ -26,8 +26,8 @@ def main():
         clue = pmc.lattice_clue("yield", given, centred)
         pmc.CompositePotential("pool", clue, weights=1, normalize=False)
 
-    # There is one field and so no replicates: J comes from each plot and its neighbours.
-    calibrated = pmc.calibrate(model, neighbours=clue.neighbours)
+    # There is one field and so no replicates: J comes from windows over its interior plots.
+    calibrated = pmc.calibrate(model, window=2, grid=(len(field) - 2, field.shape[1] - 2))
     idata = pm.sample(model=calibrated, chains=2, random_seed=0)
     print(f"\n{calibrated.godambe}\n\n{az.summary(idata, round_to=3)[['mean', 'sd', 'r_hat']]}")
     return pmc.check_calibration(idata, calibrated)

@@ -31,7 +31,9 @@ from pymc_composite.estimators import (
     simulation_study,
 )
 from pymc_composite.evidence import Evidence, log_evidence
+from pymc_composite.graphs import Beliefs, BestState, FactorGraph, Variables, pooling_graph
 from pymc_composite.odds import HypothesisOdds, hypothesis_odds
+from pymc_composite.plots import plot_graph
 from pymc_composite.pooling import pool
 from pymc_composite.super_composite import (
     SuperCompositeEvidence,
@@ -44,17 +46,21 @@ from pymc_composite.weights import Projection
 __version__ = version("pymc-composite")
 
 __all__ = [
+    "Beliefs",
+    "BestState",
     "Clue",
     "CompositePotential",
     "CompositeWarning",
     "EmpiricalBayes",
     "Evidence",
+    "FactorGraph",
     "Godambe",
     "HypothesisOdds",
     "MaximumLikelihood",
     "Neighbourhood",
     "Projection",
     "SuperCompositeEvidence",
+    "Variables",
     "block_clues",
     "calibrate",
     "check_calibration",
@@ -73,7 +79,9 @@ __all__ = [
     "open_faced_sandwich",
     "pairwise_clue",
     "pairwise_normal",
+    "plot_graph",
     "pool",
+    "pooling_graph",
     "predict",
     "replicate_log_likelihood",
     "simulation_study",

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -68,6 +68,49 @@ def pool(
         log_likelihood = _clue_and_hypothesis_last(log_likelihood)
         if isinstance(prior, xr.DataArray):
             prior = _match_cases(prior, log_likelihood)
+    read = read_clues(log_likelihood, weights, null, normalize, allow_negative)
+    values, hypotheses = read.values, read.hypotheses
+    log_prior = resolve_log_prior(prior, hypotheses)
+    if log_prior.shape[:-1] not in ((), values.shape[:-2]):
+        raise ValueError(
+            f"The prior has shape {log_prior.shape}. Give shape {log_prior.shape[-1:]}, or "
+            f"{values.shape[:-2] + log_prior.shape[-1:]} for a prior per case."
+        )
+    result = log_posterior(read.pooled(), log_prior)
+
+    if isinstance(log_likelihood, xr.DataArray):
+        template = log_likelihood.isel({log_likelihood.dims[-2]: 0}, drop=True)
+        return xr.DataArray(result, template.coords, template.dims, name="log_posterior")
+    if isinstance(log_likelihood, pd.DataFrame):
+        return pd.Series(result, index=log_likelihood.columns, name="log_posterior")
+    return result
+
+
+class ClueTable(NamedTuple):
+    """Log-likelihoods of shape (..., clue, hypothesis), with their weights and labels."""
+
+    values: np.ndarray
+    weights: np.ndarray
+    null: int
+    clues: list[Hashable]
+    hypotheses: list[Hashable]
+
+    def pooled(self) -> np.ndarray:
+        """Give each case's message to θ, before any prior."""
+        return pooled_log_likelihood(*self)
+
+
+def read_clues(
+    log_likelihood: Any,
+    weights: Any,
+    null: Hashable,
+    normalize: bool | None,
+    allow_negative: bool,
+    unlabelled: Sequence[Hashable] = (),
+) -> ClueTable:
+    """Read the arguments of `pool`. Hypotheses that have no labels take those in `unlabelled`."""
+    if isinstance(log_likelihood, xr.DataArray) and log_likelihood.ndim >= 2:
+        log_likelihood = _clue_and_hypothesis_last(log_likelihood)
     values = as_floats(log_likelihood, "The log-likelihood")
     if values.ndim < 2 or 0 in values.shape[-2:]:
         raise ValueError(
@@ -78,6 +121,8 @@ def pool(
         list(range(size) if labels is None else labels)
         for labels, size in zip(axis_labels(log_likelihood)[-2:], values.shape[-2:], strict=True)
     )
+    if hypotheses == list(range(len(unlabelled))):
+        hypotheses = list(unlabelled)
     require_unique(hypotheses, "Hypothesis labels")
     null_at = _null_position(null, hypotheses)
     resolved = resolve_weights(
@@ -88,21 +133,7 @@ def pool(
         normalize=normalize,
         allow_negative=allow_negative,
     )
-    log_prior = resolve_log_prior(prior, hypotheses)
-    if log_prior.shape[:-1] not in ((), values.shape[:-2]):
-        raise ValueError(
-            f"The prior has shape {log_prior.shape}. Give shape {log_prior.shape[-1:]}, or "
-            f"{values.shape[:-2] + log_prior.shape[-1:]} for a prior per case."
-        )
-    scores = pooled_log_likelihood(values, resolved, null_at, clues, hypotheses)
-    result = log_posterior(scores, log_prior)
-
-    if isinstance(log_likelihood, xr.DataArray):
-        template = log_likelihood.isel({log_likelihood.dims[-2]: 0}, drop=True)
-        return xr.DataArray(result, template.coords, template.dims, name="log_posterior")
-    if isinstance(log_likelihood, pd.DataFrame):
-        return pd.Series(result, index=log_likelihood.columns, name="log_posterior")
-    return result
+    return ClueTable(values, resolved, null_at, clues, hypotheses)
 
 
 def pooled_log_likelihood(

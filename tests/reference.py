@@ -94,3 +94,16 @@ def schlather_model():
         clue = pmc.pairwise_clue("rain", lambda *z: schlather_logp(*z, rho), maxima, pairs=pairs)
         pmc.CompositePotential("pool", clue, weights=1, normalize=False)
     return model
+
+
+def network(name):
+    """Read a BIF file into a factor graph."""
+    from pgmpy.readwrite import BIFReader  # slow to import
+
+    graph, tables = pmc.FactorGraph(), BIFReader(str(path(f"{name}.bif"))).get_model().get_cpds()
+    for table in tables:
+        graph.add_variable(table.variable, table.state_names[table.variable])
+    with np.errstate(divide="ignore"):
+        for table in tables:
+            graph.add_factor(table.variables, np.log(table.values))
+    return graph

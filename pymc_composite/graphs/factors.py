@@ -1,0 +1,74 @@
+"""Factors as they were given: arrays of them over arrays of variables."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pymc_composite.arrays import as_floats, as_index, axis_labels, label_order
+from pymc_composite.errors import listing
+from pymc_composite.graphs.variables import Variables
+
+
+@dataclass(frozen=True)
+class Factors:
+    """Factors of one shape."""
+
+    name: str | None
+    scopes: np.ndarray  # (factor, position)
+    sizes: tuple[int, ...]
+    tables: Any  # a flat array or tensor
+    shared: bool  # whether one table serves all the factors
+
+    @classmethod
+    def of(cls, scope: list[Variables], log_table: Any, name: str | None) -> Self:
+        """Check the table against the variables."""
+        what = f"The table over {listing(group.name for group in scope)}"
+        if not scope:
+            raise ValueError("A factor needs at least one variable.")
+        try:
+            ids = np.broadcast_arrays(*(group.ids for group in scope))
+        except ValueError as error:
+            shapes = [group.shape for group in scope]
+            raise ValueError(
+                f"{what} joins arrays of shapes {shapes}. Slice them alike."
+            ) from error
+        if any((a == b).any() for a, b in itertools.combinations(ids, 2)):
+            raise ValueError(
+                f"{what} has one variable twice. Give its diagonal as a smaller table."
+            )
+        sizes = tuple(len(group.states) for group in scope)
+        scopes, whole = np.stack(ids, axis=-1).reshape(-1, len(ids)), ids[0].shape + sizes
+        symbolic = isinstance(log_table, Variable)
+        table = pt.as_tensor(log_table) if symbolic else as_floats(log_table, what)
+        shape = table.type.shape if symbolic else table.shape
+        wanted = sizes if len(shape) == len(sizes) else whole
+        if len(shape) != len(wanted) or any(
+            a not in (None, b) for a, b in zip(shape, wanted, strict=True)
+        ):
+            choices = " or ".join(map(str, dict.fromkeys([sizes, whole])))
+            raise ValueError(f"{what} has shape {shape}. Give shape {choices}.")
+        if symbolic:
+            table = pt.specify_shape(table, wanted)
+        elif not (table < np.inf).all():
+            raise ValueError(f"{what} holds NaN or +inf. Give logs, with -inf for a hard zero.")
+        elif not isinstance(log_table, list | tuple):
+            table = _in_state_order(table, axis_labels(log_table), scope, what)
+        return cls(name, scopes, sizes, table.ravel(), wanted == sizes)
+
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether the tables are a tensor."""
+        return isinstance(self.tables, Variable)
+
+
+def _in_state_order(table: np.ndarray, labels: list, scope: list[Variables], what: str) -> Any:
+    for axis, group in enumerate(scope, table.ndim - len(scope)):
+        own = labels[axis]
+        # pandas' default index says nothing of named states.
+        if own is not None and not own.equals(as_index(range(len(own)))):
+            table = np.take(table, label_order(own, group.states, what), axis=axis)
+    return table

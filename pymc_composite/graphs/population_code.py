@@ -1,0 +1,84 @@
+"""The graphs from which the paper derives its pools: Figures 1b, 2 and 3."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pymc_composite.graphs.graph import FactorGraph
+from pymc_composite.pooling import read_clues
+from pymc_composite.priors import resolve_log_prior
+
+
+def pooling_graph(
+    log_likelihood: Any,
+    weights: Any = None,
+    *,
+    prior: Any = None,
+    null: Hashable = 0,
+    normalize: bool | None = None,
+) -> FactorGraph:
+    """Build the factor graph of a pool, whose marginal for ``"θ"`` is what `pool` gives.
+
+    The data ``"y"`` and the clues ``"z[...]"`` are observed, and so have a single state.
+
+    Parameters
+    ----------
+    log_likelihood : array_like, Series or DataFrame
+        Of shape (clue, hypothesis), which gives Figure 1b with a weight vector and Figure 3 with
+        a matrix. A true log-likelihood, of shape (hypothesis,), gives Figure 2.
+    weights, prior, null, normalize : optional
+        As for `pool`.
+
+    Returns
+    -------
+    FactorGraph
+        Figures 2 and 3 have a binary ``"t[...]"`` for each rival of the null: the population code.
+
+    Examples
+    --------
+    >>> graph = pmc.pooling_graph(np.log([0.1, 0.3, 0.6]))
+    >>> list(graph.variables)
+    ['θ', 'y', 't[1]', 't[2]']
+    >>> graph.propagate().marginals["θ"]
+    array([0.1, 0.3, 0.6])
+    """
+    is_true = np.ndim(log_likelihood) == 1
+    if np.ndim(log_likelihood) > 2 or (is_true and weights is not None):
+        raise ValueError("Give one case: (clue, hypothesis), or (hypothesis,) with no weights.")
+    if is_true:
+        labelled = isinstance(log_likelihood, pd.Series)
+        log_likelihood = log_likelihood.to_frame().T if labelled else [log_likelihood]
+    read = read_clues(log_likelihood, weights, null, normalize, allow_negative=False)
+    read.pooled()  # refuses a likelihood that is unknown where it counts
+    # What is left unknown is missing, or has no weight.
+    values, hypotheses = np.where(np.isnan(read.values), 0.0, read.values), read.hypotheses
+
+    graph = FactorGraph()
+    graph.add_variable("θ", hypotheses)
+    graph.add_factor(["θ"], resolve_log_prior(prior, hypotheses), name="π")
+    graph.add_variable("y", ["observed"])
+    clues = [] if is_true else [f"z[{clue}]" for clue in read.clues]
+    for clue in clues:
+        graph.add_variable(clue, ["observed"])
+        graph.add_factor(["y", clue], [[0.0]], name="α")
+
+    def add_clues(target: str, states: Any, column: np.ndarray) -> None:
+        for clue, row, weight in zip(clues, values[:, states], column, strict=True):
+            graph.add_factor(
+                [clue, target], [weight * row if weight else 0 * np.isfinite(row)], name="β"
+            )
+
+    if read.weights.ndim == 1 and not is_true:
+        add_clues("θ", slice(None), read.weights)
+        return graph
+    for column, j in enumerate(j for j in range(len(hypotheses)) if j != read.null):
+        code, is_j = f"t[{hypotheses[j]}]", np.arange(len(hypotheses)) == j
+        graph.add_variable(code, 2)
+        graph.add_factor([code, "θ"], np.where([~is_j, is_j], 0.0, -np.inf), name="γ")
+        if is_true:
+            graph.add_factor(["y", code], values[:, [read.null, j]], name="L")
+        else:
+            add_clues(code, [read.null, j], read.weights[:, column])
+    return graph
