@@ -39,3 +39,17 @@ def test_only_the_calibrated_spatial_fit_holds_the_truth():
 
 def test_the_field_trial_is_calibrated():
     assert load("field_trial")["main"]()["agree"].all()
+
+
+def test_pooling_and_propagation_each_improve_the_segmentation(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    table = load("segmentation")["main"]()
+    assert table["log loss"].idxmin() == "pooled, propagated"
+    assert table.loc["pooled, propagated", "accuracy"] > table.loc["pooled", "accuracy"]
+
+
+def test_the_pseudo_likelihood_of_an_ising_model_needs_calibrating():
+    example = load("ising")
+    table = example["main"]()
+    assert (abs(table["mean"] - example["COUPLING"]) < 3 * table["sd"]).all()
+    assert table.loc["the same, calibrated", "sd"] > table.loc["pseudo-likelihood", "sd"]

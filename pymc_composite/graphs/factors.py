@@ -43,7 +43,7 @@ class Factors:
         sizes = tuple(len(group.states) for group in scope)
         scopes, whole = np.stack(ids, axis=-1).reshape(-1, len(ids)), ids[0].shape + sizes
         symbolic = isinstance(log_table, Variable)
-        table = pt.as_tensor(log_table) if symbolic else as_floats(log_table, what)
+        table: Any = pt.as_tensor(log_table) if symbolic else as_floats(log_table, what)
         shape = table.type.shape if symbolic else table.shape
         wanted = sizes if len(shape) == len(sizes) else whole
         if len(shape) != len(wanted) or any(

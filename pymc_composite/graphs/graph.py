@@ -124,8 +124,8 @@ class FactorGraph:
             )
         if scores.shape[:-1] != group.shape:
             raise ValueError(
-                f"The log-likelihood has cases of shape {scores.shape[:-1]}, but {group.name!r} has "
-                f"shape {group.shape}. Give each variable its own clues."
+                f"The log-likelihood has cases of shape {scores.shape[:-1]}, but {group.name!r} "
+                f"has shape {group.shape}. Give each variable its own clues."
             )
         order = label_order(read.hypotheses, group.states, "The log-likelihood")
         self.add_factors([group], scores[..., order], name="pool")
@@ -306,6 +306,6 @@ _NO_SWEEPS = Sweeps(0.0, 0.0, 1, False)
 
 
 def _read_limit(limit: Any) -> float:
-    if not (isinstance(limit, Real) and limit > 0):
+    if not (isinstance(limit, Real) and float(limit) > 0):
         raise ValueError(f"`max_memory` is {limit!r}. Give a number of bytes.")
     return float(limit)

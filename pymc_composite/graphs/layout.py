@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -95,7 +96,7 @@ class Layout:
     def scopes(self) -> list[list[int]]:
         """The variables of each factor."""
         ids, at = self.structure.variable.tolist(), self.structure.edges_at.tolist()
-        return [ids[start:end] for start, end in zip(at, at[1:], strict=False)]
+        return [ids[start:end] for start, end in pairwise(at)]
 
     @cached_property
     def incidence(self) -> Any:

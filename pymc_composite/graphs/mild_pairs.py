@@ -25,7 +25,7 @@ class MildPairs:
 
     @staticmethod
     def applies(layout: Layout) -> bool:
-        """Tell whether every factor is a pair, with no product able to leave the range of floats."""
+        """Tell whether every factor is a pair, and no product can leave the range of floats."""
         graph = layout.structure
         if (np.diff(graph.edges_at) != 2).any():
             return False

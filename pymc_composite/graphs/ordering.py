@@ -86,7 +86,8 @@ def _neighbours(links: Any, ids: np.ndarray) -> Neighbours:
 
 def _follow(neighbours: Neighbours, order: Iterable[int], sizes: list[int], limit: float) -> Plan:
     """Eliminate from `neighbours`, in place."""
-    done, largest, stored = [], 1, 0
+    done: list[int] = []
+    largest, stored = 1, 0
     for v in order:
         around = neighbours.pop(v)
         cells = math.prod(sizes[u] for u in around)

@@ -155,7 +155,8 @@ def _breadth_first(graph: Structure) -> tuple[np.ndarray, np.ndarray]:
             edge = head[queue[done]]
             done += 1
             while edge >= 0:
-                if not used[factor := factor_of[edge]]:
+                factor = factor_of[edge]
+                if not used[factor]:
                     used[factor], order[ordered, 0], order[ordered, 1] = True, factor, edge
                     ordered += 1
                     for other in range(graph.edges_at[factor], graph.edges_at[factor + 1]):

@@ -54,14 +54,14 @@ def _narrowest(layout: Layout, order: Sequence[int] | None, limit: float) -> lis
         orders = [*banded_orders(links, ids), np.r_[deep, np.setdiff1d(ids, deep)].tolist()]
     else:
         orders = [np.r_[np.setdiff1d(ids, order), order].astype(int).tolist()]
-    plans = []
+    plans, per_cell = [], 16 * len(sizes) * max(sizes)
     for candidate in orders:
         steps, widest, deepest = [], 1, 1
         for step in _steps(layout, candidate):
             steps.append(step)
             widest = max(widest, math.prod(sizes[v] for v in step[2]))
             deepest = max(deepest, len(step[1]) + 1)
-            if (needed := 16 * len(sizes) * max(sizes) * widest * (deepest + 2)) > limit:
+            if (needed := per_cell * widest * (deepest + 2)) > limit:
                 break
         plans.append((needed, steps))
     needed, steps = min(plans, key=lambda plan: plan[0])

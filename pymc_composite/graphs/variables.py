@@ -59,7 +59,7 @@ class Registry:
         labels: list = list(range(int(states)) if isinstance(states, Integral) else states)
         require_unique(labels, f"The states of {name!r}")
         sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
-        if not labels or not all(isinstance(n, Integral) and n > 0 for n in sizes):
+        if not labels or not all(isinstance(n, Integral) and int(n) > 0 for n in sizes):
             raise ValueError(
                 f"{name!r} needs at least one state, and a shape of positive integers."
             )
