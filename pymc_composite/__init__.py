@@ -1,6 +1,7 @@
 """Composite likelihoods for PyMC: Bayesian inference when the full likelihood is out of reach."""
 
 from importlib.metadata import version
+from typing import Any
 
 from pymc_composite.builders import (
     Neighbourhood,
@@ -32,6 +33,7 @@ from pymc_composite.estimators import (
 )
 from pymc_composite.evidence import Evidence, log_evidence
 from pymc_composite.graphs import Beliefs, BestState, FactorGraph, Variables, pooling_graph
+from pymc_composite.learning import Explanation, explain, learn_weights
 from pymc_composite.odds import HypothesisOdds, hypothesis_odds
 from pymc_composite.plots import plot_graph
 from pymc_composite.pooling import pool
@@ -53,6 +55,7 @@ __all__ = [
     "CompositeWarning",
     "EmpiricalBayes",
     "Evidence",
+    "Explanation",
     "FactorGraph",
     "Godambe",
     "HypothesisOdds",
@@ -68,10 +71,12 @@ __all__ = [
     "compare_clic",
     "conditional_clue",
     "empirical_bayes",
+    "explain",
     "godambe",
     "hypothesis_odds",
     "hypothesis_summary",
     "lattice_clue",
+    "learn_weights",
     "log_evidence",
     "loo",
     "maximum_likelihood",
@@ -87,3 +92,15 @@ __all__ = [
     "simulation_study",
     "site_pairs",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Load `CompositeClassifier` on first use, for scikit-learn is optional."""
+    if name != "CompositeClassifier":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        from pymc_composite.learning.classifier import CompositeClassifier
+    except ModuleNotFoundError as error:
+        error.add_note("It needs scikit-learn: pip install 'pymc-composite[sklearn]'")
+        raise
+    return CompositeClassifier

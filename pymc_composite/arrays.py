@@ -10,8 +10,8 @@ import xarray as xr
 from pymc_composite.errors import listing
 
 
-def as_floats(values: Any, what: str) -> np.ndarray:
-    """Copy `values` to a float64 array, with NaN for None, pandas' NA and masked entries."""
+def as_floats(values: Any, what: str, *, copy: bool = True) -> np.ndarray:
+    """Give `values` as a float64 array, with NaN for None, pandas' NA and masked entries."""
     if isinstance(values, np.ma.MaskedArray):
         result = np.full(values.shape, np.nan)
         present = ~np.ma.getmaskarray(values)
@@ -31,7 +31,7 @@ def as_floats(values: Any, what: str) -> np.ndarray:
             except (TypeError, ValueError):
                 pass
     elif array.dtype.kind in "biuf":
-        return array.astype(float)
+        return array.astype(float, copy=copy)
     raise TypeError(
         f"{what} must hold real numbers, but holds {listing(array.ravel()[:3])}. "
         "Convert them first; `pandas.factorize` gives codes for categories."

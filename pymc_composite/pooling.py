@@ -11,8 +11,8 @@ from scipy.special import log_softmax
 
 from pymc_composite.arrays import as_floats, axis_labels, require_unique
 from pymc_composite.errors import listing
-from pymc_composite.priors import locate_null, resolve_log_prior
-from pymc_composite.weights import ClueIndex, resolve_weights
+from pymc_composite.priors import resolve_log_prior
+from pymc_composite.weights import ClueIndex, choose_null, is_learned, resolve_weights
 
 
 def pool(
@@ -40,7 +40,8 @@ def pool(
         Probabilities of the hypotheses, up to a factor. Leading axes give each case its own.
         Uniform by default.
     null : hashable, default 0
-        The label of the null hypothesis, by default the first. It matters only for a matrix.
+        The label of the null hypothesis, by default the first, or the one that learned weights
+        carry. It matters only for a matrix.
     normalize : bool, optional
         None demands weights that sum to 1, True rescales them, and False keeps them.
     allow_negative : bool, default False
@@ -64,11 +65,10 @@ def pool(
     >>> np.exp(pmc.pool(log_likelihood, 1, normalize=False))
     array([0.1, 0.9])
     """
-    if isinstance(log_likelihood, xr.DataArray) and log_likelihood.ndim >= 2:
-        log_likelihood = _clue_and_hypothesis_last(log_likelihood)
-        if isinstance(prior, xr.DataArray):
-            prior = _match_cases(prior, log_likelihood)
+    log_likelihood = clue_and_hypothesis_last(log_likelihood)
     read = read_clues(log_likelihood, weights, null, normalize, allow_negative)
+    if isinstance(log_likelihood, xr.DataArray) and isinstance(prior, xr.DataArray):
+        prior = _match_cases(prior, log_likelihood)
     values, hypotheses = read.values, read.hypotheses
     log_prior = resolve_log_prior(prior, hypotheses)
     if log_prior.shape[:-1] not in ((), values.shape[:-2]):
@@ -109,9 +109,8 @@ def read_clues(
     unlabelled: Sequence[Hashable] = (),
 ) -> ClueTable:
     """Read the arguments of `pool`. Hypotheses that have no labels take those in `unlabelled`."""
-    if isinstance(log_likelihood, xr.DataArray) and log_likelihood.ndim >= 2:
-        log_likelihood = _clue_and_hypothesis_last(log_likelihood)
-    values = as_floats(log_likelihood, "The log-likelihood")
+    log_likelihood = clue_and_hypothesis_last(log_likelihood)
+    values = as_floats(log_likelihood, "The log-likelihood", copy=False)
     if values.ndim < 2 or 0 in values.shape[-2:]:
         raise ValueError(
             f"The log-likelihood has shape {values.shape}, but needs shape (..., clue, hypothesis) "
@@ -124,7 +123,7 @@ def read_clues(
     if hypotheses == list(range(len(unlabelled))):
         hypotheses = list(unlabelled)
     require_unique(hypotheses, "Hypothesis labels")
-    null_at = _null_position(null, hypotheses)
+    null_at = _null_position(null, hypotheses, weights)
     resolved = resolve_weights(
         weights,
         ClueIndex.flat(clues),
@@ -204,16 +203,21 @@ def _first_case(flags: np.ndarray) -> str:
     return f" in case {np.argwhere(flags)[0].tolist()}" if flags.ndim else ""
 
 
-def _null_position(null: Hashable, hypotheses: list[Hashable]) -> int:
+def _null_position(null: Hashable, hypotheses: list[Hashable], weights: Any) -> int:
+    if is_learned(weights) and isinstance(null, int) and null == 0:
+        return choose_null(None, hypotheses, weights)  # the default, which gives way
     # An integer is a position only where it cannot be taken for a label.
     if isinstance(null, int | np.integer) and null not in hypotheses:
         numbered = any(isinstance(label, Number) for label in hypotheses)
         if null == 0 or (not numbered and 0 < null < len(hypotheses)):
-            return int(null)
-    return locate_null(null, hypotheses)
+            null = hypotheses[null]
+    return choose_null(null, hypotheses, weights)
 
 
-def _clue_and_hypothesis_last(array: xr.DataArray) -> xr.DataArray:
+def clue_and_hypothesis_last(array: Any) -> Any:
+    """Order the dims of a DataArray. Anything else is taken to be in order."""
+    if not isinstance(array, xr.DataArray) or array.ndim < 2:
+        return array
     others = [dim for dim in array.dims if dim not in ("clue", "hypothesis")]
     hypothesis = "hypothesis" if "hypothesis" in array.dims else others.pop()
     clue = "clue" if "clue" in array.dims else others.pop()

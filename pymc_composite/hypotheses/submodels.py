@@ -161,7 +161,9 @@ class SubModels:
                     f"Clue {name!r} is discrete under one hypothesis and continuous under another, "
                     "so their ratio depends on its units. Discretise the continuous one."
                 )
-        if not any(_has_data(top.clues[name], members) for name, members in counted.items()):
+        if counted and not any(
+            _has_data(top.clues[name], members) for name, members in counted.items()
+        ):
             raise ValueError(
                 f"Every observation with a weight under hypothesis {listing([label])} is missing. "
                 "Check the data and the weights."

@@ -21,8 +21,7 @@ from pymc_composite.odds.plan import Plan, build_submodels, make_plan
 from pymc_composite.odds.ratios import Ratio, estimate_ratios
 from pymc_composite.odds.result import HypothesisOdds, Sides, describe, single_log_prior
 from pymc_composite.odds.table import tabulate
-from pymc_composite.priors import locate_null
-from pymc_composite.weights import resolve_weights
+from pymc_composite.weights import choose_null, resolve_weights
 
 type Outcomes = dict[Hashable, Ratio | Failure]
 
@@ -65,7 +64,7 @@ def hypothesis_odds(
     hypotheses : mapping or sequence
         Values of θ by label, or values that label themselves.
     null : hashable, optional
-        The label of the null, by default the first.
+        The label of the null: by default the first, or the one that learned weights carry.
     weights : optional
         A vector, as for `CompositePotential`, or a matrix with a column per non-null hypothesis,
         as for `pool`.
@@ -126,7 +125,7 @@ def hypothesis_odds(
     """
     thetas = read_hypotheses(hypotheses)
     labels = list(thetas)
-    null_at = locate_null(null, labels)
+    null_at = choose_null(null, labels, weights)
     null, rivals = labels[null_at], labels[:null_at] + labels[null_at + 1 :]
     log_prior = single_log_prior(prior, labels)
     seed = resolve_seed(random_seed)

@@ -17,10 +17,10 @@ from pymc_composite.distributions.pool_weights import PoolWeights, pool_weights
 from pymc_composite.errors import listing
 from pymc_composite.hypotheses import SubModel, SubModels, read_hypotheses, under
 from pymc_composite.hypotheses.outside import Outside
-from pymc_composite.priors import locate_null, resolve_log_prior
+from pymc_composite.priors import resolve_log_prior
 from pymc_composite.progress import Report
 from pymc_composite.symbolic import as_tensor, current_shape, current_value, fixed_value
-from pymc_composite.weights import ClueIndex, resolve_weights
+from pymc_composite.weights import ClueIndex, choose_null, resolve_weights
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def read_problem(
     """Run the user's function under every hypothesis."""
     thetas = read_hypotheses(hypotheses)
     labels = list(thetas)
-    null_at = locate_null(null, labels)
+    null_at = choose_null(null, labels, weights)
     log_prior = symbolic_log_prior(prior, labels, model)
     built: dict[Hashable, tuple[pm.Model, list[Clue]]] = {}
     for label in dict.fromkeys([labels[null_at], *labels]):

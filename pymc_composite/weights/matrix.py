@@ -11,6 +11,7 @@ import xarray as xr
 from pymc_composite.arrays import as_floats, axis_labels, label_order
 from pymc_composite.errors import listing
 from pymc_composite.weights.index import ClueIndex
+from pymc_composite.weights.learned import is_learned, without_serial_labels
 from pymc_composite.weights.vector import resolve_vector
 
 
@@ -46,7 +47,7 @@ def resolve_weights(
     allow_negative: bool = False,
 ) -> np.ndarray:
     """Resolve weights to a vector, or to a matrix with a column per non-null hypothesis."""
-    columns = _split_columns(weights, clues, hypotheses, null)
+    columns = _split_columns(without_serial_labels(weights), clues, hypotheses, null)
     if columns is None:
         return resolve_vector(weights, clues, normalize=normalize, allow_negative=allow_negative)
     vectors = [
@@ -55,6 +56,7 @@ def resolve_weights(
             clues,
             normalize=normalize,
             allow_negative=allow_negative,
+            learned=is_learned(weights),
             what=f"The weights of hypothesis {listing([label])}",
         )
         for label, column in columns.items()

@@ -10,6 +10,7 @@ import xarray as xr
 from pymc_composite.arrays import as_floats, axis_labels
 from pymc_composite.errors import listing
 from pymc_composite.weights.index import ClueIndex
+from pymc_composite.weights.learned import is_learned
 
 # Wide enough for weights that were stored as float32.
 UNIT_SUM_TOLERANCE = 1e-6
@@ -21,9 +22,14 @@ def resolve_vector(
     *,
     normalize: bool | None = None,
     allow_negative: bool = False,
+    learned: bool = False,
     what: str = "The weights",
 ) -> np.ndarray:
-    """Align, check and scale a weight vector. `what` opens the error messages."""
+    """Align, check and scale a weight vector. `what` opens the error messages.
+
+    Weights that were `learned` have the scale that the data chose, even if that is 0.
+    """
+    learned = learned or is_learned(weights)
     if normalize not in (None, True, False):
         raise TypeError(f"`normalize` must be None, True or False, not {normalize!r}.")
     vector = align_vector(weights, clues, what)
@@ -42,7 +48,7 @@ def resolve_vector(
             "weights of 0 or more. `allow_negative=True` exists only where there is no nuisance "
             "parameter."
         )
-    if not vector.any():
+    if not (learned or vector.any()):
         raise ValueError(
             f"{what} are all zero, so no data would count. Give one of {listing(clues.labels)} a "
             "positive weight."
@@ -52,7 +58,7 @@ def resolve_vector(
         if total <= 0:
             raise ValueError(f"{what} sum to {total:g} and cannot be rescaled to sum to 1.")
         return vector / total
-    if normalize is None and abs(total - 1) > UNIT_SUM_TOLERANCE:
+    if normalize is None and not learned and abs(total - 1) > UNIT_SUM_TOLERANCE:
         raise ValueError(
             f"{what} sum to {total:.8g}, not 1. Pass `normalize=True` to rescale them, or "
             "`normalize=False` to keep them as they are."

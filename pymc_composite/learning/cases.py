@@ -1,0 +1,153 @@
+"""Labelled cases, checked and put in one order."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pymc_composite.arrays import as_floats, as_index, axis_labels, label_order, require_unique
+from pymc_composite.errors import listing
+from pymc_composite.pooling import clue_and_hypothesis_last
+
+CELLS_PER_CHUNK = 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class Cases:
+    """Log-likelihoods of shape (case, clue, hypothesis), and what is known of each case."""
+
+    values: np.ndarray
+    truth: np.ndarray  # the position of each case's hypothesis
+    counts: np.ndarray  # how much each case counts
+    clues: list[Hashable] | None
+    hypotheses: list[Hashable] | None
+
+    @property
+    def names(self) -> list[Hashable]:
+        """The hypotheses' labels, or their positions if they have none."""
+        return self.hypotheses or list(range(self.values.shape[2]))
+
+    @cached_property
+    def totals(self) -> np.ndarray:
+        """How much each hypothesis's cases count together."""
+        return np.bincount(self.truth, self.counts, len(self.names))
+
+    def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Yield the values, truth and counts of the cases that count, a few at a time."""
+        for rows in row_chunks(*self.values.shape):
+            kept = rows.start + np.flatnonzero(self.counts[rows])
+            yield self.values[kept], self.truth[kept], self.counts[kept]
+
+
+def row_chunks(rows: int, *others: int) -> Iterator[slice]:
+    """Cut the first axis of an array of this shape into pieces that are cheap to copy."""
+    step = max(1, CELLS_PER_CHUNK // int(np.prod(others)))
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def read_cases(
+    log_likelihood: Any,
+    labels: Any,
+    sample_weight: Any,
+    class_weight: Any,
+    clues: Sequence[Hashable] | None,
+    hypotheses: Sequence[Hashable] | None,
+) -> Cases:
+    """Read the arguments of `learn_weights`. An array of floats is not copied."""
+    log_likelihood = clue_and_hypothesis_last(log_likelihood)
+    values = as_floats(log_likelihood, "The log-likelihood", copy=False)
+    if values.ndim != 3 or 0 in values.shape or values.shape[2] < 2:
+        raise ValueError(
+            f"The log-likelihood has shape {values.shape}, but needs shape (case, clue, "
+            "hypothesis), with at least one case, one clue and two hypotheses."
+        )
+    index, own_clues, own_hypotheses = axis_labels(log_likelihood)
+    clues = _name_axis(own_clues, clues, values.shape[1], "clues")
+    hypotheses = _name_axis(own_hypotheses, hypotheses, values.shape[2], "hypotheses")
+    names = hypotheses or list(range(values.shape[2]))
+
+    truth = _positions(_per_case(labels, index, len(values), "`labels`"), names)
+    if index is None and isinstance(labels, pd.Series):
+        index = labels.index
+    counts = read_sample_weight(sample_weight, index, len(values))
+    counts = counts * class_factors(class_weight, truth, counts, names)[truth]
+    if len(np.unique(truth[counts > 0])) < 2:
+        raise ValueError(
+            "The cases that count all have one label, so nothing shows which clues tell the "
+            "hypotheses apart. Give cases of at least two."
+        )
+    return Cases(np.ascontiguousarray(values), truth, counts, clues, hypotheses)
+
+
+def read_sample_weight(sample_weight: Any, index: pd.Index | None, size: int) -> np.ndarray:
+    """Give how many times each case counts."""
+    if sample_weight is None:
+        return np.ones(size)
+    counts = as_floats(_per_case(sample_weight, index, size, "`sample_weight`"), "`sample_weight`")
+    if not (np.isfinite(counts).all() and (counts >= 0).all() and counts.any()):
+        raise ValueError("`sample_weight` must be finite, not negative and not all zero.")
+    return counts
+
+
+def class_factors(
+    class_weight: Any, truth: np.ndarray, counts: np.ndarray, names: Sequence[Hashable]
+) -> np.ndarray:
+    """Give the factor on the cases of each hypothesis."""
+    if class_weight is None:
+        return np.ones(len(names))
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        totals = np.bincount(truth, counts, len(names))
+        return totals[totals > 0].mean() / np.where(totals > 0, totals, np.inf)
+    if not isinstance(class_weight, Mapping):
+        raise ValueError("`class_weight` must be None, 'balanced' or a mapping by label.")
+    whole = dict.fromkeys(names, 1.0) | dict(class_weight)
+    factors = as_floats(list(whole.values()), "`class_weight`")
+    if not (np.isfinite(factors).all() and (factors >= 0).all()):
+        raise ValueError("`class_weight` must be finite and not negative.")
+    return factors[label_order(whole, names, "`class_weight`")]
+
+
+def _name_axis(own: Any, given: Any, size: int, what: str) -> list[Hashable] | None:
+    if own is None and given is None:
+        return None
+    labels = as_index(own if given is None else given).tolist()
+    if len(labels) != size or (own is not None and labels != own.tolist()):
+        raise ValueError(
+            f"`{what}` must name the {size} {what} of the log-likelihood in order, and is needed "
+            "only where it has no labels of its own."
+        )
+    require_unique(labels, f"The labels of the {what}")
+    return labels
+
+
+def _per_case(given: Any, index: pd.Index | None, size: int, what: str) -> np.ndarray:
+    if isinstance(given, np.ma.MaskedArray):
+        given = np.where(np.ma.getmaskarray(given), None, given.data)  # type: ignore[call-overload]
+    entries = as_index(given).to_numpy() if isinstance(given, list | tuple) else np.asarray(given)
+    if entries.shape != (size,):
+        raise ValueError(f"{what} has shape {entries.shape}. Give one for each of {size} cases.")
+    own = (
+        axis_labels(given)[0] if hasattr(given, "coords") or isinstance(given, pd.Series) else None
+    )
+    if own is None or index is None or own.equals(index):
+        return entries
+    return entries[label_order(own, list(index), what)]
+
+
+def _positions(labels: np.ndarray, names: Sequence[Hashable]) -> np.ndarray:
+    codes, found = pd.factorize(labels)
+    if (codes < 0).any():
+        raise ValueError(
+            f"Case {np.argmax(codes < 0)} has no label. Drop such cases, or learn from them with "
+            "`SuperCompositeEvidence(per_replicate=True)`."
+        )
+    position = {name: j for j, name in enumerate(names)}
+    if unknown := [label for label in found if label not in position]:
+        raise ValueError(
+            f"The labels {listing(unknown)} are not among the hypotheses {listing(names)}. "
+            "`hypotheses=` names the last axis of the log-likelihood."
+        )
+    return np.array([position[label] for label in found])[codes]

@@ -1,0 +1,286 @@
+"""A scikit-learn classifier that pools one clue per column."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.validation import check_is_fitted
+
+from pymc_composite.arrays import as_index
+from pymc_composite.learning.cases import class_factors, read_sample_weight, row_chunks
+from pymc_composite.learning.columns import Columns
+from pymc_composite.learning.explanation import Explanation, explain
+from pymc_composite.learning.families import Training
+from pymc_composite.learning.learn_weights import learn_weights
+from pymc_composite.learning.novelty import Novelty
+from pymc_composite.learning.table import read_table, read_target
+from pymc_composite.pooling import log_posterior, pooled_log_likelihood
+from pymc_composite.priors import resolve_log_prior
+from pymc_composite.weights import (
+    ClueIndex,
+    Projection,
+    as_learned,
+    choose_null,
+    is_learned,
+    resolve_weights,
+)
+
+_NOVELTY_CASES = 5000  # enough for a quantile of 0.5%
+
+
+class CompositeClassifier(ClassifierMixin, BaseEstimator):
+    """Naive Bayes with weights, so that columns which repeat each other do not count twice.
+
+    Each column is a clue with its own distribution in each class. A missing value, an unseen
+    category or a constant column drops out. It needs scikit-learn: the extra ``sklearn``.
+
+    Parameters
+    ----------
+    weights : {"learned", "equal", "naive"} or weights as for `pool`, default "learned"
+        ``"equal"`` gives 1/n to each of the n columns that vary, and ``"naive"`` gives 1.
+    null : label, optional
+        The class that a weight matrix compares the others with. For learned weights it is by
+        default the class under which all the cases are likeliest.
+    per_hypothesis : bool, default True
+        Learn a column of weights for each class but the null, and not one for all.
+    families : str, list or mapping by column, optional
+        ``"student_t"``, with 5 degrees of freedom, is the default for numbers, and
+        ``"categorical"`` for text, booleans and categories. There are also ``"normal"`` and
+        ``"count"``, a negative binomial.
+    smoothing : float, default 1.0
+        Pseudo-cases that pull each class's variance or frequencies toward the overall ones.
+    held_out : bool, default True
+        Learn the weights from each case's likelihood under clues fitted without it.
+    ridge, lasso, unit_sum, class_weight, progressbar : optional
+        As for `learn_weights`. `class_weight` also sets the default prior.
+    prior : sequence, mapping or Series, optional
+        The classes' probabilities among the cases to predict. By default, those in training.
+    normalize : bool, optional
+        For given weights, as for `pool`.
+
+    Attributes
+    ----------
+    classes_ : ndarray
+        The labels, sorted.
+    weights_ : DataArray
+        Over ``clue``, and for a matrix ``hypothesis``.
+    null_ : label or None
+        None for weights that all classes share.
+    prior_ : ndarray
+        In the order of `classes_`.
+    families_ : dict
+        The family of each column.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_wine
+    >>> X, y = load_wine(return_X_y=True, as_frame=True)
+    >>> classifier = pmc.CompositeClassifier().fit(X[::2], y[::2])
+    >>> classifier.score(X[1::2], y[1::2]) > 0.95
+    True
+    >>> classifier.explain(X.iloc[1]).summary().index[0]
+    'proline'
+    """
+
+    classes_: np.ndarray
+    weights_: xr.DataArray
+    prior_: np.ndarray
+    families_: dict[Hashable, str]
+    _columns: Columns
+    _novelty: Novelty
+
+    def __init__(
+        self,
+        weights: Any = "learned",
+        null: Hashable = None,
+        *,
+        per_hypothesis: bool = True,
+        families: Any = None,
+        smoothing: float = 1.0,
+        held_out: bool = True,
+        ridge: float | str | Sequence[float] = 1.0,
+        lasso: float = 0.0,
+        unit_sum: bool = False,
+        class_weight: Any = None,
+        prior: Any = None,
+        normalize: bool | None = None,
+        progressbar: bool = True,
+    ) -> None:
+        self.weights = weights
+        self.null = null
+        self.per_hypothesis = per_hypothesis
+        self.families = families
+        self.smoothing = smoothing
+        self.held_out = held_out
+        self.ridge = ridge
+        self.lasso = lasso
+        self.unit_sum = unit_sum
+        self.class_weight = class_weight
+        self.prior = prior
+        self.normalize = normalize
+        self.progressbar = progressbar
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "CompositeClassifier":
+        """Fit each column's clue, and then the weights. A case counts `sample_weight` times."""
+        # Everything is worked out on a copy, so that bad input leaves an earlier fit as it was.
+        fitted = type(self)(**self.get_params(deep=False))
+        fitted._fit(X, y, sample_weight)
+        self.__dict__.pop("feature_names_in_", None)
+        self.__dict__.update(fitted.__dict__)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Give the most probable class of each case."""
+        best = self.predict_log_proba(X).argmax(axis=1)
+        return self.classes_[best]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Give the probabilities of `classes_`, of shape (case, class)."""
+        return np.exp(self.predict_log_proba(X))
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """Give their logs."""
+
+        def pooled(rows: pd.DataFrame) -> np.ndarray:
+            labels = self.classes_.tolist()
+            null = choose_null(None, labels, self.weights_)
+            values, weights = self._columns.log_likelihood(rows), self.weights_.to_numpy()
+            return pooled_log_likelihood(values, weights, null, list(self.families_), labels)
+
+        scores = self._in_chunks(X, pooled)
+        return log_posterior(scores, resolve_log_prior(self.prior_, self.classes_.tolist()))
+
+    def log_likelihood(self, X: Any) -> xr.DataArray:
+        """Give each clue's log-likelihood over (case, clue, hypothesis), as `pool` takes it."""
+        table = self._read(X)
+        coords = {"clue": as_index(self.families_), "hypothesis": self.classes_}
+        values = self._columns.log_likelihood(table)
+        return xr.DataArray(values, coords, ("case", "clue", "hypothesis"), "log_likelihood")
+
+    def fits_none(self, X: Any) -> np.ndarray:
+        """Flag the cases that are unusual in every class. About 1% of ordinary ones are flagged."""
+        return self._in_chunks(
+            X, lambda rows: self._novelty.fits_none(self._columns.log_typicality(rows))
+        )
+
+    def explain(self, x: Any, between: Sequence[Hashable] | None = None) -> Explanation:
+        """Split one case's log odds by clue, and say how typical each is of the winning class.
+
+        Parameters
+        ----------
+        x : Series, mapping, sequence, or table with one row
+            The case.
+        between : pair of labels, optional
+            By default, the most probable class and the runner-up.
+
+        Returns
+        -------
+        Explanation
+        """
+        if isinstance(x, pd.Series | Mapping):
+            x = pd.DataFrame([dict(x)])
+        elif np.ndim(x) == 1:
+            x = x[None] if isinstance(x, np.ndarray) else [x]
+        if len(x) != 1:
+            raise ValueError(f"`explain` takes one case, not {len(x)}. Pass a single row.")
+        found = explain(
+            self.log_likelihood(x)[0], self.weights_, between=between, prior=self.prior_
+        )
+        logs = self._columns.log_typicality(self._read(x))
+        under_winner = np.exp(logs[0, :, found.probability.argmax()])
+        return replace(
+            found,
+            typicality=pd.Series(under_winner, found.contributions.index, name="typicality"),
+            fits_none=bool(self._novelty.fits_none(logs)[0]),
+        )
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
+        if not (isinstance(self.smoothing, Real) and 0 <= float(self.smoothing) < np.inf):
+            raise ValueError("`smoothing` must be a number of pseudo-cases, 0 or more.")
+        table = read_table(self, X, reset=True)
+        y = read_target(y, X, len(table), sample_weight)
+        counts = read_sample_weight(sample_weight, None, len(table))
+        if not counts.all():
+            table, y, counts = table[counts > 0], y[counts > 0], counts[counts > 0]
+        self.classes_, truth = np.unique(y, return_inverse=True)
+        labels = self.classes_.tolist()
+        if len(labels) < 2:
+            raise ValueError("The cases that count are all of one class. Give at least two.")
+        training = Training(truth, counts, len(labels))
+        factors = class_factors(self.class_weight, truth, counts, labels)
+        prior = factors * np.bincount(truth, counts) if self.prior is None else self.prior
+        self.prior_ = np.exp(resolve_log_prior(prior, labels)).reshape(len(labels))
+
+        self._columns = Columns(table, training, self.families, float(self.smoothing))
+        self.families_ = self._columns.kinds
+        learned = isinstance(self.weights, str) and self.weights == "learned"
+        self.weights_ = self._learn(table, training, y) if learned else self._resolve_given()
+        self.null_ = self.weights_.attrs.get("null")
+
+        rows = np.unique(np.linspace(0, len(table) - 1, _NOVELTY_CASES).astype(int))
+        logs = self._columns.log_typicality(table.iloc[rows])[np.arange(len(rows)), :, truth[rows]]
+        self._novelty = Novelty.of_training(logs, counts[rows])
+
+    def _learn(self, table: pd.DataFrame, training: Training, y: np.ndarray) -> xr.DataArray:
+        columns = self._columns
+        return learn_weights(
+            columns.held_out_log_likelihood(table, training)
+            if self.held_out
+            else columns.log_likelihood(table),
+            y,
+            per_hypothesis=self.per_hypothesis,
+            null=self.null,
+            unit_sum=self.unit_sum,
+            ridge=self.ridge,
+            lasso=self.lasso,
+            sample_weight=training.counts,
+            class_weight=self.class_weight,
+            clues=list(self.families_),
+            hypotheses=self.classes_.tolist(),
+            progressbar=self.progressbar,
+        )
+
+    def _resolve_given(self) -> xr.DataArray:
+        clues, labels = list(self.families_), self.classes_.tolist()
+        if isinstance(self.weights, str):
+            if self.weights not in ("equal", "naive"):
+                raise ValueError(
+                    f"`weights` is {self.weights!r}. Use 'learned', 'equal', 'naive' or numbers."
+                )
+            varies = self._columns.varies
+            share = max(varies.sum(), 1) if self.weights == "equal" else 1
+            return as_learned(varies / share, clues, labels, 0)
+        named = _class_without_column(self.weights, labels) if self.null is None else self.null
+        null = choose_null(named, labels, self.weights)
+        index = ClueIndex.flat(clues)
+        values = resolve_weights(self.weights, index, labels, null, normalize=self.normalize)
+        if values.shape[1:] > (1,) and named is None and not is_learned(self.weights):
+            raise ValueError("A weight matrix has no column for the null. Name it with `null=`.")
+        return as_learned(values, clues, labels, null)
+
+    def _read(self, X: Any) -> pd.DataFrame:
+        check_is_fitted(self)
+        return read_table(self, X, reset=False)
+
+    def _in_chunks(self, X: Any, function: Callable[[pd.DataFrame], np.ndarray]) -> np.ndarray:
+        table = self._read(X)
+        chunks = row_chunks(*table.shape, len(self.classes_))
+        return np.concatenate([function(table.iloc[rows]) for rows in chunks])
+
+
+def _class_without_column(weights: Any, labels: list[Hashable]) -> Hashable:
+    """Give the null that a labelled matrix implies, if any."""
+    keyed = weights.clues if isinstance(weights, Projection) else weights
+    keys = keyed.keys() if isinstance(keyed, Mapping | pd.DataFrame) else ()
+    absent = [label for label in labels if label not in keys]
+    return absent[0] if len(absent) == 1 and len(keys) == len(labels) - 1 else None

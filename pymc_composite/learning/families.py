@@ -1,0 +1,233 @@
+"""The distribution of one column in each class, fitted in closed form.
+
+A family's parameters are functions of sums over a class's cases. So a case can be scored under a
+fit that leaves it out, at no extra cost: its own terms are taken off the sums.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import special, stats
+
+from pymc_composite.arrays import as_floats
+from pymc_composite.errors import listing
+
+DEGREES_OF_FREEDOM = 5.0
+# Stands in for a smoothing of 0, so that a class that never varied keeps a finite density.
+_LEAST_SMOOTHING = 1e-9
+
+
+class Training(NamedTuple):
+    """The class of each training case, how much it counts, and the number of classes."""
+
+    truth: np.ndarray
+    counts: np.ndarray
+    classes: int
+
+
+class Family(ABC):
+    """One column's clue. Values are encoded as floats, with NaN for those that are missing."""
+
+    def __init__(self, name: Hashable, column: Any, training: Training, smoothing: float) -> None:
+        self.name, self.smoothing = name, max(smoothing, _LEAST_SMOOTHING)
+        values = self._read(column, training=True)
+        seen = ~np.isnan(values)
+        values, truth, counts = values[seen], training.truth[seen], training.counts[seen]
+        # Differences at the level of rounding, such as 0.1 + 0.2 beside 0.3, are none.
+        self.varies = bool(seen.any() and np.ptp(values) > 1e-15 * abs(values).max())
+        if self.varies:
+            self._fit(values, Training(truth, counts, training.classes))
+
+    def log_likelihood(self, column: Any) -> np.ndarray:
+        """Score each value under each class: shape (case, class), and NaN where it drops out."""
+        values = self._read(column)[:, None]
+        return self._log_density(values, self._sums(values)) if self.varies else np.nan * values
+
+    def log_typicality(self, column: Any) -> np.ndarray:
+        """Give the log probability of a value at least as extreme, shaped likewise."""
+        values = self._read(column)[:, None]
+        return self._log_tail(values, self._sums(values)) if self.varies else np.nan * values
+
+    def held_out_log_likelihood(
+        self, column: Any, truth: np.ndarray, counts: np.ndarray
+    ) -> np.ndarray:
+        """Score training values as if each were new to its own class."""
+        scores = self.log_likelihood(column)
+        if self.varies:
+            values, rows = self._read(column), np.arange(len(truth))
+            own = self._sums(values[:, None], truth[:, None])[:, :, 0]
+            # A case that counts three times stands for three, of which one is left out.
+            rest = own - np.minimum(counts, 1) * self._terms(values)
+            scores[rows, truth] = self._log_density(values, rest)
+            scores[self._seen_once(values, counts)] = np.nan
+        return scores
+
+    def _read(self, column: Any, training: bool = False) -> np.ndarray:
+        values = as_floats(column, f"Column {listing([self.name])}")
+        if np.isinf(values).any():
+            raise ValueError(f"Column {listing([self.name])} holds infinity. NaN marks a gap.")
+        return values
+
+    def _fit(self, values: np.ndarray, training: Training) -> None:
+        truth, counts, classes = training
+        self.totals = np.array(
+            [np.bincount(truth, counts * t, classes) for t in self._terms(values)]
+        )
+
+    def _sums(self, values: np.ndarray, classes: np.ndarray | None = None) -> np.ndarray:
+        """Give the sums that bear on these values, of shape (sum, case, class) once broadcast."""
+        return self.totals[:, None] if classes is None else self.totals[:, classes]
+
+    def _seen_once(self, values: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        return np.zeros(len(values), dtype=bool)
+
+    @abstractmethod
+    def _terms(self, values: np.ndarray) -> np.ndarray:
+        """Give what each case adds to its class's sums, of shape (sum, case)."""
+
+    @abstractmethod
+    def _log_density(self, values: np.ndarray, sums: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def _log_tail(self, values: np.ndarray, sums: np.ndarray) -> np.ndarray: ...
+
+
+class _ByMoments(Family):
+    """Sums are of standardised values, so that no unit or offset costs any digits."""
+
+    def _fit(self, values: np.ndarray, training: Training) -> None:
+        self.centre = np.average(values, weights=training.counts)
+        reach = abs(values - self.centre).max()
+        squares = ((values - self.centre) / reach) ** 2
+        self.spread = reach * np.sqrt(np.average(squares, weights=training.counts))
+        super()._fit(values, training)
+
+    def _standard(self, values: np.ndarray) -> np.ndarray:
+        return (values - self.centre) / self.spread
+
+    def _terms(self, values: np.ndarray) -> np.ndarray:
+        return self._standard(values) ** np.arange(3)[:, None]
+
+    def _moments(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Give the class's own mean, and its variance shrunk toward the overall one, which is 1."""
+        count, total, squares = sums
+        mean = total / np.where(count > 1e-9, count, np.inf)
+        scatter = np.maximum(squares - mean * total, 0)
+        return mean, (scatter + self.smoothing) / (count + self.smoothing)
+
+
+class Normal(_ByMoments):
+    """A mean and a variance per class."""
+
+    def _z(self, values: np.ndarray, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        mean, variance = self._moments(sums)
+        sd = np.sqrt(variance)
+        return (self._standard(values) - mean) / sd, np.log(sd) + np.log(self.spread)
+
+    def _log_density(self, values: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        z, log_sd = self._z(values, sums)
+        return -0.5 * z**2 - (log_sd + 0.5 * np.log(2 * np.pi))
+
+    def _log_tail(self, values: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        return np.log(2) + special.log_ndtr(-abs(self._z(values, sums)[0]))
+
+
+class StudentT(Normal):
+    """The normal's location and scale with heavy tails, so that one odd value cannot decide."""
+
+    def _log_density(self, values: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        z, log_scale = self._z(values, sums)
+        nu = DEGREES_OF_FREEDOM
+        peak = -special.betaln(nu / 2, 0.5) - np.log(nu) / 2 - log_scale
+        return peak - (nu + 1) / 2 * np.log1p(z**2 / nu)
+
+    def _log_tail(self, values: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        return np.log(2) + stats.t.logsf(abs(self._z(values, sums)[0]), DEGREES_OF_FREEDOM)
+
+
+class Count(_ByMoments):
+    """Negative binomial, which becomes Poisson where the variance is no more than the mean."""
+
+    def _read(self, column: Any, training: bool = False) -> np.ndarray:
+        values = super()._read(column)
+        if (bad := (values < 0) | (values % 1 > 0)).any():
+            raise ValueError(
+                f"Column {listing([self.name])} is a count, but holds {listing(values[bad], 3)}. "
+                "Give whole numbers of 0 or more, or choose another family."
+            )
+        return values
+
+    def _shape(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        # The mean is shrunk too, or a class of zeros would rule every other count out.
+        mean = self.centre + self.spread * sums[1] / (sums[0] + self.smoothing)
+        mean = np.maximum(mean, 1e-12 * self.centre)
+        excess = np.maximum(self.spread**2 * self._moments(sums)[1] / mean - 1, 1e-6)
+        return mean / excess, 1 / (1 + excess)
+
+    def _log_density(self, values: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        size, p = self._shape(sums)
+        ways = -special.betaln(size, values + 1) - np.log(size + values)
+        return ways + size * np.log(p) + values * np.log1p(-p)
+
+    def _log_tail(self, values: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        law = stats.nbinom(*self._shape(sums))
+        with np.errstate(divide="ignore"):
+            return np.log(np.minimum(2 * np.minimum(law.cdf(values), law.sf(values - 1)), 1))
+
+
+class Categorical(Family):
+    """Frequencies per class, shrunk toward the overall ones. An unseen category drops out."""
+
+    def _read(self, column: Any, training: bool = False) -> np.ndarray:
+        codes, found = pd.factorize(np.asarray(column, dtype=object))
+        if training:
+            self.levels = {level: i for i, level in enumerate(found)}
+        # The last entry serves the code -1, of a missing value.
+        return np.array([*(self.levels.get(level, np.nan) for level in found), np.nan])[codes]
+
+    def _fit(self, values: np.ndarray, training: Training) -> None:
+        self.table = np.zeros((len(self.levels), training.classes))
+        np.add.at(self.table, (values.astype(int), training.truth), training.counts)
+        self.sizes, self.overall = self.table.sum(axis=0), self.table.sum(axis=1)
+
+    def _terms(self, values: np.ndarray) -> np.ndarray:
+        return np.ones((2, len(values)))
+
+    def _sums(self, values: np.ndarray, classes: np.ndarray | None = None) -> np.ndarray:
+        classes = np.arange(len(self.sizes)) if classes is None else classes
+        return np.array(
+            np.broadcast_arrays(self.sizes[classes], self.table[_rows(values), classes])
+        )
+
+    def _seen_once(self, values: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        return self.overall[_rows(values)] <= np.minimum(counts, 1)
+
+    def _log_density(self, values: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        # As many pseudo-cases as categories: Laplace's rule, where they are equally common.
+        pseudo = self.smoothing * len(self.levels)
+        share = self.overall[_rows(values)] / self.overall.sum()
+        return np.log((sums[1] + pseudo * share) / (sums[0] + pseudo)) + 0 * values
+
+    def _log_tail(self, values: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        levels = np.arange(len(self.levels), dtype=float)[:, None]
+        p = np.exp(self._log_density(levels, self._sums(levels)))
+        cumulative = np.sort(p, axis=0).cumsum(axis=0)
+        no_likelier = np.take_along_axis(
+            cumulative, stats.rankdata(p, "max", axis=0).astype(int) - 1, 0
+        )
+        return np.log(np.minimum(no_likelier[_rows(values[:, 0])], 1)) + 0 * values
+
+
+def _rows(codes: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(codes).astype(int)
+
+
+FAMILIES: dict[str, type[Family]] = {
+    "normal": Normal,
+    "student_t": StudentT,
+    "categorical": Categorical,
+    "count": Count,
+}

@@ -1,0 +1,179 @@
+"""Learn the weights of a pool from labelled cases."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_composite.arrays import as_floats
+from pymc_composite.errors import listing, warn
+from pymc_composite.learning.cases import Cases, read_cases
+from pymc_composite.learning.cross_entropy import CrossEntropy
+from pymc_composite.learning.minimise import Objective, best_ridge, minimise
+from pymc_composite.learning.selection import broadest_hypothesis, most_informative_clues
+from pymc_composite.priors import locate_null, resolve_log_prior
+from pymc_composite.progress import staged_progress
+from pymc_composite.weights import as_learned
+
+RIDGES = np.logspace(-2, 3, 11)
+_LONG = 2 * 10**7  # log-likelihoods, times the fits, from which learning takes seconds
+
+
+def learn_weights(
+    log_likelihood: Any,
+    labels: Any,
+    *,
+    per_hypothesis: bool = False,
+    null: Hashable = None,
+    unit_sum: bool = False,
+    ridge: float | str | Sequence[float] = 1.0,
+    lasso: float = 0.0,
+    projection: bool = False,
+    folds: int = 5,
+    prior: Any = None,
+    sample_weight: Any = None,
+    class_weight: Any = None,
+    clues: Sequence[Hashable] | None = None,
+    hypotheses: Sequence[Hashable] | None = None,
+    progressbar: bool = True,
+) -> xr.DataArray:
+    """Find the weights, none negative, under which `pool` best predicts the labels.
+
+    They minimise Σ -log p(label | case) + `ridge` · Σw² / 2 + `lasso` · Σw, which is convex.
+
+    Parameters
+    ----------
+    log_likelihood : array_like or DataArray
+        Shape (case, clue, hypothesis). A clue that is NaN under every hypothesis is missing from
+        that case. Where a positive weight would make the loss undefined or infinite, it is 0.
+    labels : array_like or Series
+        The true hypothesis of each case. Hypotheses without labels are called 0, 1, 2, ...
+    per_hypothesis : bool, default False
+        Learn a column for each rival of the null (equation 7), not one vector (equation 1).
+    null : hashable, optional
+        For a matrix. By default, the hypothesis under which all the cases are likeliest.
+    unit_sum : bool, default False
+        Make each column sum to 1. Otherwise the scale is learned too, which calibrates the odds.
+    ridge : float, "cv" or sequence of float, default 1.0
+        The penalty on large weights. Cross-validation chooses from a sequence, and with ``"cv"``
+        from 0.01 to 1,000.
+    lasso : float, default 0.0
+        The penalty that selects clues: the larger it is, the more weights are exactly 0.
+    projection : bool, default False
+        Give each rival of the null its single most informative clue, at weight 1 (equation 10).
+        Nothing is minimised, so the penalties play no part.
+    folds : int, default 5
+        For cross-validation. Each label's cases are dealt to the folds in turn.
+    prior : sequence, mapping or Series, optional
+        The probabilities with which these cases were gathered. By default, their frequencies.
+    sample_weight : array_like or Series, optional
+        How many times each case counts.
+    class_weight : "balanced" or mapping, optional
+        A further factor by label. ``"balanced"`` makes every hypothesis count alike.
+    clues, hypotheses : sequence, optional
+        Labels for the axes of a plain array. Without any, the result is matched by position.
+    progressbar : bool, default True
+        Show the progress of a large problem.
+
+    Returns
+    -------
+    DataArray
+        Over ``clue``, and for a matrix ``hypothesis``. Its attributes hold the ``ridge`` and a
+        matrix's ``null``. Pass it as `weights` anywhere: it needs no `normalize` and no `null`.
+
+    Warns
+    -----
+    CompositeWarning
+        If the optimiser did not converge, or every weight is 0.
+
+    Examples
+    --------
+    Two copies of one clue share a weight of 1, and a clue that misleads gets none:
+
+    >>> from scipy.stats import norm
+    >>> rng = np.random.default_rng(0)
+    >>> labels = rng.integers(2, size=20_000)
+    >>> z = rng.normal(labels)
+    >>> log_likelihood = norm.logpdf(np.c_[z, z, 1 - z][..., None], [0, 1])
+    >>> weights = pmc.learn_weights(log_likelihood, labels)
+    >>> weights.to_numpy().round(1)
+    array([0.5, 0.5, 0. ])
+    >>> pmc.pool(log_likelihood, weights).shape
+    (20000, 2)
+    """
+    ridges = _read_penalties(ridge, lasso, unit_sum, folds)
+    cases = read_cases(log_likelihood, labels, sample_weight, class_weight, clues, hypotheses)
+    null_at = None if null is None else locate_null(null, cases.names)
+    if per_hypothesis or projection:
+        _require_cases_of_each(cases)
+        null_at = broadest_hypothesis(cases) if null_at is None else null_at
+    else:
+        null_at = None
+    entropy = CrossEntropy(cases, null_at, _log_prior(prior, cases))
+    entropy.require_usable_clues()
+
+    attrs = {}
+    if projection and null_at is not None:
+        weights = most_informative_clues(cases, null_at, entropy.bounds[1] > 0)
+    else:
+        objective = Objective(entropy, cases.counts, ridges[0], float(lasso), bool(unit_sum))
+        fits = 1 if len(ridges) == 1 else folds * len(ridges)
+        with staged_progress(progressbar and cases.values.size * fits > _LONG) as report:
+            if len(ridges) > 1:
+                objective = replace(objective, ridge=best_ridge(objective, ridges, folds, report))
+            weights = minimise(objective, report)
+        _check_result(objective, weights)
+        attrs["ridge"] = objective.ridge
+    values = weights[:, 0] if null_at is None else np.delete(weights, null_at, axis=1)
+    return as_learned(values, cases.clues, cases.hypotheses, null_at or 0, **attrs)
+
+
+def _read_penalties(ridge: Any, lasso: Any, unit_sum: bool, folds: Any) -> list[float]:
+    if isinstance(ridge, str):
+        ridge = RIDGES if ridge == "cv" else []
+    ridges, lassos = as_floats(ridge, "`ridge`").ravel(), as_floats(lasso, "`lasso`")
+    if not (ridges.size and np.isfinite(ridges).all() and (ridges >= 0).all()):
+        raise ValueError("`ridge` must be a number of 0 or more, a sequence of them, or 'cv'.")
+    if lassos.ndim or not 0 <= lassos < np.inf:
+        raise ValueError("`lasso` must be a number of 0 or more.")
+    if lassos > 0 and unit_sum:
+        raise ValueError("`lasso` penalises the weights' sum, which `unit_sum` fixes. Drop either.")
+    if not isinstance(folds, int | np.integer) or folds < 2:
+        raise ValueError("`folds` must be a whole number, 2 or more.")
+    return ridges.tolist()
+
+
+def _require_cases_of_each(cases: Cases) -> None:
+    if absent := [name for name, n in zip(cases.names, cases.totals, strict=True) if n == 0]:
+        raise ValueError(
+            f"No case has the label {listing(absent)}, so its weights cannot be learned. Add "
+            "cases, drop that hypothesis, or learn one vector with `per_hypothesis=False`."
+        )
+
+
+def _log_prior(prior: Any, cases: Cases) -> np.ndarray:
+    log_prior = resolve_log_prior(cases.totals if prior is None else prior, cases.names)
+    if log_prior.ndim > 1 or np.isneginf(log_prior[cases.totals > 0]).any():
+        raise ValueError(
+            "The prior must be one probability per hypothesis, and positive for each that occurs."
+        )
+    return log_prior
+
+
+def _check_result(objective: Objective, weights: np.ndarray) -> None:
+    if not weights.any():
+        warn(
+            "Every learned weight is 0: no clue predicts the labels better than the prior does. "
+            "Check that the labels follow the order of the hypotheses, or lower `lasso`."
+        )
+    elif not (objective.ridge or objective.lasso or objective.unit_sum):
+        # At a true minimum, doubling any column costs something.
+        best, columns = objective(weights)[0], np.eye(weights.shape[1])[weights.any(axis=0)]
+        doubled = [2 * weights, *(weights * (1 + column) for column in columns)]
+        if any(objective(trial)[0] < best for trial in doubled):
+            raise ValueError(
+                "The clues separate the labels perfectly, so without a penalty the weights grow "
+                "for ever. Pass a positive `ridge`."
+            )

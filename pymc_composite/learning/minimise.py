@@ -1,0 +1,151 @@
+"""Minimise the penalised cross-entropy, and choose the ridge by cross-validation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+from scipy import optimize
+
+from pymc_composite.errors import warn
+from pymc_composite.learning.cross_entropy import CrossEntropy
+from pymc_composite.progress import Report
+
+# On the gradient of the mean loss, in units of its curvature. Sampling error is far larger.
+TOLERANCE = 1e-5
+# Small problems go on to rounding error, so that equivalent inputs give the same weights.
+FINE_TOLERANCE, SMALL = 1e-11, 300_000
+ROUNDS, STEPS_PER_ROUND = 30, 150
+
+type Function = Callable[[np.ndarray], tuple[float, np.ndarray]]
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """The mean penalised loss, as a function of variables that need only bounds.
+
+    They are the weights themselves. With `unit_sum`, each column of them is divided by its sum.
+    That keeps the minimum, adds no other, and still lets a weight be exactly 0.
+    """
+
+    entropy: CrossEntropy
+    counts: np.ndarray
+    ridge: float
+    lasso: float
+    unit_sum: bool
+
+    def weights(self, point: np.ndarray) -> np.ndarray:
+        """Give the weights that a point stands for."""
+        return point / self._sums(point) if self.unit_sum else point
+
+    def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        """Give the value and the gradient."""
+        w, size = self.weights(point), self.counts.sum()
+        loss, gradient, _ = self.entropy(w, self.counts)
+        value = (loss + self.ridge * (w**2).sum() / 2 + self.lasso * w.sum()) / size
+        gradient = (gradient + self.ridge * w + self.lasso) / size
+        if not self.unit_sum:
+            return value, gradient
+        # The sums are free to drift, so a spring holds them near 1.
+        slack = (point.sum(axis=0) - 1) * self.entropy.bounds[1].any(axis=0)
+        along = (gradient - (gradient * w).sum(axis=0)) / self._sums(point)
+        return value + slack @ slack / 2, along + slack
+
+    def scale(self, point: np.ndarray) -> np.ndarray:
+        """Give each variable's natural unit, inverted."""
+        curvature = self.entropy(self.weights(point), self.counts, curved=True).curvature
+        mean = (curvature + self.ridge) / self.counts.sum()
+        return np.sqrt(mean + (1.0 if self.unit_sum else 1e-12))
+
+    def start(self) -> np.ndarray:
+        """Give equal weights that sum to 1."""
+        free = self.entropy.bounds[1] > 0
+        return free / np.maximum(free.sum(axis=0), 1)
+
+    @staticmethod
+    def _sums(point: np.ndarray) -> np.ndarray:
+        return np.maximum(point.sum(axis=0), 1e-100)
+
+
+def minimise(
+    objective: Objective, report: Report, start: np.ndarray | None = None, fine: bool = True
+) -> np.ndarray:
+    """Give the best weights. Each round of L-BFGS-B takes its units from where the last ended."""
+    lower, upper = objective.entropy.bounds
+    goal = FINE_TOLERANCE if fine and objective.entropy.cases.values.size < SMALL else TOLERANCE
+    point = objective.start() if start is None else start
+    for _ in range(ROUNDS):
+        scale, gradient = objective.scale(point), objective(point)[1]
+        gap = (abs(point - np.clip(point - gradient / scale**2, lower, upper)) * scale).max()
+        if gap <= goal:
+            break
+        report("Learning weights", float(np.clip(np.log(gap) / np.log(goal), 0, 1)))
+        function = objective if gap > TOLERANCE else _change_from(point, gradient, objective)
+        point = _descend(
+            function, point, scale, lower, upper, max(goal, TOLERANCE * (gap > TOLERANCE))
+        )
+    if gap > TOLERANCE:
+        warn(
+            f"The weights did not converge: the scaled gradient is {gap:.1g}, over {TOLERANCE:g}. "
+            "Raise `ridge`, or look for clues with extreme log-likelihoods."
+        )
+    return objective.weights(point)
+
+
+def best_ridge(objective: Objective, ridges: Sequence[float], folds: int, report: Report) -> float:
+    """Give the ridge whose weights best predict held-out cases."""
+    truth, counts = objective.entropy.cases.truth, objective.counts
+    # Dealing each hypothesis's cases out in turn balances the folds, and needs no seed.
+    fold = pd.Series(truth).groupby([truth, counts > 0]).cumcount().to_numpy() % folds
+    losses = dict.fromkeys(sorted(ridges, reverse=True), 0.0)
+    for k in range(folds):
+        report("Choosing the ridge", k / folds)
+        training, weights = counts * (fold != k), None
+        if not training.any():
+            raise ValueError(
+                "Each label has a single case, so none can be held out. Give a `ridge`."
+            )
+        for ridge in losses:
+            trial = replace(objective, counts=training, ridge=ridge)
+            weights = minimise(trial, lambda *_: None, weights, fine=False)
+            losses[ridge] += objective.entropy(weights, counts - training).loss
+    return min(losses, key=lambda ridge: losses[ridge])
+
+
+def _descend(
+    function: Function,
+    point: np.ndarray,
+    scale: np.ndarray,
+    lower: np.ndarray,
+    upper: np.ndarray,
+    tolerance: float,
+) -> np.ndarray:
+    def scaled(x: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = function(x.reshape(scale.shape) / scale)
+        return value, (gradient / scale).ravel()
+
+    found = optimize.minimize(
+        scaled,
+        (point * scale).ravel(),
+        jac=True,
+        method="L-BFGS-B",
+        bounds=optimize.Bounds((lower * scale).ravel(), (upper * scale).ravel()),
+        options={
+            "ftol": 0,
+            "gtol": tolerance / 2,
+            "maxiter": STEPS_PER_ROUND,
+            "maxcor": 20,
+            "maxls": 60,
+        },
+    )
+    return np.clip(found.x.reshape(scale.shape) / scale, lower, upper)
+
+
+def _change_from(origin: np.ndarray, slope: np.ndarray, function: Function) -> Function:
+    """Near the minimum, values differ by less than their rounding. The trapezoid rule does not."""
+
+    def change(point: np.ndarray) -> tuple[float, np.ndarray]:
+        gradient = function(point)[1]
+        return ((gradient + slope) * (point - origin)).sum() / 2, gradient
+
+    return change

@@ -1,0 +1,67 @@
+"""What learned weights carry with them: their scale and their null.
+
+They are DataArrays, so that they can be indexed, plotted and saved like any other.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_composite.arrays import as_index
+from pymc_composite.errors import listing
+from pymc_composite.priors import locate_null
+
+
+def as_learned(
+    values: np.ndarray,
+    clues: Sequence[Hashable] | None,
+    hypotheses: Sequence[Hashable] | None,
+    null: int,
+    **attrs: Any,
+) -> xr.DataArray:
+    """Label a vector, or a matrix without the null's column. Axes without labels go by position."""
+    coords = {} if clues is None else {"clue": as_index(clues)}
+    attrs = {"scale": "learned", **attrs}
+    if values.ndim == 2:
+        labels = list(range(values.shape[1] + 1) if hypotheses is None else hypotheses)
+        attrs |= {"null": labels.pop(null), "match": "position" if hypotheses is None else "label"}
+        coords["hypothesis"] = as_index(labels)
+    dims = ("clue", "hypothesis")[: values.ndim]
+    return xr.DataArray(values, coords, dims, name="weights", attrs=attrs)
+
+
+def is_learned(weights: Any) -> bool:
+    """Say whether `weights` came from `learn_weights`, and so need not sum to 1."""
+    return isinstance(weights, xr.DataArray) and weights.attrs.get("scale") == "learned"
+
+
+def choose_null(null: Hashable, hypotheses: Sequence[Hashable], weights: Any) -> int:
+    """Give the null's position: that of `null`, or of the one that `weights` were learned for."""
+    if not (is_learned(weights) and weights.ndim == 2):
+        return locate_null(null, hypotheses)
+    if (count := weights.sizes["hypothesis"] + 1) != len(hypotheses):
+        raise ValueError(
+            f"The weights were learned for {count} hypotheses, but there are {len(hypotheses)}. "
+            "Learn them again for these."
+        )
+    carried = weights.attrs["null"]
+    position = int(carried) if _by_position(weights) else locate_null(carried, hypotheses)
+    if null is not None and locate_null(null, hypotheses) != position:
+        raise ValueError(
+            f"The weights were learned against the null {listing([hypotheses[position]])}, not "
+            f"{listing([null])}. Leave `null` out, or pass it to `learn_weights` too."
+        )
+    return position
+
+
+def without_serial_labels(weights: Any) -> Any:
+    """Drop the numbers that stand for hypotheses which had no labels when learning."""
+    if is_learned(weights) and weights.ndim == 2 and _by_position(weights):
+        return weights.sortby("hypothesis").drop_vars("hypothesis")
+    return weights
+
+
+def _by_position(weights: xr.DataArray) -> bool:
+    return weights.attrs["match"] == "position"
