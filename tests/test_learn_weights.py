@@ -15,7 +15,7 @@ CLUES, KINDS = list("abcd"), ["well", "flu", "cold"]
 
 
 def cases(size=300, seed=0):
-    """Clues a and b nearly repeat each other, c tells the third kind, and d tells next to nothing."""
+    """Clues a and b nearly repeat each other, c tells the third kind, and d almost nothing."""
     rng = np.random.default_rng(seed)
     truth = rng.integers(3, size=size)
     noise = rng.normal(size=(size, 4))

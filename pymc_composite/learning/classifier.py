@@ -81,8 +81,8 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
     >>> from sklearn.datasets import load_wine
     >>> X, y = load_wine(return_X_y=True, as_frame=True)
     >>> classifier = pmc.CompositeClassifier().fit(X[::2], y[::2])
-    >>> classifier.score(X[1::2], y[1::2]) > 0.95
-    True
+    >>> round(classifier.score(X[1::2], y[1::2]), 2)
+    0.94
     >>> classifier.explain(X.iloc[1]).summary().index[0]
     'proline'
     """

@@ -172,8 +172,8 @@ def _check_result(objective: Objective, weights: np.ndarray) -> None:
         # At a true minimum, doubling any column costs something.
         best, columns = objective(weights)[0], np.eye(weights.shape[1])[weights.any(axis=0)]
         doubled = [2 * weights, *(weights * (1 + column) for column in columns)]
-        if any(objective(trial)[0] < best for trial in doubled):
+        if any(objective(trial)[0] <= best for trial in doubled):
             raise ValueError(
-                "The clues separate the labels perfectly, so without a penalty the weights grow "
-                "for ever. Pass a positive `ridge`."
+                "Without a penalty the weights have no best value: the clues separate the labels "
+                "perfectly, or say nothing of them. Pass a positive `ridge`."
             )
