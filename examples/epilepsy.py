@@ -69,12 +69,10 @@ def main():
 
     path = Path("output/epilepsy.png")
     path.parent.mkdir(exist_ok=True)
-    figure = {"figsize": (8, 4), "layout": "constrained"}
-    plot = az.plot_forest(
-        fits, var_names="beta", combined=True, labels=["term"], figure_kwargs=figure
+    plot = pmc.plot_calibration(
+        fits, godambe=models["calibrated"].godambe, coords={"term": ["progabide", "log baseline"]}
     )
-    plot.add_legend("model", loc="outside right upper")
-    plot.savefig(path)
+    plot.savefig(path, dpi=90)
     print(f"\nSaved {path}")
 
 

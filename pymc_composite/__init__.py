@@ -27,6 +27,7 @@ from pymc_composite.errors import CompositeWarning
 from pymc_composite.estimators import (
     EmpiricalBayes,
     MaximumLikelihood,
+    clue_posteriors,
     empirical_bayes,
     maximum_likelihood,
     simulation_study,
@@ -35,7 +36,14 @@ from pymc_composite.evidence import Evidence, log_evidence
 from pymc_composite.graphs import Beliefs, BestState, FactorGraph, Variables, pooling_graph
 from pymc_composite.learning import Explanation, explain, learn_weights
 from pymc_composite.odds import HypothesisOdds, hypothesis_odds
-from pymc_composite.plots import plot_graph
+from pymc_composite.plots import (
+    plot_calibration,
+    plot_clues,
+    plot_contributions,
+    plot_graph,
+    plot_odds,
+    plot_weights,
+)
 from pymc_composite.pooling import pool
 from pymc_composite.super_composite import (
     SuperCompositeEvidence,
@@ -68,6 +76,7 @@ __all__ = [
     "calibrate",
     "check_calibration",
     "clue_contributions",
+    "clue_posteriors",
     "compare_clic",
     "conditional_clue",
     "empirical_bayes",
@@ -84,7 +93,12 @@ __all__ = [
     "open_faced_sandwich",
     "pairwise_clue",
     "pairwise_normal",
+    "plot_calibration",
+    "plot_clues",
+    "plot_contributions",
     "plot_graph",
+    "plot_odds",
+    "plot_weights",
     "pool",
     "pooling_graph",
     "predict",

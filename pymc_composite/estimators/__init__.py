@@ -1,5 +1,6 @@
-"""Point estimators, and how they behave as the sample grows."""
+"""Point estimators, how they behave as the sample grows, and what each clue says alone."""
 
+from pymc_composite.estimators.clue_posteriors import clue_posteriors
 from pymc_composite.estimators.empirical_bayes import EmpiricalBayes, empirical_bayes
 from pymc_composite.estimators.maximum_likelihood import MaximumLikelihood, maximum_likelihood
 from pymc_composite.estimators.study import simulation_study
@@ -7,6 +8,7 @@ from pymc_composite.estimators.study import simulation_study
 __all__ = [
     "EmpiricalBayes",
     "MaximumLikelihood",
+    "clue_posteriors",
     "empirical_bayes",
     "maximum_likelihood",
     "simulation_study",

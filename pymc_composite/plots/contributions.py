@@ -1,0 +1,104 @@
+"""One case's log odds, clue by clue, beside how typical each clue is."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from arviz_plots import PlotCollection
+
+from pymc_composite.learning import Explanation
+from pymc_composite.plots.canvas import Canvas, Visuals, label_of, shortened
+
+_VISUALS = ("bar", "typicality", "ref_line", "note")
+UNUSUAL, _LEAST_SHOWN = 0.01, 1e-6
+
+
+def plot_contributions(
+    explanation: Explanation,
+    *,
+    max_clues: int = 30,
+    plot_collection: PlotCollection | None = None,
+    backend: str | None = None,
+    labeller: Any = None,
+    visuals: Visuals = None,
+    **pc_kwargs: Any,
+) -> PlotCollection:
+    """Plot each clue's part of the log odds between two hypotheses, and its typicality if known.
+
+    Parameters
+    ----------
+    explanation : Explanation
+        From `explain` or `CompositeClassifier.explain`.
+    max_clues : int, default 30
+        The smaller contributions share one bar, with the typicality of the oddest among them.
+    plot_collection, backend, labeller, **pc_kwargs : optional
+        As for ArviZ's plots.
+    visuals : mapping, optional
+        Styles, or False to hide: ``bar``, ``typicality``, ``ref_line``, ``note``, ``title``,
+        ``xlabel``, ``ticklabels``.
+
+    Returns
+    -------
+    PlotCollection
+
+    Examples
+    --------
+    >>> plot = pmc.plot_contributions(pmc.explain([[0.0, 3.0], [1.0, 0.0]]))
+    """
+    if not isinstance(explanation, Explanation):
+        raise TypeError("Give what `pmc.explain` or `CompositeClassifier.explain` returns.")
+    if not (isinstance(max_clues, Integral) and max_clues > 0):
+        raise ValueError(f"`max_clues` is {max_clues!r}. Give a whole number, 1 or more.")
+    table = explanation.summary()
+    table.index = label_of(labeller, "clue", table.index)
+    largest = table["contribution"].abs().rank(method="first", ascending=False) <= max_clues
+    table, rest = table[largest].copy(), table[~largest]
+    if len(rest):
+        table.loc[f"({len(rest)} others)"] = rest.min()
+        table.iloc[-1, 0] = rest["contribution"].sum()
+
+    rows = [*table.index, "(prior)", "(total)"]
+    panels = list(table.columns)
+    canvas = Canvas(
+        panels,
+        rows,
+        _VISUALS,
+        visuals,
+        plot_collection,
+        backend,
+        pc_kwargs,
+        panel_width=3.4,
+        margin=1.2,
+    )
+    values = np.r_[table["contribution"], explanation.prior_log_odds, explanation.log_odds]
+    finite, is_clue = np.isfinite(values), np.arange(len(rows)) < len(table)
+    for colour, chosen in {
+        "C0": is_clue & (values >= 0),
+        "C1": is_clue & (values < 0),
+        "B2": ~is_clue,
+    }.items():
+        canvas.bars("bar", 0, values[chosen & finite], canvas.y[chosen & finite], color=colour)
+    for value, at in zip(values[~finite], canvas.y[~finite], strict=True):
+        canvas.draw("note", "text", 0, 0, at, f" {value:+}", horizontal_align="left")
+    canvas.draw("ref_line", "vline", 0, 0, color="B3", width=1)
+    names = shortened(label_of(labeller, "hypothesis", explanation.between), 30)
+    canvas.draw("title", "title", 0, canvas.as_text("for {}\nagainst {}".format(*names)), size=11)
+    canvas.draw("xlabel", "xlabel", 0, "contribution to the log odds")
+    if "typicality" in table:
+        (winner,) = label_of(labeller, "hypothesis", [explanation.probability.idxmax()])
+        title = f"under {shortened([winner], 30)[0]}"
+        title += "\nThe case fits no hypothesis." * bool(explanation.fits_none)
+        canvas.draw("title", "title", 1, canvas.as_text(title), size=11)
+        _draw_typicality(canvas, table["typicality"].to_numpy())
+    return canvas.collection
+
+
+def _draw_typicality(canvas: Canvas, typicality: np.ndarray) -> None:
+    x, y = np.log10(np.maximum(typicality, _LEAST_SHOWN)), canvas.y[: len(typicality)]
+    for colour, chosen in {"B2": typicality >= UNUSUAL, "C3": typicality < UNUSUAL}.items():
+        canvas.segments("typicality", 1, x[chosen], 0, y[chosen], color=colour, width=1)
+        canvas.draw("typicality", "scatter", 1, x[chosen], y[chosen], color=colour, size=25)
+    canvas.draw("ref_line", "vline", 1, np.log10(UNUSUAL), color="B3", width=1, linestyle="C1")
+    canvas.draw("ticklabels", "xticks", 1, [-6, -4, -2, 0], ["≤ 1e-6", "0.0001", "0.01", "1"])
+    canvas.backend.xlim((-6.4, 0.2), canvas.targets[1])
+    canvas.draw("xlabel", "xlabel", 1, "typicality: chance of a value as extreme")

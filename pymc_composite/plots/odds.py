@@ -1,0 +1,101 @@
+"""Odds and probabilities of hypotheses, with their Monte Carlo errors."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from arviz_plots import PlotCollection
+
+from pymc_composite.odds import HypothesisOdds
+from pymc_composite.plots.canvas import Canvas, Visuals, label_of
+from pymc_composite.super_composite import hypothesis_summary
+
+_VISUALS = ("point_estimate", "doubtful", "error_bar", "bar", "ref_line", "note")
+
+
+def plot_odds(
+    odds: HypothesisOdds | xr.DataTree | pd.DataFrame,
+    *,
+    sort: bool = False,
+    plot_collection: PlotCollection | None = None,
+    backend: str | None = None,
+    labeller: Any = None,
+    visuals: Visuals = None,
+    **pc_kwargs: Any,
+) -> PlotCollection:
+    """Plot each hypothesis's log odds against the null, and its probability, with ±2 errors.
+
+    A value that is approximate or in doubt is a hollow circle. One that is infinite or that failed
+    is written out.
+
+    Parameters
+    ----------
+    odds : HypothesisOdds, DataTree or DataFrame
+        What `hypothesis_odds` gives, the draws of a `SuperCompositeEvidence`, or the summary of
+        either.
+    sort : bool, default False
+        Put the most probable on top.
+    plot_collection, backend, labeller, **pc_kwargs : optional
+        As for ArviZ's plots.
+    visuals : mapping, optional
+        Styles, or False to hide: ``point_estimate``, ``doubtful``, ``error_bar``, ``bar``,
+        ``ref_line``, ``note``, ``xlabel``, ``ticklabels``.
+
+    Returns
+    -------
+    PlotCollection
+
+    Examples
+    --------
+    >>> def clues(theta):
+    ...     return pmc.Clue("z", pm.Normal.dist(theta, 1), [0.8, 1.4])
+    >>> plot = pmc.plot_odds(pmc.hypothesis_odds(clues, [0, 1, 2], progressbar=False))
+    """
+    table = _read(odds)
+    if sort:
+        table = table.sort_values("probability", ascending=False, kind="stable")
+    rows = label_of(labeller, "hypothesis", table.index)
+    panels = ["log odds", "probability"]
+    canvas = Canvas(panels, rows, _VISUALS, visuals, plot_collection, backend, pc_kwargs)
+    column = "log_bayes_factor" if "log_bayes_factor" in table else "log_odds"
+    value, error, p, p_error = table[
+        [column, "mcse", "probability", "probability_mcse"]
+    ].T.to_numpy()
+    y, finite, trusted = canvas.y, np.isfinite(value), table["reliable"].to_numpy(bool)
+
+    canvas.draw("ref_line", "vline", 0, 0, color="B3", width=1)
+    canvas.segments("error_bar", 0, value - 2 * error, value + 2 * error, y, color="B1", width=1.5)
+    sure, unsure = finite & trusted, finite & ~trusted
+    canvas.draw("point_estimate", "scatter", 0, value[sure], y[sure], color="C0", size=25)
+    hollow = {"facecolor": "B0", "edgecolor": "C1", "size": 25}
+    canvas.draw("doubtful", "scatter", 0, value[unsure], y[unsure], **hollow)
+    middle = (value[finite].max(initial=0) + value[finite].min(initial=0)) / 2
+    for x, at in zip(value[~finite], y[~finite], strict=True):
+        note = "failed" if np.isnan(x) else "ruled out" if x < 0 else "infinite"
+        canvas.draw("note", "text", 0, middle, at, note, color="B2")
+    name = "log Bayes factor" if column == "log_bayes_factor" else "log odds"
+    key = "\nhollow: approximate or in doubt" * bool(unsure.any())
+    canvas.draw("xlabel", "xlabel", 0, f"{name} against the null{key}")
+
+    seen = p > np.nanmax(p, initial=0) / 1000
+    canvas.bars("bar", 1, p[seen], y[seen], color="C0")
+    low, high = np.clip([p - 2 * p_error, p + 2 * p_error], 0, 1)
+    canvas.segments("error_bar", 1, low, high, y, color="B1", width=1.5)
+    canvas.backend.xlim((0, 1.05 * (np.nanmax([p, high], initial=0) or 1)), canvas.targets[1])
+    canvas.draw("xlabel", "xlabel", 1, "probability" + " (unknown)" * bool(np.isnan(p).all()))
+    return canvas.collection
+
+
+def _read(odds: Any) -> pd.DataFrame:
+    if isinstance(odds, xr.DataTree):
+        odds = HypothesisOdds.from_datatree(odds) if "odds" in odds else hypothesis_summary(odds)
+    table = odds.summary() if isinstance(odds, HypothesisOdds) else odds
+    needed = {"probability", "probability_mcse", "reliable"}
+    if not (isinstance(table, pd.DataFrame) and needed <= set(table) and len(table)):
+        raise TypeError("Give what `hypothesis_odds` or `hypothesis_summary` returns.")
+    if table.index.nlevels > 1:
+        raise ValueError(
+            "Each replicate has its own odds. Choose one: `pmc.hypothesis_summary(idata).loc[k]`."
+        )
+    return table.rename(columns={"log_odds_mcse": "mcse"})

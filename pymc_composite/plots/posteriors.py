@@ -1,0 +1,207 @@
+"""Several posteriors of the same parameters, one to a row."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from arviz_base import xarray_sel_iter
+from arviz_base.labels import BaseLabeller
+from arviz_base.validate import validate_ci_prob, validate_or_use_rcparam
+from arviz_plots import PlotCollection
+from arviz_plots.plots.utils import process_group_variables_coords
+from arviz_stats.base import array_stats
+from scipy import stats
+
+from pymc_composite.calibration import Godambe
+from pymc_composite.errors import listing
+from pymc_composite.plots.canvas import Canvas, Visuals, label_of, shortened
+
+_VISUALS = ("dist", "credible_interval", "point_estimate", "ref_band")
+_DENSITY_ROWS = 16  # beyond which rows are too low for a density
+
+
+def plot_clues(
+    posteriors: xr.DataTree,
+    *,
+    var_names: str | Sequence[str] | None = None,
+    filter_vars: str | None = None,
+    coords: Mapping | None = None,
+    ci_prob: float | None = None,
+    ci_kind: str | None = None,
+    plot_collection: PlotCollection | None = None,
+    backend: str | None = None,
+    labeller: Any = None,
+    visuals: Visuals = None,
+    **pc_kwargs: Any,
+) -> PlotCollection:
+    """Plot each clue's own posterior below the pool's, so that a dissenting clue shows.
+
+    The band is the pool's interval. A clue whose own interval misses it has a second colour.
+
+    Parameters
+    ----------
+    posteriors : DataTree
+        From `clue_posteriors`.
+    var_names, filter_vars, coords, ci_prob, ci_kind : optional
+        As for `arviz.plot_forest`.
+    plot_collection, backend, labeller, **pc_kwargs : optional
+        As for ArviZ's plots.
+    visuals : mapping, optional
+        Styles, or False to hide: ``dist``, ``credible_interval``, ``point_estimate``,
+        ``ref_band``, ``title``, ``xlabel``, ``ticklabels``.
+
+    Returns
+    -------
+    PlotCollection
+
+    Examples
+    --------
+    >>> with pm.Model():
+    ...     dist = pm.Normal.dist(pm.Normal("mu"), 1)
+    ...     _ = pmc.CompositePotential("pool", pmc.Clue("z", dist, [[0, 0, 4]] * 9, clue_axis=1))
+    ...     plot = pmc.plot_clues(pmc.clue_posteriors(random_seed=0, progressbar=False))
+    """
+    if not (isinstance(posteriors, xr.DataTree) and "clue_posterior" in posteriors):
+        raise TypeError("Give what `pmc.clue_posteriors` returns.")
+    own = process_group_variables_coords(
+        posteriors, "clue_posterior", var_names, filter_vars, coords
+    )
+    others = {dim: chosen for dim, chosen in (coords or {}).items() if dim != "own_clue"}
+    pooled = process_group_variables_coords(posteriors, "posterior", var_names, filter_vars, others)
+    if "own_clue" not in own.dims:
+        own = own.expand_dims("own_clue")
+    rows = ["(pool)", *label_of(labeller, "clue", own["own_clue"].values)]
+    doubtful = ~posteriors["clue_stats"].to_dataset()["reliable"].sel(own_clue=own["own_clue"])
+    rows = [
+        row + " (in doubt)" * bool(flag) for row, flag in zip(rows, [0, *doubtful], strict=True)
+    ]
+    fits = [pooled, *(own.isel(own_clue=i) for i in range(len(rows) - 1))]
+    shared = (visuals, plot_collection, backend, pc_kwargs)
+    rows_of = _Rows(fits, rows, labeller, ci_prob, ci_kind, shared)
+    for panel, intervals in enumerate(rows_of.intervals):
+        low, high = intervals[0]
+        dissent = (intervals[1:, 1] < low) | (intervals[1:, 0] > high)
+        rows_of.draw(panel, ["B1", *np.where(dissent, "C1", "C0").tolist()], (low, high))
+    return rows_of.canvas.collection
+
+
+def plot_calibration(
+    fits: Mapping[Hashable, xr.DataTree] | Sequence[xr.DataTree],
+    *,
+    godambe: Godambe | None = None,
+    var_names: str | Sequence[str] | None = None,
+    filter_vars: str | None = None,
+    coords: Mapping | None = None,
+    ci_prob: float | None = None,
+    ci_kind: str | None = None,
+    plot_collection: PlotCollection | None = None,
+    backend: str | None = None,
+    labeller: Any = None,
+    visuals: Visuals = None,
+    **pc_kwargs: Any,
+) -> PlotCollection:
+    """Plot posteriors before and after calibration, over the sandwich's interval.
+
+    Parameters
+    ----------
+    fits : mapping from label to DataTree, or a pair of them
+        A pair is called before and after.
+    godambe : Godambe, optional
+        Such as ``calibrated.godambe``. Its normal interval is drawn as a band.
+    var_names, filter_vars, coords, ci_prob, ci_kind : optional
+        As for `arviz.plot_forest`.
+    plot_collection, backend, labeller, **pc_kwargs : optional
+        As for ArviZ's plots.
+    visuals : mapping, optional
+        As for `plot_clues`.
+
+    Returns
+    -------
+    PlotCollection
+
+    Examples
+    --------
+    >>> import arviz as az
+    >>> draws = np.random.default_rng(0).normal(size=(4, 500))
+    >>> before, after = (az.from_dict({"posterior": {"mu": sd * draws}}) for sd in (1, 3))
+    >>> plot = pmc.plot_calibration([before, after])
+    """
+    named = dict(fits) if isinstance(fits, Mapping) else {}
+    if isinstance(fits, list | tuple) and len(fits) == 2:
+        named = {"before": fits[0], "after": fits[1]}
+    trees = list(named.values())
+    if not trees or not all(isinstance(t, xr.DataTree) and "posterior" in t for t in trees):
+        raise TypeError("Give `[before, after]`, or a mapping from label to what `pm.sample` gave.")
+    draws = [
+        process_group_variables_coords(t, "posterior", var_names, filter_vars, coords)
+        for t in trees
+    ]
+    shared = (visuals, plot_collection, backend, pc_kwargs)
+    rows_of = _Rows(
+        draws, label_of(labeller, "fit", list(named)), labeller, ci_prob, ci_kind, shared
+    )
+    reach = stats.norm.ppf(0.5 + rows_of.probability / 2) * np.array([-1, 1])
+    for panel, key in enumerate(rows_of.keys):
+        known = godambe is not None and key in godambe.se
+        band = godambe.estimate[key] + reach * godambe.se[key] if godambe and known else None
+        rows_of.draw(panel, [f"C{i}" for i in range(len(trees))], band, "; grey: sandwich" * known)
+    return rows_of.canvas.collection
+
+
+class _Rows:
+    """A panel for each scalar parameter of the first fit, and a row for each fit."""
+
+    def __init__(
+        self,
+        fits: Sequence[xr.Dataset],
+        rows: Sequence[str],
+        labeller: Any,
+        ci_prob: float | None,
+        ci_kind: str | None,
+        shared: tuple,
+    ) -> None:
+        self.probability = validate_ci_prob(ci_prob)
+        interval = getattr(array_stats, validate_or_use_rcparam(ci_kind, "stats.ci_kind"))
+        if absent := [name for name in fits[0] if not all(name in fit for fit in fits)]:
+            raise ValueError(f"Some fits lack {listing(absent)}. Choose others with `var_names`.")
+        cells = list(xarray_sel_iter(fits[0], skip_dims={"chain", "draw"}))
+        self.keys = [BaseLabeller().make_label_flat(*cell) for cell in cells]
+        height: dict = {"row_height": 0.5} if len(rows) <= _DENSITY_ROWS else {}
+        self.canvas = Canvas(self.keys, rows, _VISUALS, *shared, **height)
+        self.titles = shortened(
+            [(labeller or BaseLabeller()).make_label_flat(*c) for c in cells], 30
+        )
+        self.draws = [
+            [fit[name].sel(sel).to_numpy().ravel().astype(float) for fit in fits]
+            for name, sel, _ in cells
+        ]
+        self.intervals = np.array(
+            [[interval(draws, self.probability) for draws in panel] for panel in self.draws]
+        )
+
+    def draw(self, panel: int, colours: Sequence[str], band: Any, note: str = "") -> None:
+        """Draw the median and interval of each fit, and its density if there is room."""
+        canvas = self.canvas
+        if band is not None:
+            canvas.draw("ref_band", "vspan", panel, *band, color="B3", alpha=0.25)
+        dense = len(colours) <= _DENSITY_ROWS
+        each = zip(
+            self.draws[panel], self.intervals[panel], canvas.y - 0.3 * dense, colours, strict=True
+        )
+        for draws, ends, y, colour in each:
+            if dense and np.ptp(draws) > 0:
+                x, density, _ = array_stats.kde(draws)
+                # A long thin tail would squeeze every other row.
+                low, high = np.quantile(draws, [0.002, 0.998])
+                x, density = (values[(x >= low) & (x <= high)] for values in (x, density))
+                shape = x, np.full_like(x, y), y + 0.8 * density / density.max(initial=0)
+                canvas.draw("dist", "fill_between_y", panel, *shape, color=colour, alpha=0.4)
+            canvas.draw("credible_interval", "line", panel, ends, [y, y], color=colour, width=2.5)
+            canvas.draw(
+                "point_estimate", "scatter", panel, [np.median(draws)], [y], color=colour, size=30
+            )
+        canvas.draw("title", "title", panel, canvas.as_text(self.titles[panel]), size=11)
+        canvas.draw(
+            "xlabel", "xlabel", panel, f"{100 * self.probability:g}% intervals{note}", size=9
+        )
