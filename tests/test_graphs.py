@@ -8,6 +8,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+import xarray as xr
 from scipy import stats
 from scipy.special import logsumexp, softmax
 
@@ -211,6 +212,25 @@ def test_labelled_tables_are_aligned():
     np.testing.assert_allclose(graph.eliminate(query=["a", "b"]).joint, softmax([[3, 2], [1, 0]]))
 
 
+def test_axes_named_after_the_variables_are_transposed():
+    table = xr.DataArray(logs([[0.1, 0.2], [0.3, 0.4]]), {"b": ["n", "y"], "a": ["n", "y"]})
+    for given in table, table.to_pandas():
+        graph = build({"a": ["n", "y"], "b": ["n", "y"]}, [("ab", given)])
+        np.testing.assert_allclose(graph.eliminate().marginals["a"], [0.4, 0.6])
+
+
+@pytest.mark.parametrize(
+    ("states", "labels", "first"),
+    [([1, 0], [0, 1], 0.1), ([True, False], [False, True], 0.1), ([True, False], None, 0.9)],
+)
+def test_states_that_look_like_positions(states, labels, first):
+    table = pd.DataFrame(logs([[0.9, 0.1]]), columns=labels)
+    graph = build({"a": states, "b": states}, [("a", table.iloc[0])])
+    graph.add_pool("b", table)
+    marginals = graph.eliminate().marginals
+    assert marginals["a"][0] == pytest.approx(first) == marginals["b"][0]
+
+
 @pytest.mark.parametrize(
     ("action", "message"),
     [
@@ -221,6 +241,8 @@ def test_labelled_tables_are_aligned():
         (lambda g: g.add_factor(["b", "a"], np.zeros((2, 3))), r"Give shape \(3, 2\)"),
         (lambda g: g.add_factor(["a"], [0, np.nan]), "NaN"),
         (lambda g: g.eliminate({"a": "maybe"}), "no state 'maybe'"),
+        (lambda g: g.eliminate({("a", 3): "no"}), r"position in shape \(\)"),
+        (lambda g: g.add_factor(["a", "b"], xr.DataArray(np.eye(2, 3), dims=("b", "c"))), "order"),
         (lambda g: g.eliminate(order=["a"]), "leaves out 'b'"),
         (lambda g: g.propagate(damping=1), "damping"),
     ],
@@ -249,6 +271,13 @@ def test_the_papers_graphs():
         np.testing.assert_allclose(result.marginals["θ"], softmax(scores + logs(PRIOR)), 0, 1e-10)
     assert result.marginals["t[2]"][1] == pytest.approx(result.marginals["θ"][2])
     assert len(pmc.plot_graph(graph).lines) == sum(len(scope) for _, scope in graph.factors())
+
+
+def test_figure_2_keeps_labels_and_names_an_impossible_null():
+    graph = pmc.pooling_graph(xr.DataArray(logs([0.2, 0.8]), {"hypothesis": [1, 0]}))
+    assert graph.most_probable()["θ"] == 0
+    with pytest.raises(ValueError, match="Choose a `null`"):
+        pmc.pooling_graph(logs([0, 0.2, 0.8]))
 
 
 def test_pooled_messages_become_unary_factors():

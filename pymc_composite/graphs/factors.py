@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import pytensor.tensor as pt
+import xarray as xr
 from pytensor.graph.basic import Variable
 
-from pymc_composite.arrays import as_floats, as_index, axis_labels, label_order
+from pymc_composite.arrays import as_floats, axis_labels, label_order
 from pymc_composite.errors import listing
-from pymc_composite.graphs.variables import Variables
+from pymc_composite.graphs.variables import Variables, are_states
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Factors:
         sizes = tuple(len(group.states) for group in scope)
         scopes, whole = np.stack(ids, axis=-1).reshape(-1, len(ids)), ids[0].shape + sizes
         symbolic = isinstance(log_table, Variable)
+        log_table = _in_scope_order(log_table, scope, what)
         table: Any = pt.as_tensor(log_table) if symbolic else as_floats(log_table, what)
         shape = table.type.shape if symbolic else table.shape
         wanted = sizes if len(shape) == len(sizes) else whole
@@ -65,10 +68,21 @@ class Factors:
         return isinstance(self.tables, Variable)
 
 
+def _in_scope_order(table: Any, scope: list[Variables], what: str) -> Any:
+    """Transpose a table whose axes are named after its variables."""
+    if not isinstance(table, pd.DataFrame | xr.DataArray) or table.ndim < len(scope):
+        return table
+    names = table.dims if isinstance(table, xr.DataArray) else [axis.name for axis in table.axes]
+    own, wanted = list(names[-len(scope) :]), [group.name for group in scope]
+    if all(a == b or a not in wanted for a, b in zip(own, wanted, strict=True)):
+        return table
+    if len(set(own)) < len(wanted) or set(own) != set(wanted):
+        raise ValueError(f"{what} has the axes {listing(own)}. Put them in the variables' order.")
+    return table.transpose(..., *wanted) if isinstance(table, xr.DataArray) else table.T
+
+
 def _in_state_order(table: np.ndarray, labels: list, scope: list[Variables], what: str) -> Any:
     for axis, group in enumerate(scope, table.ndim - len(scope)):
-        own = labels[axis]
-        # pandas' default index says nothing of named states.
-        if own is not None and not own.equals(as_index(range(len(own)))):
-            table = np.take(table, label_order(own, group.states, what), axis=axis)
+        if are_states(labels[axis], group):
+            table = np.take(table, label_order(labels[axis], group.states, what), axis=axis)
     return table

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 
-from pymc_composite.arrays import label_order
+from pymc_composite.arrays import axis_labels, label_order
 from pymc_composite.errors import listing
 from pymc_composite.graphs.elimination import Elimination
 from pymc_composite.graphs.factors import Factors
@@ -16,12 +16,13 @@ from pymc_composite.graphs.ordering import plan_elimination
 from pymc_composite.graphs.propagation import Propagation, Sweeps
 from pymc_composite.graphs.result import Beliefs, BestState, beliefs, best_state
 from pymc_composite.graphs.transfer import symbolic_log_partition
-from pymc_composite.graphs.variables import Registry, Variables
-from pymc_composite.pooling import read_clues
+from pymc_composite.graphs.variables import Registry, Variables, are_states
+from pymc_composite.pooling import clue_and_hypothesis_last, read_clues
 
 MAX_MEMORY = 2**31
 # On a forest, elimination and propagation are one computation, and the latter is compiled.
 _LARGE = 5000
+_NO_SWEEPS = Sweeps(0.0, 0.0, 1, False)
 
 
 class FactorGraph:
@@ -84,7 +85,8 @@ class FactorGraph:
         """Add a factor, whose table has an axis for each of the `variables`.
 
         The table is an array, with -inf for a hard zero; or a Series, DataFrame or DataArray,
-        aligned by its labels; or, for `log_partition`, a PyTensor tensor.
+        aligned by state and by any axes named after the variables; or, for `log_partition`, a
+        PyTensor tensor.
         """
         scope = self._registry.scope(variables)
         if arrays := [group.name for group in scope if group.shape]:
@@ -115,7 +117,10 @@ class FactorGraph:
         ``(*variables.shape, clue, state)``. The other arguments are as for `pool`.
         """
         group = self._registry.find(variables)
-        read = read_clues(log_likelihood, weights, null, normalize, allow_negative, group.states)
+        log_likelihood = clue_and_hypothesis_last(log_likelihood)
+        own = axis_labels(log_likelihood)[-1] if hasattr(log_likelihood, "shape") else None
+        unlabelled = () if are_states(own, group) else group.states
+        read = read_clues(log_likelihood, weights, null, normalize, allow_negative, unlabelled)
         scores = read.pooled()
         if not (scores < np.inf).all():
             raise ValueError(
@@ -300,9 +305,6 @@ class FactorGraph:
                 "variable that is neither observed nor queried."
             )
         return ids
-
-
-_NO_SWEEPS = Sweeps(0.0, 0.0, 1, False)
 
 
 def _read_limit(limit: Any) -> float:

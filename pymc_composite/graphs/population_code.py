@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from pymc_composite.graphs.graph import FactorGraph
 from pymc_composite.pooling import read_clues
@@ -25,7 +26,7 @@ def pooling_graph(
 
     Parameters
     ----------
-    log_likelihood : array_like, Series or DataFrame
+    log_likelihood : array_like, Series, DataFrame or DataArray
         Of shape (clue, hypothesis), which gives Figure 1b with a weight vector and Figure 3 with
         a matrix. A true log-likelihood, of shape (hypothesis,), gives Figure 2.
     weights, prior, null, normalize : optional
@@ -48,6 +49,8 @@ def pooling_graph(
     if np.ndim(log_likelihood) > 2 or (is_true and weights is not None):
         raise ValueError("Give one case: (clue, hypothesis), or (hypothesis,) with no weights.")
     if is_true:
+        if isinstance(log_likelihood, xr.DataArray):
+            log_likelihood = log_likelihood.to_series()
         labelled = isinstance(log_likelihood, pd.Series)
         log_likelihood = log_likelihood.to_frame().T if labelled else [log_likelihood]
     read = read_clues(log_likelihood, weights, null, normalize, allow_negative=False)
@@ -66,13 +69,18 @@ def pooling_graph(
 
     def add_clues(target: str, states: Any, column: np.ndarray) -> None:
         for clue, row, weight in zip(clues, values[:, states], column, strict=True):
-            graph.add_factor(
-                [clue, target], [weight * row if weight else 0 * np.isfinite(row)], name="β"
-            )
+            table = weight * row if weight else np.zeros_like(row)
+            graph.add_factor([clue, target], [table], name="β")
 
     if read.weights.ndim == 1 and not is_true:
         add_clues("θ", slice(None), read.weights)
         return graph
+    columns = np.ones((1, len(hypotheses) - 1)) if is_true else read.weights
+    if columns[np.isneginf(values[:, read.null])].any(axis=0).sum() > 1:
+        raise ValueError(
+            "The data are impossible under the null, so the odds against it do not rank the other "
+            "hypotheses. Choose a `null` under which they are possible."
+        )
     for column, j in enumerate(j for j in range(len(hypotheses)) if j != read.null):
         code, is_j = f"t[{hypotheses[j]}]", np.arange(len(hypotheses)) == j
         graph.add_variable(code, 2)
@@ -80,5 +88,5 @@ def pooling_graph(
         if is_true:
             graph.add_factor(["y", code], values[:, [read.null, j]], name="L")
         else:
-            add_clues(code, [read.null, j], read.weights[:, column])
+            add_clues(code, [read.null, j], columns[:, column])
     return graph

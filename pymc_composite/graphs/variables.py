@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_composite.arrays import require_unique
+from pymc_composite.arrays import as_index, require_unique
 from pymc_composite.errors import listing
 
 
@@ -78,7 +78,13 @@ class Registry:
         if isinstance(key, Hashable) and key in self.by_name:
             return self.by_name[key]
         if isinstance(key, tuple) and key and key[0] in self.by_name:
-            return self.by_name[key[0]][key[1:]]
+            group = self.by_name[key[0]]
+            try:
+                return group[key[1:]]
+            except IndexError as error:
+                raise ValueError(
+                    f"The graph has no variable {key!r}. Give a position in shape {group.shape}."
+                ) from error
         raise ValueError(f"The graph has no variable {key!r}. It has {listing(self.by_name)}.")
 
     def ids_of(self, keys: Any) -> list[int]:
@@ -124,6 +130,15 @@ class Registry:
             in_array = is_cell and keys[0] in self.by_name and self.by_name[keys[0]].shape
             return not (in_array or keys in self.by_name)
         return isinstance(keys, Iterable) and not isinstance(keys, str)
+
+
+def are_states(labels: pd.Index | None, group: Variables) -> bool:
+    """Tell whether an axis is labelled by state. pandas' default index fits only 0, 1, 2, ..."""
+    if labels is None:
+        return False
+    serial = labels.dtype.kind in "iu" and labels.equals(pd.RangeIndex(len(labels)))
+    numbered = as_index(group.states).dtype.kind in "iu" and set(group.states) == set(labels)
+    return numbered or not serial
 
 
 def _codes(group: Variables, given: Any) -> np.ndarray:
