@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
+import xarray as xr
 from scipy import sparse, stats
 from scipy.spatial.distance import cdist
 
@@ -61,6 +62,7 @@ def test_pairs_by_lag_and_of_sites_that_coincide():
     assert pmc.site_pairs([0.1, 0.2, 0.3, 0.5], lags=0.2).tolist() == [[0, 2], [2, 3]]
     grid = list(itertools.product(range(2), range(2)))
     assert pmc.site_pairs(grid, lags=[(1, 0), (1, -1)]).tolist() == [[0, 2], [1, 2], [1, 3]]
+    assert len(pmc.site_pairs(0.1 * np.arange(20), max_distance=0.1)) == 19
     assert set(pmc.site_pairs(np.zeros(6), nearest=1).ravel()) == set(range(6))
 
 
@@ -187,3 +189,27 @@ def test_graph_with_replicates_of_counts(weighted):
     sums = np.stack([counts[:, row > 0] @ row[row > 0] for row in links], axis=1)
     assert_value_and_slope(model, lambda mu: np.nansum(stats.poisson.logpmf(counts, 1 + mu * sums)))
     assert sorted(clue.neighbours.tolist()) == [[0, 1], [1, 2], [1, 4]]
+
+
+def test_labelled_covariates_follow_the_observations():
+    z = xr.DataArray(Z[:5], {"row": list("abcde"), "column": list("vwxyz")})
+    trend = z.copy(data=np.arange(25.0).reshape(5, 5) / 10)
+    for observed, covariate in (z, trend.T[::-1]), (z.to_pandas(), trend.to_pandas().iloc[::-1]):
+
+        def given(around, covariate=covariate):
+            return pm.Normal.dist(around.own(covariate))
+
+        with pm.Model() as model:
+            pool(pmc.lattice_clue("z", given, observed, border="free"))
+        assert log_likelihood(model) == pytest.approx(stats.norm.logpdf(z, trend).sum())
+    with pytest.raises(ValueError, match="Broadcast"):
+        pmc.pairwise_normal("z", z, mu=trend[:, 0], sigma=1, corr=0.5, pairs=PAIRS)
+
+
+def test_sites_in_another_order_than_the_models_are_refused():
+    frame = pd.DataFrame(Z, columns=list("edcba"))
+    with pm.Model(coords={"site": list("abcde")}):
+        options = {"mu": pm.Flat("mu", dims="site"), "sigma": 1, "corr": 0.5, "pairs": PAIRS}
+        with pytest.raises(ValueError, match="order of the model's 'site'"):
+            pmc.pairwise_normal("z", frame, **options)
+        pmc.pairwise_normal("z", frame.sort_index(axis=1), **options)

@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
 from scipy import sparse
 
-from pymc_composite.arrays import as_floats
 from pymc_composite.builders.field import Field
 from pymc_composite.clues import Clue
-from pymc_composite.symbolic import as_tensor, current_shape, fixed_value
+from pymc_composite.symbolic import current_shape, fixed_value
 
 _BORDERS = ("given", "free", "wrap")
 
@@ -57,7 +55,7 @@ class Neighbourhood:
         return self._by_site(values)[:, self._scored]
 
     def _by_site(self, values: Any) -> pt.TensorVariable:
-        tensor = as_tensor(values if isinstance(values, Variable) else as_floats(values, "Values"))
+        tensor = self._field.alike(values, f"A value by site of clue {self._field.name!r}")
         shape, grid = current_shape(tensor), self._field.grid
         if shape not in ((), grid, (self._field.shape[0], *grid)):
             raise ValueError(f"The values have shape {shape}. Give one per site, of shape {grid}.")

@@ -1,15 +1,19 @@
 """Observations at sites, as every builder reads them."""
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytensor.tensor as pt
+import xarray as xr
 from pytensor.graph.basic import Variable
 
-from pymc_composite.arrays import as_floats, axis_labels, read_positions
+from pymc_composite.arrays import as_floats, as_index, axis_labels, read_positions
 from pymc_composite.clues import Clue
+from pymc_composite.clues.alignment import reordering
 from pymc_composite.errors import listing
 from pymc_composite.symbolic import as_tensor, current_value, fixed_value, random_ancestors
 
@@ -24,6 +28,9 @@ class Field:
     grid: tuple[int, ...]  # how the sites were laid out
     replicates: pd.Index | None
     sites: pd.Index | None
+    # Of the axes as they were given.
+    labels: list[pd.Index | None]
+    dims: tuple[Hashable, ...]
 
     @classmethod
     def read(cls, name: str, observed: Any, site_axes: int | None = 1) -> Self:
@@ -54,7 +61,9 @@ class Field:
             values = pt.specify_shape(values, (None if now.ndim > site_axes else 1, count))
         rows = labels[0] if now.ndim > site_axes else None
         sites = labels[-1] if site_axes == 1 else None
-        return cls(name, values, (now.size // count, count), grid, rows, sites)
+        _require_model_order(labels, site_axes, what)
+        dims = observed.dims if isinstance(observed, xr.DataArray) else ()
+        return cls(name, values, (now.size // count, count), grid, rows, sites, labels, dims)
 
     @property
     def gaps(self) -> np.ndarray:
@@ -70,6 +79,12 @@ class Field:
         own = self.values[gaps.argmin(axis=0), np.arange(self.shape[1])]
         own = np.where(np.isnan(own), self.values[~gaps][0], own)
         return pt.as_tensor(np.where(gaps, own, self.values))
+
+    def alike(self, given: Any, what: str) -> pt.TensorVariable:
+        """Read values that go with the observations, in their order if both have labels."""
+        if isinstance(given, Variable):
+            return as_tensor(given)
+        return pt.constant(in_order(given, self.labels, self.dims, what))
 
     def positions(self, sites: Any, what: str) -> np.ndarray:
         """Read an array of sites, each given by its position or by its label."""
@@ -91,6 +106,41 @@ class Field:
         """Give `clue` the replicates' labels, and name each of its members after its sites."""
         clue.labels[0] = self.replicates
         if self.sites is not None and not self.sites.equals(pd.RangeIndex(len(self.sites))):
-            names = pd.Index(["-".join(map(str, self.sites[group])) for group in groups])
+            texts = np.array([str(site) for site in self.sites], dtype=object)
+            names = pd.Index(list(map("-".join, texts[groups])))
             clue.labels[1] = names if names.is_unique else None
         return clue
+
+
+def in_order(
+    given: Any, labels: Sequence[pd.Index | None], dims: Sequence[Hashable], what: str
+) -> np.ndarray:
+    """Give floats whose axes follow the last of these `labels` and `dims`, if they have any."""
+    if isinstance(given, xr.DataArray) and given.ndim and set(given.dims) <= set(dims):
+        if set(given.dims) != set(dims[-given.ndim :]):
+            raise ValueError(f"{what} has dims {given.dims}. Broadcast it to {tuple(dims)}.")
+        given = given.transpose(*dims[-given.ndim :])
+    array = as_floats(given, what)
+    if isinstance(given, pd.Series | pd.DataFrame | xr.DataArray):
+        axes = zip(axis_labels(given)[::-1], labels[::-1], strict=False)
+        for axis, (own, wanted) in enumerate(axes):
+            order = None if own is None or wanted is None else reordering(what, own, wanted)
+            array = array if order is None else np.take(array, order, axis=-1 - axis)
+    return array
+
+
+def _require_model_order(labels: list[pd.Index | None], site_axes: int, what: str) -> None:
+    """Refuse to guess: parameters with `dims` follow the coords, but pairs follow the data."""
+    model = pm.Model.get_context(error_if_none=False)
+    for dim, coords in {} if model is None else model.coords.items():
+        for axis, own in enumerate(labels, -len(labels)):
+            if own is None or coords is None or len(own) != len(coords):
+                continue
+            # Unnamed numbers may match those of an unrelated dim by chance.
+            is_dim = own.name == dim or (axis >= -site_axes and own.inferred_type == "string")
+            if is_dim and set(own) == set(coords) and not own.equals(as_index(coords)):
+                raise ValueError(
+                    f"{what} are not in the order of the model's {dim!r}, which its parameters "
+                    f"follow. Reindex them to `model.coords[{dim!r}]`, and take any pairs from "
+                    "sites in that order."
+                )

@@ -4,8 +4,6 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-import xarray as xr
-from pandas import DataFrame, Series
 from pymc.distributions.dist_math import check_parameters
 from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
 from pymc.distributions.shape_utils import implicit_size_from_params, rv_size_is_none
@@ -14,10 +12,9 @@ from pymc.pytensorf import normalize_rng_param
 from pytensor.graph.basic import Variable
 from pytensor.tensor.random.utils import normalize_size_param
 
-from pymc_composite.arrays import as_floats, axis_labels
+from pymc_composite.arrays import as_floats
 from pymc_composite.builders.field import Field
 from pymc_composite.clues import Clue
-from pymc_composite.clues.alignment import reordering
 from pymc_composite.symbolic import as_tensor, current_shape, fixed_value
 
 
@@ -57,27 +54,20 @@ def pairwise_normal(
     """
     field = Field.read(name, observed)
     pairs = field.pairs(pairs)
-    corr = _parameter(corr, f"`corr` of clue {name!r}", (field.shape[0], len(pairs)), None)
+    what = f"`corr` of clue {name!r}"
+    corr = as_tensor(corr if isinstance(corr, Variable) else as_floats(corr, what))
+    corr = _parameter(corr, what, (field.shape[0], len(pairs)))
     ends = []
     for key, given in {"mu": mu, "sigma": sigma}.items():
-        value = _parameter(given, f"`{key}` of clue {name!r}", field.shape, field)
+        what = f"`{key}` of clue {name!r}"
+        value = _parameter(field.alike(given, what), what, field.shape)
         level = not value.ndim or value.type.shape[-1] == 1
         ends += [value if level else value[..., end] for end in pairs.T]
     clue = Clue(name, NormalPairRV.rv_op(*ends, corr), field.values[:, pairs], clue_axis=1)
     return field.labelled(clue, pairs)
 
 
-def _parameter(given: Any, what: str, full: tuple[int, int], field: Field | None) -> Any:
-    if isinstance(given, Variable):
-        value = as_tensor(given)
-    else:
-        array = as_floats(given, what)
-        if field is not None and isinstance(given, Series | DataFrame | xr.DataArray):
-            axes = zip(axis_labels(given)[::-1], (field.sites, field.replicates), strict=False)
-            for axis, (own, wanted) in enumerate(axes):
-                order = None if own is None or wanted is None else reordering(what, own, wanted)
-                array = array if order is None else np.take(array, order, axis=-1 - axis)
-        value = pt.constant(array)
+def _parameter(value: pt.TensorVariable, what: str, full: tuple[int, int]) -> Any:
     shape = current_shape(value)
     if len(shape) > 2 or any(
         a not in (1, b) for a, b in zip(shape[::-1], full[::-1], strict=False)

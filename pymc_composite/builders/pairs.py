@@ -9,6 +9,8 @@ from scipy.spatial import KDTree
 from pymc_composite.arrays import as_floats
 
 MAX_PAIRS = 20_000_000
+# On a regular grid, rounding must not decide which pairs lie at a given distance.
+_ROUNDING = 1e-6
 
 
 def site_pairs(
@@ -32,6 +34,7 @@ def site_pairs(
     -------
     ndarray
         Positions, of shape (pairs, 2). Each pair comes once, with its earlier site first, sorted.
+        They carry no labels, so `sites` must be in the order of the observations' columns.
 
     Examples
     --------
@@ -45,6 +48,7 @@ def site_pairs(
     if max_distance is not None and not (isinstance(max_distance, Real) and max_distance >= 0):
         raise ValueError(f"`max_distance` is {max_distance!r}. Give a number, 0 or more.")
     tree = KDTree(points)
+    max_distance = None if max_distance is None else max_distance * (1 + _ROUNDING)
     if nearest is not None:
         found.append(_nearest(tree, nearest))
     if lags is not None:
@@ -97,7 +101,7 @@ def _lagged(tree: KDTree, lags: Any) -> np.ndarray:
     _require_few(tree.n * len(lags))
     found = [np.empty((0, 2), dtype=int)]
     for lag in lags:
-        rounding = 1e-6 * np.linalg.norm(lag)
+        rounding = _ROUNDING * np.linalg.norm(lag)
         ends = KDTree(tree.data + lag).sparse_distance_matrix(tree, rounding, output_type="ndarray")
         found.append(np.stack([ends["i"], ends["j"]], axis=1))
     return np.concatenate(found)
