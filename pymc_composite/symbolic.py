@@ -8,12 +8,14 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+from pymc.logprob.utils import local_remove_check_parameter
 from pymc.pytensorf import resolve_shapes
 from pytensor.compile.mode import Mode
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.gradient import DisconnectedGrad
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import _vectorize_node, vectorize_graph
+from pytensor.graph.rewriting.basic import dfs_rewriter
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, graph_inputs, toposort
 from pytensor.tensor.random.op import RNGConsumerOp
@@ -37,6 +39,12 @@ def lowered(graphs: Sequence[Variable]) -> list[pt.TensorVariable]:
     if not any(isinstance(v.type, XTensorType) for v in ancestors(tensors)):
         return tensors
     return rewrite_graph(tensors, include=["lower_xtensor"], clone=True)
+
+
+def unchecked(graphs: Sequence[Variable]) -> list[pt.TensorVariable]:
+    """Drop PyMC's parameter checks, so that one NaN parameter spoils only its own term."""
+    remove = dfs_rewriter(local_remove_check_parameter)
+    return rewrite_graph(list(graphs), include=[], custom_rewrite=remove, clone=True)
 
 
 def interpreted(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Callable[..., Any]:
@@ -79,6 +87,11 @@ def vectorized(
 def one_float_type() -> AbstractContextManager:
     """Make every Python float a float64. By default 0.5 and 0.3 would give different graphs."""
     return pytensor.config.change_flags(cast_policy="numpy+floatX")
+
+
+def is_discrete(variable: Variable) -> bool:
+    """Tell whether `variable` takes whole numbers only."""
+    return np.dtype(variable.dtype).kind != "f"
 
 
 def is_random(variable: Variable) -> bool:

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
@@ -82,6 +83,67 @@ def test_series_in_different_orders_are_matched_by_replicate():
     assert_allclose(model.rvs_to_values[model["b"]].data, FRAME["v2"])
 
 
+@pytest.mark.parametrize(
+    "pair",
+    [
+        lambda a, b: [(a[::-1], None), (b, "patient")],
+        lambda a, b: [(a[::-1], None), (b.to_numpy(), "patient")],
+        lambda a, b: [(a, None), (b[::-1], "new")],
+        lambda a, b: [(a.set_axis([7, 8, 9]), None), (b.set_axis(["7", "8", "9"])[::-1], None)],
+        lambda a, b: [(a.reset_index(drop=True), None), (a, None), (b[::-1], None)],
+    ],
+)
+def test_replicates_are_matched_whichever_clue_has_dims(pair):
+    given = pair(FRAME["v2"], FRAME["v2"])
+    with pm.Model(coords=COORDS) as model:
+        clues = [normal(0, f"z{i}", z, dims=dims) for i, (z, dims) in enumerate(given)]
+        pmc.CompositePotential("pool", clues)
+    for variable in model.observed_RVs:
+        assert_allclose(model.rvs_to_values[variable].data, FRAME["v2"])
+
+
+@pytest.mark.parametrize(
+    "covariate",
+    [
+        lambda x: pm.Data("x", x, dims="patient"),
+        lambda x: pm.Deterministic("x", pm.Flat("slope") * x, dims="patient"),
+    ],
+)
+def test_observations_are_not_moved_away_from_a_covariate_with_dims(covariate):
+    frame = FRAME[::-1].fillna(0)
+    with pm.Model(coords=COORDS):
+        clue = normal(covariate(frame["v1"]), observed=frame["v2"], dims="patient")
+        with pytest.raises(ValueError, match="unlabelled array"):
+            pmc.CompositePotential("pool", clue)
+
+
+def test_labels_without_dims_may_not_contradict_the_parameters():
+    with pm.Model(coords=COORDS):
+        clue = normal(pm.Flat("mu", dims="patient"), observed=FRAME["v2"][::-1])
+        with pytest.raises(ValueError, match=r"'patient'.*give it `dims`"):
+            pmc.CompositePotential("pool", clue)
+
+
+def test_gaps_in_any_parameter_drop_their_terms():
+    x, z = pt.constant([1.0, np.nan, 2.0]), np.array([3.0, 4.0, 5.0])
+    with pm.Model() as masked:
+        squares = (x - pm.Flat("b")) ** 2
+        pmc.CompositePotential("pool", pmc.Clue.from_logp("z", pt.where(pt.isnan(x), 0, -squares)))
+    assert_allclose(log_likelihood(masked, b=0), -5)
+
+    for make_dist, truth in [
+        (lambda b: pm.Poisson.dist(x + b), stats.poisson.logpmf([3, 5], [2, 3]).sum()),
+        (lambda b: pm.Uniform.dist(x, 9 + b), -np.log(9 * 8)),
+        (
+            lambda b: pm.Normal.dist(b * pt.where(pt.isnan(x), 0, x)),
+            stats.norm.logpdf([2, 3]).sum(),
+        ),
+    ]:
+        with pm.Model() as model, pytest.warns(pmc.CompositeWarning, match="1 observations"):
+            pmc.CompositePotential("pool", pmc.Clue("z", make_dist(pm.Flat("b")), z))
+        assert_allclose(log_likelihood(model, b=1), truth)
+
+
 def normal(mu, name="z", observed=(1.0, 2.0, 3.0), **options):
     return pmc.Clue(name, pm.Normal.dist(mu, 1), observed, **options)
 
@@ -141,6 +203,11 @@ def copied_variables(mu):
             lambda mu: normal(mu * np.arange(3), observed=FRAME["v2"][::-1], dims="patient"),
             None,
             "'z'.*unlabelled array",
+        ),
+        (
+            lambda mu: normal(mu * np.arange(2), observed=FRAME.iloc[:, ::-1], dims=list(COORDS)),
+            None,
+            "Axis 1 of clue 'z'.*unlabelled array",
         ),
         (foreign, None, "'z' depends on 'other'"),
         (copied_variables, None, "'z'.*gradient would be wrong"),

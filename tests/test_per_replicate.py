@@ -125,6 +125,25 @@ def test_a_conditional_clue_follows_the_new_observations():
     assert_means(predicted, np.tensordot(p, equation_7(table(new, 0.5), w[:, None]), 1))
 
 
+@pytest.mark.slow
+def test_new_columns_go_by_label_and_a_gap_in_a_rate_drops_its_term():
+    pair = pd.DataFrame([[1.0, 2], [2, 5], [3, 1]], columns=["u", "v"])
+
+    def clues(theta):
+        return [
+            pmc.Clue("pair", pm.Normal.dist([theta, 0.0]), pair),
+            pmc.Clue("count", pm.Poisson.dist(theta * pt.as_tensor(pair["u"])), [1, 4, 2]),
+        ]
+
+    with pm.Model() as model:
+        declare(clues, [1.0, 2.0], observed=None, prior=None)
+    idata = sample(model, draws=5, tune=5, compute_convergence_checks=False)
+    new = {"pair": pd.DataFrame({"v": [0.0, 9.0], "u": [np.nan, 3.0]}), "count": [2, 5]}
+    predicted = pmc.predict(idata, new, model, progressbar=False)[0, 0]
+    terms = stats.norm.logpdf(3, [1, 2]) + stats.poisson.logpmf(5, [3, 6])
+    np.testing.assert_allclose(predicted, [[0.5, 0.5], softmax(terms / 2)])
+
+
 def test_a_prior_with_an_unknown_slope_on_a_covariate():
     z, age = np.nan_to_num(Z), np.linspace(-1, 1, 20)
     slopes = np.linspace(-5, 5, 401)

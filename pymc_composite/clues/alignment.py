@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pymc as pm
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.traversal import ancestors, graph_inputs
 
-from pymc_composite.arrays import as_index, label_order, require_unique, storable_labels
+from pymc_composite.arrays import as_index, label_order, storable_labels
 from pymc_composite.clues.axes import replicate_axis
 from pymc_composite.clues.clue import Clue
 from pymc_composite.errors import listing
@@ -18,41 +18,56 @@ from pymc_composite.symbolic import current_shape, current_value
 class Aligner:
     """Aligns the clues of one pool in turn, noting the coords that the model still lacks."""
 
-    def __init__(self, model: pm.Model) -> None:
+    def __init__(self, model: pm.Model, clues: Sequence[Clue]) -> None:
         self.model = model
         self.coords: dict[str, Sequence[Any] | None] = dict(model.coords)
         self.new_lengths: dict[str, int] = {}
-        self.replicates: pd.Index | None = None
+        # Each set of replicates, in the order that it keeps. The model's coords come first.
+        self.orders: list[pd.Index] = []
+        for clue in clues:
+            rows = _rows(clue)
+            known = self.coords.get(clue.dims[rows]) if clue.dims and rows is not None else None
+            if known is not None:
+                self._keep_order(clue, as_index(known))
 
-    def align(self, clue: Clue) -> tuple[Any, tuple[str, ...] | None, list[Any] | None]:
-        """Give the clue's observations in order, its dims, and the labels of its members."""
-        dims = clue.dims
-        observed = clue.observed
-        rows = replicate_axis(len(clue.batch_shape), clue.clue_axis)
+    def align(self, clue: Clue) -> tuple[Any, list[pd.Index | None]]:
+        """Give the clue's observations in order, and the labels of each axis."""
+        observed, ordered = clue.observed, []
         for axis, labels in enumerate(clue.labels):
-            wanted = None if dims is None else self._coords_of(dims[axis], clue, axis)
-            if axis == rows and labels is not None:
-                wanted = self._shared_replicates(labels) if wanted is None else wanted
-                self.replicates = wanted if self.replicates is None else self.replicates
-            if labels is None or wanted is None:
-                continue
-            order = reordering(f"Clue {clue.name!r}", labels, wanted)
+            wanted = self._wanted(clue, axis)
+            order = None
+            if labels is not None and wanted is not None:
+                order = reordering(f"Clue {clue.name!r}", labels, wanted)
             if order is not None:
-                if axis == rows:
-                    self._refuse_unlabelled_covariates(clue, axis)
+                _refuse_covariates(clue, axis)
                 observed = np.take(observed, order, axis=axis)
+            if clue.dims is None and labels is not None:
+                self._refuse_other_order(clue, labels if order is None else labels[order])
+            ordered.append(labels if wanted is None else wanted)
+        return observed, ordered
 
-        if clue.clue_axis is None:
-            return observed, dims, None
-        axis = clue.clue_axis
-        members: Any = None if dims is None else self.coords[dims[axis]]
-        members = clue.labels[axis] if members is None else members
-        members = list(range(clue.shape[axis]) if members is None else members)
-        require_unique(members, f"The labels on the clue axis of {clue.name!r}")
-        return observed, dims, members
+    def replicates(self, clue: Clue) -> pd.Index | None:
+        """Give the labels of the first replicates that are as many as this clue's."""
+        rows = _rows(clue)
+        alike = (o for o in self.orders if rows is not None and len(o) == clue.shape[rows])
+        return next(alike, None)
 
-    def _coords_of(self, dim: str, clue: Clue, axis: int) -> pd.Index | None:
-        size, labels = clue.shape[axis], clue.labels[axis]
+    def _wanted(self, clue: Clue, axis: int) -> pd.Index | None:
+        labels = clue.labels[axis]
+        if axis != _rows(clue) or labels is None:
+            return self._coords_of(clue, axis, labels)
+        shared = next((order for order in self.orders if _same_labels(order, labels)), None)
+        wanted = self._coords_of(clue, axis, labels if shared is None else shared)
+        wanted = next(x for x in (wanted, shared, self.replicates(clue), labels) if x is not None)
+        if shared is None:
+            self.orders.append(wanted if _same_labels(wanted, labels) else labels)
+        return wanted
+
+    def _coords_of(self, clue: Clue, axis: int, labels: pd.Index | None) -> pd.Index | None:
+        """Give the coords of an axis's dim. A dim that is new takes `labels`."""
+        if clue.dims is None:
+            return None
+        dim, size = clue.dims[axis], clue.shape[axis]
         if dim not in self.coords:
             self.coords[dim] = None if labels is None else storable_labels(labels)
             self.new_lengths[dim] = size
@@ -65,36 +80,35 @@ class Aligner:
         known = self.coords[dim]
         return None if known is None else as_index(known)
 
-    def _shared_replicates(self, labels: pd.Index) -> pd.Index:
-        first = self.replicates
-        return first if first is not None and len(first) == len(labels) else labels
-
-    def _refuse_unlabelled_covariates(self, clue: Clue, axis: int) -> None:
-        """Refuse to reorder rows if a bare array in the parameters may follow the old order."""
-        size = clue.shape[axis]
-        dist_shape = (1,) * len(clue.shape) + current_shape(clue.dist)
-        if dist_shape[axis - len(clue.shape)] == 1:
-            return
-        root_model = self.model.root
-        labelled = [root_model[name] for name in root_model.named_vars_to_dims]
-        parameters = clue.dist.owner.inputs
-        roots = [v for v in graph_inputs(parameters, blockers=labelled) if v not in labelled]
-        if any(getattr(root, "ndim", 0) and size in current_shape(root) for root in roots):
+    def _keep_order(self, clue: Clue, order: pd.Index) -> None:
+        if any(_is_shuffled(order, other) for other in self.orders):
             raise ValueError(
-                f"The replicates of clue {clue.name!r} are not in the order of the model's coords "
-                "or of the other clues, and its parameters hold an unlabelled array that could "
-                "follow either order. Sort them alike, or pass the array as `pm.Data` with `dims`."
+                f"Clue {clue.name!r} has the replicates of an earlier clue, along a dim that lists "
+                "them in another order. Give both clues the same dim."
             )
+        self.orders.append(order)
+
+    def _refuse_other_order(self, clue: Clue, labels: pd.Index) -> None:
+        """Refuse labels that no `dims` tie to a dim along which the parameters have them too."""
+        dims_of = self.model.root.named_vars_to_dims
+        for dim in {dim for v in ancestors([clue.dist]) for dim in dims_of.get(v.name, ())}:
+            known = self.coords.get(dim)
+            known = as_index(() if known is None else known)
+            if not _is_count(known) and _is_shuffled(labels, known):
+                raise ValueError(
+                    f"Clue {clue.name!r} has the labels of the dim {dim!r}, which its parameters "
+                    "follow, in another order. Sort it as the coords are, or give it `dims`."
+                )
 
 
 def reordering(what: str, labels: pd.Index, wanted: pd.Index) -> np.ndarray | None:
     """Give the order that turns `labels` into `wanted`, or None to go by position."""
-    given, target = storable_labels(labels), storable_labels(wanted)
+    given, target = _comparable(labels, wanted)
     if given == target:
         return None
     if set(given) != set(target):
         # pandas' default index, or labels of another kind, say nothing about the order.
-        if any(index.equals(pd.RangeIndex(len(index))) for index in (labels, wanted)):
+        if _is_count(labels) or _is_count(wanted):
             return None
         if as_index(given).inferred_type != as_index(target).inferred_type:
             return None
@@ -104,3 +118,47 @@ def reordering(what: str, labels: pd.Index, wanted: pd.Index) -> np.ndarray | No
             "`.to_numpy()` to go by position."
         )
     return label_order(given, target, what)
+
+
+def _comparable(one: pd.Index, other: pd.Index) -> tuple[list[Any], list[Any]]:
+    """Give both as text if that makes them the same labels, as it does 308 and "308"."""
+    ours, theirs = storable_labels(one), storable_labels(other)
+    if set(ours) == set(theirs) or _is_count(one) or _is_count(other):
+        return ours, theirs
+    texts = list(map(str, ours)), list(map(str, theirs))
+    return texts if set(texts[0]) == set(texts[1]) else (ours, theirs)
+
+
+def _same_labels(one: pd.Index, other: pd.Index) -> bool:
+    ours, theirs = _comparable(one, other)
+    return len(ours) == len(theirs) and set(ours) == set(theirs)
+
+
+def _is_shuffled(one: pd.Index, other: pd.Index) -> bool:
+    ours, theirs = _comparable(one, other)
+    return ours != theirs and _same_labels(one, other)
+
+
+def _is_count(labels: pd.Index) -> bool:
+    return labels.equals(pd.RangeIndex(len(labels)))
+
+
+def _rows(clue: Clue) -> int | None:
+    return replicate_axis(len(clue.batch_shape), clue.clue_axis)
+
+
+def _refuse_covariates(clue: Clue, axis: int) -> None:
+    """Refuse to reorder an axis if an array in the parameters may follow the old order.
+
+    That includes a `pm.Data` with `dims`, for PyMC drops a Series' labels without aligning it.
+    """
+    dist_shape = (1,) * len(clue.shape) + current_shape(clue.dist)
+    if dist_shape[axis - len(clue.shape)] == 1:
+        return
+    roots = graph_inputs(clue.dist.owner.inputs)
+    if any(getattr(root, "ndim", 0) and clue.shape[axis] in current_shape(root) for root in roots):
+        raise ValueError(
+            f"Axis {axis} of clue {clue.name!r} is not in the order of the model's coords or of "
+            "the other clues, and its parameters hold an unlabelled array that could follow "
+            "either order. Sort the observations and that array as those are, with `.loc`."
+        )

@@ -30,9 +30,10 @@ class BoundClue:
     clue_axis: int | None
     members: list[Any] | None
     dims: tuple[str, ...] | None
+    labels: list[pd.Index | None]  # of each axis of the observations
     # Labels and length of each dim that the model lacked.
     new_dims: dict[str, tuple[Sequence[Any] | None, int]]
-    replicates: pd.Index | None  # their labels, if this clue or an earlier one has any
+    replicates: pd.Index | None  # their labels, if any clue of the pool has them
 
 
 def clue_list(clues: Clue | Iterable[Clue]) -> list[Clue]:
@@ -53,11 +54,12 @@ def clue_list(clues: Clue | Iterable[Clue]) -> list[Clue]:
 
 def bind_clues(clues: Clue | Iterable[Clue], model: pm.Model) -> list[BoundClue]:
     """Align one clue or several with `model` and with each other."""
-    aligner = Aligner(model)
+    given = clue_list(clues)
+    aligner = Aligner(model, given)
+    aligned = [aligner.align(clue) for clue in given]
     bound = []
-    for clue in clue_list(clues):
+    for clue, (observed, labels) in zip(given, aligned, strict=True):
         _refuse_foreign_variables(clue, model)
-        observed, dims, members = aligner.align(clue)
         dist, observed = drop_missing_conditions(clue, observed, model)
         value = observed_tensor(clue.name, observed, dist.dtype)
         present = np.ones(clue.batch_shape, dtype=bool)
@@ -66,16 +68,25 @@ def bind_clues(clues: Clue | Iterable[Clue], model: pm.Model) -> list[BoundClue]
         new_dims = {
             dim: (aligner.coords[dim], length)
             for dim, length in aligner.new_lengths.items()
-            if dim in (dims or ())
+            if dim in (clue.dims or ())
         }
-        axes = clue.clue_axis, members, dims, new_dims, aligner.replicates
-        bound.append(BoundClue(clue.name, dist, value, present, *axes))
+        axes = clue.clue_axis, _members(clue, labels), clue.dims, labels, new_dims
+        bound.append(BoundClue(clue.name, dist, value, present, *axes, aligner.replicates(clue)))
     return bound
 
 
 def clue_index(clues: Sequence[BoundClue]) -> ClueIndex:
     """Give the names by which weights refer to `clues`."""
     return ClueIndex((clue.name, clue.members) for clue in clues)
+
+
+def _members(clue: Clue, labels: Sequence[pd.Index | None]) -> list[Any] | None:
+    if clue.clue_axis is None:
+        return None
+    own = labels[clue.clue_axis]
+    members = list(range(clue.shape[clue.clue_axis]) if own is None else own)
+    require_unique(members, f"The labels on the clue axis of {clue.name!r}")
+    return members
 
 
 def _refuse_foreign_variables(clue: Clue, model: pm.Model) -> None:

@@ -17,6 +17,7 @@ from pymc_composite.symbolic import (
     as_tensor,
     current_shape,
     current_value,
+    is_discrete,
     is_random,
     random_ancestors,
 )
@@ -197,7 +198,7 @@ class Clue:
                 f"Clue {self.name!r} has an infinite observation. Use NaN for a missing one, and "
                 "`pm.Censored` for one beyond a limit."
             )
-        if np.dtype(self.dist.dtype).kind != "f":
+        if is_discrete(self.dist):
             fractions = present[(present != np.round(present)) | (abs(present) > 2**53)]
             if fractions.size:
                 raise ValueError(

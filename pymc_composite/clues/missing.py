@@ -5,21 +5,20 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
 from pytensor.raise_op import CheckAndRaise
 
 from pymc_composite.clues.clue import Clue
 from pymc_composite.clues.given_logp import GivenLogpRV
 from pymc_composite.errors import warn
-from pymc_composite.symbolic import INTERPRETED, fixed_value, substitute
+from pymc_composite.symbolic import INTERPRETED, fixed_value, is_discrete, substitute, unchecked
 
 
 def observed_tensor(name: str, observed: Any, dtype: str) -> pt.TensorVariable:
     """Convert observations to `dtype`, in such a way that `missing_terms` finds the gaps."""
     discrete = np.dtype(dtype).kind != "f"
     if not isinstance(observed, np.ndarray):
-        if discrete and np.dtype(observed.dtype).kind == "f":
+        if discrete and not is_discrete(observed):
             # `pm.set_data` may bring fractions later, and the cast would truncate them.
             check = CheckAndRaise(ValueError, f"Clue {name!r} is discrete: give whole numbers.")
             observed = check(observed, pt.all(pt.eq(observed, pt.round(observed))))
@@ -67,24 +66,35 @@ def drop_missing_conditions(
         )
     (filled,) = substitute([clue.dist], fills)
     value = np.nan_to_num(observed)
-    lost = _undefined_terms(clue.dist, value, model) & ~_undefined_terms(filled, value, model)
+    before, after = (_terms_near_start(d, value, model) for d in (clue.dist, filled))
+    # A gap need not give NaN: it may be a limit of the support, or be tested by a switch.
+    lost = (~np.isnan(after) & (before != after)).any(axis=0)
     lost = np.broadcast_to(lost[(..., *[None] * (observed.ndim - lost.ndim))], observed.shape)
-    count = (lost & ~np.isnan(observed)).sum()
-    if count and not isinstance(clue.dist.owner.op, GivenLogpRV):
+    surprising = lost & ~np.isnan(observed)
+    if isinstance(clue.dist.owner.op, GivenLogpRV):
+        # A log density holds its own observations, whose gaps give NaN unless they are masked.
+        surprising &= (np.nan_to_num(before) != 0).any(axis=0)
+    if count := surprising.sum():
         warn(
             f"{count} observations of clue {clue.name!r} drop out, because a value in their "
-            "parameters is missing. Set those observations to NaN if that is what you intend."
+            "parameters is missing. Set those observations to NaN if that is what you intend, or "
+            "else fill the gaps before they enter the model."
         )
     return filled, np.where(lost, np.nan, observed)
 
 
-def _undefined_terms(dist: pt.TensorVariable, value: np.ndarray, model: pm.Model) -> np.ndarray:
+def _terms_near_start(dist: pt.TensorVariable, value: np.ndarray, model: pm.Model) -> np.ndarray:
+    """Give the log density at the initial point, where a coefficient may be 0, and beside it."""
     model = model.root
     (dist,) = model.replace_rvs_by_values([dist])
-    logp = pm.logp(dist, value.astype(dist.dtype))
-    logp = rewrite_graph(logp, include=["local_remove_check_parameter"])
+    (logp,) = unchecked([pm.logp(dist, value.astype(dist.dtype))])
     evaluate = model.compile_fn(
         logp, inputs=model.value_vars, on_unused_input="ignore", mode=INTERPRETED
     )
+    start, rng = model.initial_point(random_seed=0), np.random.default_rng(0)
+    beside = {
+        name: np.asarray(x + rng.uniform(0, 0.1, x.shape), x.dtype) if x.dtype.kind == "f" else x
+        for name, x in start.items()
+    }
     with np.errstate(all="ignore"):
-        return np.isnan(evaluate(model.initial_point(random_seed=0)))
+        return np.array([evaluate(start), evaluate(beside)])

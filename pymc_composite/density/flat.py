@@ -24,6 +24,7 @@ from pymc_composite.errors import listing
 from pymc_composite.symbolic import (
     as_tensor,
     interpreted,
+    is_discrete,
     lowered,
     random_ancestors,
     substitute,
@@ -145,7 +146,7 @@ def flatten(
     """Derive the log density. `example` holds values of the `slots`, to find the shapes with."""
     initial = _initial_values(parts, slots)(*example)
     shapes = {name: value.shape for name, value in zip(parts.free, initial, strict=True)}
-    discrete = {name: rv for name, rv in parts.free.items() if np.dtype(rv.dtype).kind != "f"}
+    discrete = {name: rv for name, rv in parts.free.items() if is_discrete(rv)}
     states = joint_states(discrete, shapes) if discrete else {}
     shapes = {name: shape for name, shape in shapes.items() if name not in discrete}
     size = sum(map(math.prod, shapes.values()))

@@ -14,7 +14,6 @@ from pymc.distributions.multivariate import ICARRV
 from pymc.distributions.transforms import ChainedTransform, Ordered, _default_transform
 from pymc.pytensorf import replace_vars_in_graphs
 from pytensor.graph.basic import Variable
-from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.xtensor.type import XTensorType
 
@@ -24,7 +23,9 @@ from pymc_composite.symbolic import (
     as_tensor,
     current_shape,
     fixed_value,
+    lowered,
     random_ancestors,
+    unchecked,
 )
 
 _BOUNDING = ("log", "log_exp_m1", "logodds", "interval")
@@ -131,7 +132,7 @@ def _vanishes_outside(rv: Variable, transform: Any, model: pm.Model) -> bool:
         for gap in (1e-9, 1e-3, 1.0, 1e3):
             probes.append(as_tensor(pm.logp(dist, limit + side * gap * (1 + abs(limit)))))
             probes[-1] = pm.math.switch(abs(as_tensor(limit)).min() < 1e300, probes[-1], -np.inf)
-    probes = rewrite_graph(probes, include=["lower_xtensor", "local_remove_check_parameter"])
+    probes = unchecked(lowered(probes))
     evaluate = model.compile_fn(
         probes, inputs=model.value_vars, on_unused_input="ignore", mode=INTERPRETED
     )

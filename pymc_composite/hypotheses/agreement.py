@@ -21,7 +21,6 @@ class Scored:
 
     values: np.ndarray  # (member, everything else), with NaN for gaps
     layout: Hashable
-    discrete: bool
 
     @classmethod
     def of(cls, clue: BoundClue) -> "Scored":
@@ -32,8 +31,7 @@ class Scored:
             values[None] if clue.clue_axis is None else np.moveaxis(values, clue.clue_axis, 0)
         )
         layout = by_member.shape, None if clue.members is None else tuple(clue.members)
-        discrete = np.dtype(clue.dist.dtype).kind != "f"
-        return cls(by_member.reshape(len(by_member), -1), layout, discrete)
+        return cls(by_member.reshape(len(by_member), -1), layout)
 
     def matches(self, other: "Scored | None") -> np.ndarray:
         """Flag the members that have the same observations in `other`."""

@@ -18,7 +18,7 @@ from pymc_composite.distributions.potential import require_free_names
 from pymc_composite.errors import CompositeWarning, listing, warn
 from pymc_composite.hypotheses.agreement import Scored, require_same_priors, require_same_training
 from pymc_composite.hypotheses.outside import Outside
-from pymc_composite.symbolic import current_shape, one_float_type, random_ancestors
+from pymc_composite.symbolic import current_shape, is_discrete, one_float_type, random_ancestors
 from pymc_composite.weights import ClueIndex
 
 
@@ -156,7 +156,7 @@ class SubModels:
                     "distribution and not the observations, and give weight 0 to a clue whose "
                     "parameters are NaN."
                 )
-            if len({np.dtype(f.clues[name].dist.dtype).kind == "f" for f in (top, bottom)}) > 1:
+            if len({is_discrete(f.clues[name].dist) for f in (top, bottom)}) > 1:
                 warn(
                     f"Clue {name!r} is discrete under one hypothesis and continuous under another, "
                     "so their ratio depends on its units. Discretise the continuous one."

@@ -9,7 +9,7 @@ import pandas as pd
 import pytensor.tensor as pt
 import xarray as xr
 
-from pymc_composite.arrays import as_index, axis_labels
+from pymc_composite.arrays import axis_labels
 from pymc_composite.clues import BoundClue
 from pymc_composite.clues.alignment import reordering
 from pymc_composite.clues.axes import by_replicate_and_clue, replicate_axis
@@ -27,7 +27,7 @@ class Replicates:
     labels: pd.Index | None
 
     @classmethod
-    def of(cls, clues: list[BoundClue], coords: Mapping[str, Any]) -> Self:
+    def of(cls, clues: list[BoundClue]) -> Self:
         """Read the axis, which must have one length in all the clues."""
         counts = {c.name: len(by_replicate_and_clue(c.present, c.clue_axis)) for c in clues}
         if len(set(counts.values())) > 1:
@@ -37,10 +37,7 @@ class Replicates:
             )
         axes = [(c, replicate_axis(c.present.ndim, c.clue_axis)) for c in clues]
         dim = next((c.dims[axis] for c, axis in axes if c.dims and axis is not None), None)
-        labels = clues[-1].replicates
-        if labels is None and coords.get(dim or "") is not None:
-            labels = as_index(coords[dim or ""])
-        return cls(counts[clues[0].name], dim, labels)
+        return cls(counts[clues[0].name], dim, clues[0].replicates)
 
     def order_of(self, values: Any, what: str) -> np.ndarray:
         """Give the order that puts the rows of `values` in that of the replicates."""

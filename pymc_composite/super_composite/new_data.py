@@ -12,7 +12,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import graph_inputs
 
-from pymc_composite.arrays import as_floats, as_index, axis_labels
+from pymc_composite.arrays import as_floats, axis_labels
 from pymc_composite.clues import BoundClue
 from pymc_composite.clues.alignment import reordering
 from pymc_composite.clues.axes import replicate_axis
@@ -22,7 +22,7 @@ from pymc_composite.errors import listing
 from pymc_composite.super_composite.classes import Replicates
 from pymc_composite.super_composite.per_replicate import counted_clues
 from pymc_composite.super_composite.problem import Problem
-from pymc_composite.symbolic import as_tensor, current_shape, current_value, substitute
+from pymc_composite.symbolic import as_tensor, current_shape, current_value, is_discrete, substitute
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,7 @@ class NewData:
             )
         aligner = _Rows()
         values = {
-            key: aligner.clue(clues[key], value, null.coords)
-            if key in clues
-            else aligner.data(key, value)
+            key: aligner.clue(clues[key], value) if key in clues else aligner.data(key, value)
             for key, value in given.items()
         }
         if aligner.count is None:
@@ -71,7 +69,7 @@ class NewData:
         new = [_columns((values | observed)[c.name], c) for c in seen]
         return cls(
             problem,
-            Replicates.of(counted, null.coords).count,
+            Replicates.of(counted).count,
             Replicates(aligner.count, None, aligner.labels),
             observed,
             data,
@@ -150,7 +148,7 @@ class _Rows:
         self.count: int | None = None
         self.labels: pd.Index | None = None
 
-    def clue(self, clue: BoundClue, given: Any, coords: Mapping[str, Any]) -> np.ndarray:
+    def clue(self, clue: BoundClue, given: Any) -> np.ndarray:
         what = f"The new data of clue {clue.name!r}"
         if isinstance(given, xr.DataArray) and set(given.dims) == set(clue.dims or ()):
             given = given.transpose(*clue.dims or ())
@@ -161,22 +159,15 @@ class _Rows:
             wanted = tuple("n" if i == rows else size for i, size in enumerate(fitted))
             raise ValueError(f"{what} have shape {values.shape}. Give shape {wanted}.")
         present = values[~np.isnan(values)]
-        discrete = np.dtype(clue.dist.dtype).kind != "f"
+        discrete = is_discrete(clue.dist)
         if np.isinf(present).any() or (discrete and (present != present.round()).any()):
             kind = "whole" if discrete else "finite"
             raise ValueError(f"{what} must be {kind} numbers, with NaN where they are missing.")
         labels = [None] * values.ndim if isinstance(given, list) else axis_labels(given)
-        known = {**coords} | {dim: own for dim, (own, _) in clue.new_dims.items()}
-        for axis, own in enumerate(labels):
-            order = (
-                clue.members
-                if axis == clue.clue_axis
-                else known.get(clue.dims[axis])
-                if clue.dims
-                else None
-            )
-            if axis != rows and own is not None and order is not None:
-                values = _reordered(values, reordering(what, own, as_index(order)), axis)
+        for axis, (own, known) in enumerate(zip(labels, clue.labels, strict=True)):
+            if axis != rows and own is not None:
+                order = pd.RangeIndex(len(own)) if known is None else known
+                values = _reordered(values, reordering(what, own, order), axis)
         return values if rows is None else self._rows(values, labels[rows], rows, what)
 
     def data(self, name: str, given: Any) -> np.ndarray:
@@ -235,7 +226,7 @@ def _columns(values: np.ndarray, clue: BoundClue) -> np.ndarray:
 
 def _like(values: np.ndarray, variable: Variable) -> np.ndarray:
     """Restore an integer type, which an index needs, where that loses nothing."""
-    whole = np.dtype(variable.dtype).kind != "f" and (values == values.round()).all()
+    whole = is_discrete(variable) and (values == values.round()).all()
     return values.astype(variable.dtype if variable.dtype == "bool" else int) if whole else values
 
 

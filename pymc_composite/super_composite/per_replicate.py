@@ -28,7 +28,7 @@ from pymc_composite.super_composite.mixture import (
 from pymc_composite.super_composite.problem import Problem
 from pymc_composite.super_composite.stacking import Stack
 from pymc_composite.super_composite.start import aligned_mode
-from pymc_composite.symbolic import interpreted
+from pymc_composite.symbolic import interpreted, is_discrete
 
 
 def add_per_replicate(
@@ -42,7 +42,7 @@ def add_per_replicate(
     _check(problem)
     name, model, null = additions.name, additions.model, problem.submodel(problem.null)
     clues = counted_clues(problem)
-    replicates = Replicates.of(clues, null.coords)
+    replicates = Replicates.of(clues)
     allowed = allowed_classes(observed, problem, replicates)
     problem = replace(problem, log_prior=prior_by_replicate(problem.log_prior, prior, replicates))
 
@@ -104,9 +104,7 @@ def _check(problem: Problem) -> None:
     if (problem.weights.current < 0).any():
         raise ValueError("Negative weights cannot be used with `per_replicate=True`.")
     null = problem.submodel(problem.null)
-    if discrete := [
-        k for k, rv in null.family.parts.free.items() if np.dtype(rv.dtype).kind != "f"
-    ]:
+    if discrete := [k for k, rv in null.family.parts.free.items() if is_discrete(rv)]:
         raise ValueError(
             f"{listing(discrete)} is discrete. With `per_replicate=True` only θ is summed out, so "
             "make it part of θ."

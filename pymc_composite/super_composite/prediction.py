@@ -9,7 +9,6 @@ import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 from pymc.distributions.shape_utils import change_dist_size
-from pytensor.graph.rewriting.utils import rewrite_graph
 
 from pymc_composite.clues.missing import observed_tensor
 from pymc_composite.density.program import without_parameter_checks
@@ -23,7 +22,7 @@ from pymc_composite.super_composite.new_data import NewData
 from pymc_composite.super_composite.per_replicate import join_clues
 from pymc_composite.super_composite.problem import Problem, symbolic_log_prior
 from pymc_composite.super_composite.summary import locate
-from pymc_composite.symbolic import lowered, vectorized
+from pymc_composite.symbolic import lowered, unchecked, vectorized
 
 
 def predict(
@@ -136,8 +135,7 @@ def _log_likelihood(problem: Problem, new: NewData, inputs: dict) -> pt.TensorVa
             terms[key] = weighted_logp(dist, observed_tensor(key, values, dist.dtype), 1.0, support)
         table = lowered([join_clues(terms, problem, family.clues)])
         if new.has_gaps:
-            # One NaN parameter would fail the check of a whole clue.
-            table = rewrite_graph(table, include=["local_remove_check_parameter"], clone=True)
+            table = unchecked(table)
         columns = zip(*lifted.arguments, strict=True)
         slots = {s: pt.constant(np.stack(c)) for s, c in zip(lifted.slots, columns, strict=True)}
         blocks += vectorized(without_parameter_checks(table), slots, len(members))
