@@ -110,3 +110,21 @@ def test_loo_skips_a_replicate_with_no_data_and_refuses_other_data():
     assert pmc.loo(idata, model=model, progressbar=False).n_data_points == 19
     with pytest.raises(ValueError, match="'pair', 'single' is not what"):
         pmc.loo(idata, model=build())
+
+
+@pytest.mark.slow
+def test_draws_go_by_label_and_those_of_a_larger_model_are_doubted():
+    z, mu = np.array([[1.0, 5.0], [2.0, 7.0]]), np.random.default_rng(0).normal(size=(1, 4, 2))
+    with pm.Model(coords={"site": ["a", "b"]}) as model:
+        pm.Normal("z", pm.Normal("mu", dims="site"), observed=z)
+    idata = az.from_dict(
+        {"posterior": {"mu": mu[..., ::-1]}, "observed_data": {"z": z}},
+        coords={"site": ["b", "a"]},
+        dims={"mu": ["site"]},
+    )
+    result = pmc.replicate_log_likelihood(idata, model=model, progressbar=False)
+    assert_allclose(result, stats.norm.logpdf(z, mu[..., None, :]).sum(axis=-1))
+
+    idata["posterior"]["slope"] = idata["posterior"]["mu"]
+    with pytest.warns(pmc.CompositeWarning, match="'slope', which the model does not"):
+        pmc.replicate_log_likelihood(idata, model=model, progressbar=False)

@@ -184,6 +184,18 @@ def test_several_modes():
                 assert not evidence(method=method).reliable
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("prior_mean", [0.5, 8.0])
+def test_given_draws_that_miss_a_mode_are_doubted(prior_mean):
+    with pm.Model():
+        pm.Normal("z", pm.Normal("x", prior_mean, 2) ** 2, 0.5, observed=9)
+        grid = np.linspace(-4, -2, 20_001)
+        p = stats.norm.pdf(grid, prior_mean, 2) * stats.norm.pdf(9, grid**2, 0.5)
+        draws = np.random.default_rng(0).choice(grid, (4, 500), p=p / p.sum())
+        with pytest.warns(pmc.CompositeWarning, match="several modes"):
+            assert not evidence(idata=az.from_dict({"posterior": {"x": draws}})).reliable
+
+
 def test_importance_falls_back_on_heavy_tails():
     with pm.Model():
         pm.StudentT("x", 1.5, shape=2)

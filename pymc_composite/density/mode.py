@@ -68,6 +68,16 @@ def find_mode(
     return replace(best, regular=best.peaked and is_top and _is_bell(density, best), rival=rival)
 
 
+def mode_near(density: Density, position: np.ndarray, rng: np.random.Generator, pairs: int) -> Mode:
+    """Give the mode above `position`, with the best one elsewhere as its rival."""
+    own = find_mode(replace(density, start=position), rng, pairs=0)
+    best = find_mode(density, rng, pairs)
+    if own.peaked and best.peaked and _lie_apart(density, own, best):
+        share = best.log_mass - own.log_mass
+        return replace(own, rival=share if share > np.log(_RIVAL_SHARE) else None)
+    return replace(own, rival=best.rival)
+
+
 def finite_start(density: Density, rng: np.random.Generator) -> np.ndarray:
     """Give the initial point, or the nearest point found at which the density is positive."""
     at_start = density(density.start)

@@ -1,8 +1,14 @@
 """The integral of a density, by estimators that share one signature and one kind of result."""
 
-from pymc_composite.evidence.estimate import BATCHES, Estimate, Settings, standard_error
+from pymc_composite.evidence.estimate import (
+    APPROXIMATIONS,
+    BATCHES,
+    Estimate,
+    Settings,
+    standard_error,
+)
 from pymc_composite.evidence.log_evidence import log_evidence
-from pymc_composite.evidence.methods import APPROXIMATIONS, estimate, posterior_draws, prepare
+from pymc_composite.evidence.methods import estimate, posterior_draws, prepare
 from pymc_composite.evidence.result import Evidence
 
 __all__ = [

@@ -9,7 +9,8 @@ import numpy as np
 
 from pymc_composite.errors import listing
 
-METHODS = ("bridge", "importance", "smc", "laplace", "max")
+APPROXIMATIONS = ("laplace", "max")
+METHODS = ("bridge", "importance", "smc", *APPROXIMATIONS)
 
 # Each estimate is split into this many independent batches. Batch b of any two estimates with one
 # seed uses the same random numbers, so differences of batches give the error of a ratio.
@@ -55,7 +56,7 @@ class Settings:
             return
         if not (isinstance(self.target_mcse, Real) and self.target_mcse > 0):
             raise ValueError(f"`target_mcse` is {self.target_mcse!r}. Give a positive number.")
-        if self.method in ("laplace", "max"):
+        if self.method in APPROXIMATIONS:
             raise ValueError(
                 f"`method={self.method!r}` draws nothing, and so cannot meet a `target_mcse`. "
                 "Use 'importance' or 'bridge'."

@@ -7,12 +7,10 @@ import pymc as pm
 import xarray as xr
 from pytensor.graph.basic import Variable
 
-from pymc_composite.arrays import label_order
 from pymc_composite.density import FlatModel
 from pymc_composite.distributions.record import require_same_data
-from pymc_composite.errors import listing
+from pymc_composite.draws import draws_of
 from pymc_composite.evidence.estimate import BATCHES, Draws
-from pymc_composite.symbolic import current_shape
 
 
 def variable_draws(
@@ -21,14 +19,8 @@ def variable_draws(
     """Check that `idata` can be a fit of `model`, and give draws with the chains end to end."""
     if not isinstance(idata, xr.DataTree) or "posterior" not in idata:
         raise TypeError("`idata` must be a DataTree with a `posterior`, as `pm.sample` returns.")
-    posterior = idata["posterior"].to_dataset()
-    if absent := [name for name in free if name not in posterior]:
-        raise ValueError(
-            f"The draws lack {listing(absent)}. Pass the model that was sampled, and keep all its "
-            "free variables in `var_names`."
-        )
     require_same_data(idata, model)
-    return {name: _values(posterior[name], model, rv) for name, rv in free.items()}
+    return dict(zip(free, draws_of(idata, model, list(free.values())), strict=True))
 
 
 def read_draws(idata: xr.DataTree, model: pm.Model, flat: FlatModel) -> Draws:
@@ -50,21 +42,3 @@ def read_draws(idata: xr.DataTree, model: pm.Model, flat: FlatModel) -> Draws:
     if "sample_stats" in idata and "diverging" in idata["sample_stats"]:
         stats["diverging"] = idata["sample_stats"]["diverging"].to_numpy().astype(bool)
     return Draws(positions.reshape(chains, length, -1), stats)
-
-
-def _values(draws: xr.DataArray, model: pm.Model, rv: Variable) -> np.ndarray:
-    name = str(draws.name)
-    dims = [dim for dim in model.named_vars_to_dims.get(name, ()) if dim in draws.dims]
-    ordered = dims if len(dims) == draws.ndim - 2 else [...]
-    draws = draws.transpose("chain", "draw", *ordered)
-    for dim in dims:
-        wanted, labels = model.coords.get(dim) or (), draws.indexes.get(dim)
-        if labels is not None and labels.is_unique and set(wanted) == set(labels):
-            draws = draws.isel({dim: label_order(labels, wanted, name)})
-    expected = current_shape(rv)
-    if draws.shape[2:] != expected:
-        raise ValueError(
-            f"The draws of {name!r} have shape {draws.shape[2:]}, but the model's has {expected}. "
-            "Pass the model that was sampled, and all of its draws."
-        )
-    return draws.to_numpy().reshape(-1, *expected)

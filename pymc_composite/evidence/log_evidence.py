@@ -9,15 +9,25 @@ import pymc as pm
 import xarray as xr
 from pytensor.graph.traversal import ancestors
 
-from pymc_composite.density import Density, ModelParts, Objective, Outline, compile_all, flatten
+from pymc_composite.density import (
+    Density,
+    FlatModel,
+    ModelParts,
+    Objective,
+    Outline,
+    Program,
+    compile_all,
+    flatten,
+)
+from pymc_composite.density.mode import mode_near
 from pymc_composite.density.normalization import improper_priors, log_normaliser, name_set
 from pymc_composite.distributions.calibrated import refuse_calibrated
 from pymc_composite.errors import listing, warn
 from pymc_composite.evidence.bridge import bridge_draws
-from pymc_composite.evidence.checks import chain_diagnostics
-from pymc_composite.evidence.estimate import Estimate, Settings, resolve_seed
+from pymc_composite.evidence.checks import chain_diagnostics, mode_doubts
+from pymc_composite.evidence.estimate import APPROXIMATIONS, Draws, Estimate, Settings, resolve_seed
 from pymc_composite.evidence.given_draws import read_draws
-from pymc_composite.evidence.methods import APPROXIMATIONS, estimate, prepare
+from pymc_composite.evidence.methods import estimate, prepare
 from pymc_composite.evidence.result import Evidence
 from pymc_composite.progress import staged_progress
 
@@ -149,10 +159,8 @@ def _run(
     target = settings.target_mcse or np.inf
     if idata is not None and flat.shapes:
         given = read_draws(idata, model, flat)
-        density = program.bind(given.positions[0, 0], (), gradient=False)
-        assert isinstance(density, Density)
         with np.errstate(all="ignore"):
-            result = bridge_draws(density, settings, given, chain_diagnostics(given))
+            result = _bridge_given(program, flat, given, settings)
         size = given.positions[..., 0].size
         longer = replace(settings, draws=max(size // settings.chains, settings.draws)).next_round()
     else:
@@ -162,3 +170,18 @@ def _run(
         result = estimate(prepare(program, flat, (), settings.method), longer)
         longer = longer.next_round()
     return result
+
+
+def _bridge_given(program: Program, flat: FlatModel, given: Draws, settings: Settings) -> Estimate:
+    """Bridge, and look for a mode that the draws may have missed however well the chains agree."""
+    first = given.positions[0, 0]
+    density = program.bind(first, (), gradient=False)
+    assert isinstance(density, Density)
+    result = bridge_draws(density, settings, given, chain_diagnostics(given))
+    try:
+        density = program.bind(flat.start(()), (), gradient=True)
+        assert isinstance(density, Density)
+        mode = mode_near(density, first, settings.rng("mode"), settings.chains)
+    except ValueError:  # no gradient to climb by, or nowhere to climb from
+        return result
+    return replace(result, doubts=(*mode_doubts(mode), *result.doubts))

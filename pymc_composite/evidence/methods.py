@@ -13,8 +13,6 @@ from pymc_composite.evidence.estimate import Draws, Estimate, Settings
 from pymc_composite.evidence.importance import importance
 from pymc_composite.evidence.smc import smc
 
-APPROXIMATIONS = ("laplace", "max")
-
 _ESTIMATORS: dict[str, Callable[[Density, Settings], Estimate]] = {
     "bridge": bridge,
     "importance": importance,

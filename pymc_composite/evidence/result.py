@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from pymc_composite.evidence.estimate import APPROXIMATIONS
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -41,7 +43,7 @@ class Evidence:
     def __repr__(self) -> str:
         if self.method == "exact":
             return f"log evidence {self.value:.4f} (exact)"
-        if self.method in ("laplace", "max"):
+        if self.method in APPROXIMATIONS:
             line = f"log evidence {self.value:.4f} ({self.method}: approximate, error unknown)"
         else:
             verdict = "reliable" if self.reliable else "NOT reliable"
