@@ -46,3 +46,11 @@ def resolve_log_prior(prior: Any, hypotheses: Sequence[Hashable]) -> np.ndarray:
         )
     with np.errstate(divide="ignore"):
         return np.log(values / total)
+
+
+def single_log_prior(prior: Any, labels: list[Hashable]) -> np.ndarray:
+    """Resolve a prior that has one probability per hypothesis, and no more axes."""
+    log_prior = resolve_log_prior(prior, labels)
+    if log_prior.ndim > 1:
+        raise ValueError(f"The prior has shape {log_prior.shape}. Give shape {(len(labels),)}.")
+    return log_prior

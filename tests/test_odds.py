@@ -155,6 +155,12 @@ def own_class_only(theta):
     return pmc.Clue("z", pm.Normal.dist(mu), 1.0)
 
 
+def training_that_bears_on_theta(theta):
+    mu = pm.Normal("mu", theta)
+    pm.Normal("train", mu, observed=Z[:, 0])
+    return pmc.Clue("z", pm.Normal.dist(mu), 1.0)
+
+
 def improper_on_one_side(theta):
     return pmc.Clue("z", pm.Normal.dist(pm.Flat("mu") if theta else 0), 1.0)
 
@@ -166,6 +172,8 @@ def improper_on_one_side(theta):
         (lambda t: pmc.Clue("z", pm.Normal.dist(), [1, np.nan if t else 2]), {}, "or gaps"),
         (lambda t: pmc.Clue(f"z{t}", pm.Normal.dist(), 1.0), {}, "is not returned"),
         (own_class_only, {}, "training data 'train'"),
+        (training_that_bears_on_theta, {}, "prior of 'mu' differs"),
+        (far_out, {"method": "max", "keep_draws": True}, "no draws to keep"),
         (improper_on_one_side, {}, "'mu' is improper"),
         (improper_on_one_side, {"allow_improper": "mu"}, "does not cancel"),
         (far_out, {"null": 7}, "7"),

@@ -7,6 +7,7 @@ from itertools import zip_longest
 import numpy as np
 import pymc as pm
 from pymc.pytensorf import replace_vars_in_graphs
+from pytensor.graph.traversal import ancestors
 
 from pymc_composite.clues import BoundClue
 from pymc_composite.density import ModelParts, Outline
@@ -42,7 +43,7 @@ class Scored:
 
 
 def require_same_training(ours: ModelParts, null: ModelParts, labels: tuple) -> None:
-    """Refuse ordinary observed variables whose data or likelihood change with θ."""
+    """Refuse ordinary observed variables whose data, likelihood or prior change with θ."""
     changed = set(ours.observed) ^ set(null.observed)
     changed |= {k for k in ours.observed if k in null.observed and not _alike(ours, null, k)}
     if changed:
@@ -50,6 +51,15 @@ def require_same_training(ours: ModelParts, null: ModelParts, labels: tuple) -> 
             f"The training data {listing(sorted(changed))} or their likelihood differ between "
             f"hypotheses {listing(labels)}. They are part of the prior of ψ, and must be declared "
             "whole and alike under every hypothesis. Data that bear on θ belong in a `Clue`."
+        )
+    reached = set(ancestors(ours.observed.values()))
+    trained = [name for name, rv in ours.free.items() if rv in reached]
+    if changed := {k for k in trained if k not in null.free or not _alike(ours, null, k)}:
+        raise ValueError(
+            f"The prior of {listing(sorted(changed))} differs between hypotheses "
+            f"{listing(labels)}, so the training data that depend on it would bear on θ at full "
+            "weight. Give it one prior, and let θ enter through the clues; or make those data a "
+            "`Clue`."
         )
 
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,13 @@ from pymc_composite.clues.axes import by_replicate_and_clue
 from pymc_composite.density import ModelParts, Outline, Variant
 from pymc_composite.density.normalization import improper_priors, log_normaliser
 from pymc_composite.density.structure import digest
+from pymc_composite.distributions.pool_weights import PoolWeights, pool_weights
 from pymc_composite.distributions.potential import require_free_names
 from pymc_composite.errors import CompositeWarning, listing, warn
 from pymc_composite.hypotheses.agreement import Scored, require_same_priors, require_same_training
 from pymc_composite.hypotheses.outside import Outside
 from pymc_composite.symbolic import current_shape, is_discrete, one_float_type, random_ancestors
-from pymc_composite.weights import ClueIndex
+from pymc_composite.weights import ClueIndex, resolve_weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,14 +132,28 @@ class SubModels:
                 f"{listing(sorted(known))}."
             )
 
-    def require_integrable(self, weights: np.ndarray) -> None:
-        """Refuse negative weights where there is something to integrate."""
+    def read_weights(
+        self,
+        weights: Any,
+        labels: list[Hashable],
+        null: int,
+        model: pm.Model | None,
+        *,
+        normalize: bool | None,
+        allow_negative: bool,
+    ) -> PoolWeights:
+        """Resolve a vector or a matrix, refusing negative weights if there is ψ to integrate."""
+        resolve = partial(
+            resolve_weights, hypotheses=labels, null=null, allow_negative=allow_negative
+        )
+        resolved = pool_weights(weights, self.clue_index(), normalize, model, resolve=resolve)
         nuisance = [name for family in self._families.values() for name in family.parts.free]
-        if nuisance and (weights < 0).any():
+        if nuisance and (resolved.current < 0).any():
             raise ValueError(
                 f"Negative weights cannot be used with the nuisance parameter {nuisance[0]!r}: the "
                 "integral over it may be infinite. Use weights of 0 or more."
             )
+        return resolved
 
     def require_comparable(self, label: Hashable, weights: dict[str, np.ndarray]) -> None:
         """Refuse a ratio to the null that these weights would make meaningless."""

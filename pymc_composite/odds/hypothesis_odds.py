@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-from pymc.progress_bar import create_simple_progress
 
 from pymc_composite.density.normalization import name_set
-from pymc_composite.distributions.pool_weights import pool_weights
 from pymc_composite.errors import listing, warn
 from pymc_composite.evidence import Settings, posterior_draws
 from pymc_composite.evidence.estimate import resolve_seed
@@ -19,9 +17,11 @@ from pymc_composite.hypotheses import SubModels, read_hypotheses
 from pymc_composite.odds.execution import Failure
 from pymc_composite.odds.plan import Plan, build_submodels, make_plan
 from pymc_composite.odds.ratios import Ratio, estimate_ratios
-from pymc_composite.odds.result import HypothesisOdds, Sides, describe, single_log_prior
+from pymc_composite.odds.result import HypothesisOdds, Sides, describe
 from pymc_composite.odds.table import tabulate
-from pymc_composite.weights import choose_null, resolve_weights
+from pymc_composite.priors import single_log_prior
+from pymc_composite.progress import staged_progress
+from pymc_composite.weights import choose_null
 
 type Outcomes = dict[Hashable, Ratio | Failure]
 
@@ -131,27 +131,21 @@ def hypothesis_odds(
     seed = resolve_seed(random_seed)
     settings = Settings(method, draws, tune, chains, max_iterations, target_mcse, max_draws, seed)
     _check_workers(cores, executor)
+    if keep_draws and method == "max":
+        raise ValueError("`method='max'` has no posterior, and so no draws to keep.")
 
     submodels = SubModels(clues, coords, None if method == "max" else name_set(allow_improper))
-    progress = create_simple_progress(progressbar)
-    with progress:
-        task = progress.add_task("Building", total=len(labels))
-        errors = build_submodels(submodels, thetas, null, lambda: progress.advance(task))
+    with staged_progress(progressbar) as report:
+        errors = build_submodels(submodels, thetas, null, report)
         _raise_if_all_failed(errors, rivals)
-        progress.update(task, description="Compiling", completed=0)
-        index, model = submodels.clue_index(), pm.Model.get_context(error_if_none=False)
-        resolve = partial(
-            resolve_weights, hypotheses=labels, null=null_at, allow_negative=allow_negative
+        report("Compiling", 0.0)
+        model = pm.Model.get_context(error_if_none=False)
+        resolved = submodels.read_weights(
+            weights, labels, null_at, model, normalize=normalize, allow_negative=allow_negative
         )
-        resolved = pool_weights(weights, index, normalize, model, resolve=resolve).current
-        submodels.require_integrable(resolved)
-        plan = make_plan(submodels, rivals, null, index, resolved, method)
+        plan = make_plan(submodels, rivals, null, submodels.clue_index(), resolved.current, method)
         errors |= plan.failures
         _raise_if_all_failed(errors, rivals)
-
-        def report(done: int, total: int) -> None:
-            progress.update(task, description="Integrating", completed=done, total=total)
-
         keep = keep_draws and method in ("bridge", "smc")
         ratios = estimate_ratios(
             plan, settings, report, executor=executor, cores=cores, keep_draws=keep

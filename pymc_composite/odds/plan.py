@@ -1,6 +1,6 @@
 """Turn a description of the hypotheses into the distinct integrals that their odds need."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from pymc_composite.density.structure import digest
 from pymc_composite.evidence import prepare
 from pymc_composite.evidence.estimate import Draws
 from pymc_composite.hypotheses import Side, SubModel, SubModels, compile_sides, flatten_sides, under
+from pymc_composite.progress import Report
 from pymc_composite.weights import ClueIndex
 
 
@@ -54,11 +55,12 @@ class Plan:
 
 
 def build_submodels(
-    submodels: SubModels, thetas: dict[Hashable, Any], null: Hashable, advance: Callable[[], None]
+    submodels: SubModels, thetas: dict[Hashable, Any], null: Hashable, report: Report
 ) -> dict[Hashable, Exception]:
     """Add every sub-model. Give the errors that the user's function raised, bar the null's."""
     failures: dict[Hashable, Exception] = {}
-    for label in [null, *(label for label in thetas if label != null)]:
+    for i, label in enumerate(dict.fromkeys([null, *thetas])):
+        report("Building", i / len(thetas))
         built: tuple[pm.Model, list] | None = None
         try:
             with under(label):
@@ -68,7 +70,6 @@ def build_submodels(
             if label == null or built is not None:
                 raise
             failures[label] = error.with_traceback(None) if failures else error
-        advance()
     if not failures:
         submodels.require_known_improper()
     return failures

@@ -1,6 +1,6 @@
 """Estimate each ratio, in rounds if there is a target for its error."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from pymc_composite.evidence import Estimate, Settings, standard_error
 from pymc_composite.odds.execution import Failure, Outcome, run_all
 from pymc_composite.odds.plan import Integral, Plan
+from pymc_composite.progress import Report
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Ratio:
 
 
 def estimate_ratios(
-    plan: Plan, settings: Settings, report: Callable[[int, int], None], **execution: Any
+    plan: Plan, settings: Settings, report: Report, **execution: Any
 ) -> Iterator[tuple[Hashable, Ratio | Failure]]:
     """Yield each ratio as soon as it is known, and again whenever a longer run improves it."""
     wanted = dict(plan.ratios)
@@ -60,7 +61,7 @@ def estimate_ratios(
                             again[label] = wanted[label]
                         if isinstance(ratio, Ratio) or not current.round:
                             yield label, ratio
-                report(len(outcomes), len(integrals))
+                report("Integrating", len(outcomes) / len(integrals))
         wanted, current = again, current.next_round()
 
 

@@ -9,10 +9,10 @@ import pandas as pd
 import xarray as xr
 
 from pymc_composite.errors import listing
-from pymc_composite.evidence import standard_error
+from pymc_composite.evidence import APPROXIMATIONS, standard_error
 from pymc_composite.odds.table import from_stored, to_stored
 from pymc_composite.pooling import log_posterior
-from pymc_composite.priors import resolve_log_prior
+from pymc_composite.priors import single_log_prior
 
 # The draws of the numerator and of the denominator.
 type Sides = tuple[xr.DataTree, xr.DataTree]
@@ -219,7 +219,7 @@ class HypothesisOdds:
             .drop(columns="weight_sum")
             .to_string(float_format="{:.4g}".format, max_rows=40, index_names=False),
         ]
-        if set(self._table["method"].values) & {"laplace", "max"}:
+        if set(self._table["method"].values) & set(APPROXIMATIONS):
             lines.append("These odds are approximate, and their error is unknown.")
         return "\n".join(lines + describe(self.notes))
 
@@ -237,14 +237,6 @@ class HypothesisOdds:
 
     def _labelled(self, name: str, values: np.ndarray) -> xr.DataArray:
         return self._table["log_prior"].copy(data=values).rename(name)
-
-
-def single_log_prior(prior: Any, labels: list[Hashable]) -> np.ndarray:
-    """Resolve a prior that has one probability per hypothesis, and no more axes."""
-    log_prior = resolve_log_prior(prior, labels)
-    if log_prior.ndim > 1:
-        raise ValueError(f"The prior has shape {log_prior.shape}. Give shape {(len(labels),)}.")
-    return log_prior
 
 
 def describe(notes: Mapping[Hashable, str], limit: int = 3) -> list[str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,14 @@ from pytensor.raise_op import CheckAndRaise
 
 from pymc_composite.arrays import label_order
 from pymc_composite.clues import Clue
-from pymc_composite.distributions.pool_weights import PoolWeights, pool_weights
+from pymc_composite.distributions.pool_weights import PoolWeights
 from pymc_composite.errors import listing
 from pymc_composite.hypotheses import SubModel, SubModels, read_hypotheses, under
 from pymc_composite.hypotheses.outside import Outside
 from pymc_composite.priors import resolve_log_prior
 from pymc_composite.progress import Report
 from pymc_composite.symbolic import as_tensor, current_shape, current_value, fixed_value
-from pymc_composite.weights import ClueIndex, choose_null, resolve_weights
+from pymc_composite.weights import ClueIndex, choose_null
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ def read_problem(
     submodels: SubModels,
     hypotheses: Any,
     model: pm.Model,
-    advance: Report,
+    report: Report,
     *,
     null: Hashable,
     weights: Any,
@@ -87,7 +86,7 @@ def read_problem(
     log_prior = symbolic_log_prior(prior, labels, model)
     built: dict[Hashable, tuple[pm.Model, list[Clue]]] = {}
     for label in dict.fromkeys([labels[null_at], *labels]):
-        advance("Building", len(built) / len(labels))
+        report("Building", len(built) / len(labels))
         with under(label):
             built[label] = submodels.build(thetas[label])
     graphs = [graph for pair in built.values() for graph in _graphs(*pair)]
@@ -97,13 +96,10 @@ def read_problem(
             submodels.add(label, *pair)
     submodels.require_known_improper()
 
-    clues = submodels.clue_index()
-    resolve = partial(
-        resolve_weights, hypotheses=labels, null=null_at, allow_negative=allow_negative
+    resolved = submodels.read_weights(
+        weights, labels, null_at, model, normalize=normalize, allow_negative=allow_negative
     )
-    resolved = pool_weights(weights, clues, normalize, model, resolve=resolve)
-    submodels.require_integrable(resolved.current)
-    problem = Problem(labels, null_at, submodels, clues, resolved, log_prior)
+    problem = Problem(labels, null_at, submodels, submodels.clue_index(), resolved, log_prior)
     _require_same_nuisance(problem)
     return problem
 
