@@ -36,12 +36,12 @@ def pool(
         A vector (a scalar, a sequence, a mapping or a Series), or a matrix with a row per clue and
         a column per non-null hypothesis (an array, a mapping of vectors, a DataFrame or a
         `Projection`). The default gives 1/n to each of the n clues.
-    prior : array_like, mapping, Series or DataArray, optional
+    prior : array_like, mapping, Series, DataFrame or DataArray, optional
         Probabilities of the hypotheses, up to a factor. Leading axes give each case its own.
         Uniform by default.
     null : hashable, default 0
-        The label of the null hypothesis, by default the first, or the one that learned weights
-        carry. It matters only for a matrix.
+        The label of the null hypothesis. By default it is the one that learned weights carry, or
+        else the one labelled 0, or else the first. It matters only for a matrix.
     normalize : bool, optional
         None demands weights that sum to 1, True rescales them, and False keeps them.
     allow_negative : bool, default False
@@ -67,7 +67,7 @@ def pool(
     """
     log_likelihood = clue_and_hypothesis_last(log_likelihood)
     read = read_clues(log_likelihood, weights, null, normalize, allow_negative)
-    if isinstance(log_likelihood, xr.DataArray) and isinstance(prior, xr.DataArray):
+    if isinstance(log_likelihood, xr.DataArray) and isinstance(prior, xr.DataArray | pd.DataFrame):
         prior = _match_cases(prior, log_likelihood)
     values, hypotheses = read.values, read.hypotheses
     log_prior = resolve_log_prior(prior, hypotheses)
@@ -224,10 +224,16 @@ def clue_and_hypothesis_last(array: Any) -> Any:
     return array.transpose(*others, clue, hypothesis)
 
 
-def _match_cases(prior: xr.DataArray, log_likelihood: xr.DataArray) -> xr.DataArray:
+def _match_cases(prior: Any, log_likelihood: xr.DataArray) -> Any:
     """Line a prior up with the cases by dim name and label."""
     *cases, _, hypothesis = log_likelihood.dims
-    if prior.ndim == 1:
+    if isinstance(prior, pd.DataFrame) and len(cases) == 1:
+        # pandas' default index says nothing about the order.
+        rows = {} if prior.index.equals(pd.RangeIndex(len(prior))) else {cases[0]: prior.index}
+        prior = xr.DataArray(
+            prior.values, {**rows, hypothesis: prior.columns}, [*cases, hypothesis]
+        )
+    if prior.ndim == 1 or isinstance(prior, pd.DataFrame):
         return prior
     shared = {dim: log_likelihood.indexes[dim] for dim in cases if dim in log_likelihood.indexes}
     prior = prior.sel({dim: index for dim, index in shared.items() if dim in prior.indexes})

@@ -114,6 +114,14 @@ def test_labelled_batches_keep_their_labels():
         assert_allclose(result.sel(case=case), pmc.pool(values[i], MATRIX.values, prior=prior[i]))
 
 
+def test_a_frame_of_priors_goes_by_label():
+    coords = {"case": ["x", "y"], "clue": CLUES, "hypothesis": HYPOTHESES}
+    prior = pd.DataFrame([[0.2, 0.3, 0.5], [0.6, 0.3, 0.1]], coords["case"], HYPOTHESES)
+    flat = xr.DataArray(np.zeros((2, 3, 3)), coords)
+    for given in prior.iloc[::-1, ::-1], prior.reset_index(drop=True):
+        assert_allclose(np.exp(pmc.pool(flat, prior=given)), prior)
+
+
 def test_missing_clues_drop_out_and_the_other_weights_stay():
     row = stats.norm.logpdf(2, [0, 2])
     assert_allclose(np.exp(pmc.pool([row, [np.nan, np.nan]]))[1], 0.731059, atol=1e-6)
