@@ -1,5 +1,6 @@
 """Put labelled observations in the order that the model and the other clues use."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -81,6 +82,8 @@ class Aligner:
         return None if known is None else as_index(known)
 
     def _keep_order(self, clue: Clue, order: pd.Index) -> None:
+        if any(map(order.equals, self.orders)):
+            return
         if any(_is_shuffled(order, other) for other in self.orders):
             raise ValueError(
                 f"Clue {clue.name!r} has the replicates of an earlier clue, along a dim that lists "
@@ -103,6 +106,8 @@ class Aligner:
 
 def reordering(what: str, labels: pd.Index, wanted: pd.Index) -> np.ndarray | None:
     """Give the order that turns `labels` into `wanted`, or None to go by position."""
+    if labels.equals(wanted):
+        return None
     given, target = _comparable(labels, wanted)
     if given == target:
         return None
@@ -130,13 +135,15 @@ def _comparable(one: pd.Index, other: pd.Index) -> tuple[list[Any], list[Any]]:
 
 
 def _same_labels(one: pd.Index, other: pd.Index) -> bool:
-    ours, theirs = _comparable(one, other)
-    return len(ours) == len(theirs) and set(ours) == set(theirs)
+    if len(one) != len(other):
+        return False
+    return one.equals(other) or operator.eq(*map(set, _comparable(one, other)))
 
 
 def _is_shuffled(one: pd.Index, other: pd.Index) -> bool:
-    ours, theirs = _comparable(one, other)
-    return ours != theirs and _same_labels(one, other)
+    if one.equals(other):
+        return False
+    return _same_labels(one, other) and operator.ne(*_comparable(one, other))
 
 
 def _is_count(labels: pd.Index) -> bool:
