@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from numpy.testing import assert_allclose
 from scipy import special, stats
 from sklearn import datasets
@@ -189,6 +190,29 @@ def test_a_refused_fit_leaves_the_earlier_one(options, message):
 def test_shuffled_labels_are_refused():
     with pytest.raises(ValueError, match="another order"):
         CompositeClassifier().fit(WINE, CULTIVAR[::-1])
+
+
+def test_columns_go_by_name_in_any_container():
+    fitted, array = CompositeClassifier().fit(WINE, CULTIVAR), xr.DataArray(WINE)
+    for case in WINE.iloc[0][::-1], array[0, ::-1]:
+        assert fitted.explain(case).log_odds == fitted.explain(WINE[:1]).log_odds
+    with pytest.raises(ValueError, match="same order"):
+        CompositeClassifier().fit(array, CULTIVAR).predict(array[:, ::-1])
+    years = WINE.set_axis(range(2000, 2013), axis=1)
+    by_year = CompositeClassifier().fit(years, CULTIVAR)
+    assert_allclose(by_year.predict_proba(years.iloc[:, ::-1]), fitted.predict_proba(WINE))
+    with pytest.raises(ValueError, match="those in training"):
+        by_year.predict(years.rename(columns=lambda year: year + 1))
+
+
+def test_types_of_labels_and_categories():
+    table = pd.DataFrame({"code": CULTIVAR.astype(str), "note": None})
+    fitted = CompositeClassifier().fit(table, (CULTIVAR > 0).astype("boolean"))
+    assert isinstance(fitted.null_, bool)
+    found = fitted.predict(table.assign(note="text, where training had only gaps"))
+    np.testing.assert_array_equal(found, (CULTIVAR > 0).to_numpy(), strict=True)
+    with pytest.raises(TypeError, match="no category would match"):
+        fitted.predict(table.assign(code=CULTIVAR))
 
 
 def test_the_published_wine():

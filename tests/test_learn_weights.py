@@ -99,6 +99,18 @@ def test_labels_align_and_the_default_null_ignores_their_order():
     xr.testing.assert_allclose(found.reindex_like(expected), expected, atol=1e-8)
 
 
+def test_boolean_hypotheses_are_saved_and_named_ones_need_their_names(tmp_path):
+    values, truth = cases()
+    array = labelled(values)[..., :2].assign_coords(hypothesis=[True, False])
+    weights = pmc.learn_weights(array, truth != 1, per_hypothesis=True, null=False)
+    weights.to_netcdf(tmp_path / "weights.nc")
+    loaded = xr.load_dataarray(tmp_path / "weights.nc")
+    assert_allclose(pmc.pool(array, loaded), pmc.pool(array, weights[:, 0].values, normalize=False))
+    named = pmc.learn_weights(values, np.array(KINDS)[truth], projection=True, hypotheses=KINDS)
+    with pytest.raises(ValueError, match="Label them as when learning"):
+        pmc.pool(values, named)
+
+
 def test_a_clue_unknown_under_a_hypothesis_gets_no_weight_there():
     values, truth = cases()
     values[:, 0, 2] = np.nan

@@ -168,7 +168,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         return xr.DataArray(values, coords, ("case", "clue", "hypothesis"), "log_likelihood")
 
     def fits_none(self, X: Any) -> np.ndarray:
-        """Flag the cases that are unusual in every class. About 1% of ordinary ones are flagged."""
+        """Flag the cases that are unusual in every class. Up to about 1% of ordinary ones are."""
         return self._in_chunks(
             X, lambda rows: self._novelty.fits_none(self._columns.log_typicality(rows))
         )
@@ -187,8 +187,11 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         -------
         Explanation
         """
+        check_is_fitted(self)
+        x = x.to_series() if isinstance(x, xr.DataArray) and x.ndim == 1 else x
         if isinstance(x, pd.Series | Mapping):
             x = pd.DataFrame([dict(x)])
+            x = x[list(self.families_)] if set(x) == set(self.families_) else x
         elif np.ndim(x) == 1:
             x = x[None] if isinstance(x, np.ndarray) else [x]
         if len(x) != 1:
@@ -225,7 +228,8 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         self.families_ = self._columns.kinds
         learned = isinstance(self.weights, str) and self.weights == "learned"
         self.weights_ = self._learn(table, training, y) if learned else self._resolve_given()
-        self.null_ = self.weights_.attrs.get("null")
+        is_matrix = self.weights_.ndim == 2
+        self.null_ = labels[choose_null(None, labels, self.weights_)] if is_matrix else None
 
         rows = np.unique(np.linspace(0, len(table) - 1, _NOVELTY_CASES).astype(int))
         logs = self._columns.log_typicality(table.iloc[rows])[np.arange(len(rows)), :, truth[rows]]

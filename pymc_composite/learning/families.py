@@ -5,7 +5,7 @@ fit that leaves it out, at no extra cost: its own terms are taken off the sums.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,13 +43,11 @@ class Family(ABC):
 
     def log_likelihood(self, column: Any) -> np.ndarray:
         """Score each value under each class: shape (case, class), and NaN where it drops out."""
-        values = self._read(column)[:, None]
-        return self._log_density(values, self._sums(values)) if self.varies else np.nan * values
+        return self._scored(column, self._log_density)
 
     def log_typicality(self, column: Any) -> np.ndarray:
         """Give the log probability of a value at least as extreme, shaped likewise."""
-        values = self._read(column)[:, None]
-        return self._log_tail(values, self._sums(values)) if self.varies else np.nan * values
+        return self._scored(column, self._log_tail)
 
     def held_out_log_likelihood(
         self, column: Any, truth: np.ndarray, counts: np.ndarray
@@ -64,6 +62,12 @@ class Family(ABC):
             scores[rows, truth] = self._log_density(values, rest)
             scores[self._seen_once(values, counts)] = np.nan
         return scores
+
+    def _scored(self, column: Any, score: Callable[..., np.ndarray]) -> np.ndarray:
+        if not self.varies:  # not even read, for a column of gaps gave no type to go by
+            return np.full((len(column), 1), np.nan)
+        values = self._read(column)[:, None]
+        return score(values, self._sums(values))
 
     def _read(self, column: Any, training: bool = False) -> np.ndarray:
         values = as_floats(column, f"Column {listing([self.name])}")
@@ -185,6 +189,11 @@ class Categorical(Family):
         codes, found = pd.factorize(np.asarray(column, dtype=object))
         if training:
             self.levels = {level: i for i, level in enumerate(found)}
+        elif len(found) and _are_text(found).isdisjoint(_are_text(self.levels)):
+            raise TypeError(
+                f"Column {listing([self.name])} holds {listing(found, 3)}, but in training held "
+                f"{listing(self.levels, 3)}, so no category would match. Convert it to that type."
+            )
         # The last entry serves the code -1, of a missing value.
         return np.array([*(self.levels.get(level, np.nan) for level in found), np.nan])[codes]
 
@@ -219,6 +228,10 @@ class Categorical(Family):
             cumulative, stats.rankdata(p, "max", axis=0).astype(int) - 1, 0
         )
         return np.log(np.minimum(no_likelier[_rows(values[:, 0])], 1)) + 0 * values
+
+
+def _are_text(levels: Iterable) -> set[bool]:
+    return {isinstance(level, str) for level in levels}
 
 
 def _rows(codes: np.ndarray) -> np.ndarray:

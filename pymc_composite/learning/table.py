@@ -4,21 +4,21 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d, validate_data
 
 from pymc_composite.arrays import require_unique
+from pymc_composite.errors import listing
 
 
 def read_table(estimator: Any, X: Any, *, reset: bool) -> pd.DataFrame:
     """Give `X` as a DataFrame, without copying an array of numbers."""
+    X = _as_pandas(X)
     if isinstance(X, pd.DataFrame) and X.size:
         require_unique(X.columns, "Column names")
         validate_data(estimator, X, reset=reset, skip_check_array=True)
-        fitted = None if reset else list(estimator.families_)
-        if fitted and list(X.columns) != fitted and set(X.columns) == set(fitted):
-            return X[fitted]  # scikit-learn checks the order only of names that are text
-        return X
+        return X if reset else _in_fitted_order(X, list(estimator.families_))
     if isinstance(X, np.ma.MaskedArray):
         X = np.where(np.ma.getmaskarray(X), None, X.data)  # type: ignore[call-overload]
     # NumPy would turn the numbers in a row of mixed types into text.
@@ -32,18 +32,36 @@ def read_target(y: Any, X: Any, size: int, sample_weight: Any) -> np.ndarray:
     if y is None:
         raise ValueError("Fitting requires y to be passed, but the target y is None.")
     for name, given in {"y": y, "sample_weight": sample_weight}.items():
-        if _is_shuffled(given, X):
+        if _is_shuffled(_as_pandas(given), _as_pandas(X)):
             raise ValueError(
                 f"`{name}` has the index of `X` in another order. Pass `{name}.loc[X.index]` to "
                 f"match rows by label, or `{name}.to_numpy()` to match them by position."
             )
     if np.ma.is_masked(y) or pd.isna(np.asarray(y, dtype=object)).any():
         raise ValueError("Input y contains NaN: some cases have no label. Drop them.")
-    y = column_or_1d(y, warn=True)
+    # scikit-learn would turn nullable integers and booleans into floats.
+    y = column_or_1d(y.to_numpy() if isinstance(y, pd.Series) else y, warn=True)
     check_classification_targets(y)
     if len(y) != size:
         raise ValueError(f"`X` has {size} rows and `y` has {len(y)}. Give one label per row.")
     return y
+
+
+def _as_pandas(given: Any) -> Any:
+    return given.to_pandas() if isinstance(given, xr.DataArray) and given.ndim in (1, 2) else given
+
+
+def _in_fitted_order(X: pd.DataFrame, fitted: list) -> pd.DataFrame:
+    """Check the names that are not text, which scikit-learn ignores."""
+    names, serial = list(X.columns), list(range(len(fitted)))
+    if set(names) == set(fitted):
+        return X if names == fitted else X[fitted]
+    if serial not in (names, fitted):
+        raise ValueError(
+            f"`X` has the columns {listing(names)}, but those in training were {listing(fitted)}. "
+            "Rename them, or pass `X.to_numpy()` to go by position."
+        )
+    return X
 
 
 def _is_shuffled(given: Any, X: Any) -> bool:

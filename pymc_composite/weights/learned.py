@@ -26,7 +26,10 @@ def as_learned(
     attrs = {"scale": "learned", **attrs}
     if values.ndim == 2:
         labels = list(range(values.shape[1] + 1) if hypotheses is None else hypotheses)
-        attrs |= {"null": labels.pop(null), "match": "position" if hypotheses is None else "label"}
+        label = labels.pop(null)
+        # netCDF has no boolean attributes, and 0 and 1 still equal those labels.
+        attrs["null"] = int(label) if isinstance(label, bool) else label
+        attrs["match"] = "position" if hypotheses is None else "label"
         coords["hypothesis"] = as_index(labels)
     dims = ("clue", "hypothesis")[: values.ndim]
     return xr.DataArray(values, coords, dims, name="weights", attrs=attrs)
@@ -47,6 +50,11 @@ def choose_null(null: Hashable, hypotheses: Sequence[Hashable], weights: Any) ->
             "Learn them again for these."
         )
     carried = weights.attrs["null"]
+    if not _by_position(weights) and carried not in hypotheses:
+        raise ValueError(
+            f"The weights were learned against the null {listing([carried])}, but the hypotheses "
+            f"are {listing(hypotheses)}. Label them as when learning, as a DataArray can."
+        )
     position = int(carried) if _by_position(weights) else locate_null(carried, hypotheses)
     if null is not None and locate_null(null, hypotheses) != position:
         raise ValueError(
