@@ -48,6 +48,15 @@ def test_pooling_and_propagation_each_improve_the_segmentation(tmp_path, monkeyp
     assert table.loc["pooled, propagated", "accuracy"] > table.loc["pooled", "accuracy"]
 
 
+def test_the_registration_holds_the_true_shift(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = load("registration")
+    table = example["main"]()
+    assert table["holds the truth"].all()
+    assert table["best shift"].iloc[0] == example["SHIFT"]
+    assert (table["shifts in the 95% set"].diff().dropna() > 0).all()
+
+
 def test_the_pseudo_likelihood_of_an_ising_model_needs_calibrating():
     example = load("ising")
     table = example["main"]()

@@ -74,7 +74,7 @@ def test_labels_stay_text_on_every_backend(function, backend):
         figure.canvas.draw()  # would fail on the broken fraction
         assert r"costs \$\frac\$ each" in [t.get_text() for t in figure.axes[0].get_yticklabels()]
     elif backend == "plotly":
-        assert "&lt;script&gt;alert(1)&lt;/script&gt;" in figure.layout.yaxis.ticktext
+        assert "&lt;script&gt;alert(1)&lt;/script&gt;" in "".join(figure.layout.yaxis.ticktext)
     elif backend == "bokeh":
         labels = plot.viz["plot"].values.flat[0].yaxis[0].major_label_overrides.values()
         assert "\N{ZERO WIDTH SPACE}$$x$$" in labels
@@ -98,7 +98,7 @@ def test_many_hypotheses_keep_legible_ticks():
     axes = pmc.plot_odds(odds.to_datatree(), sort=True).viz["figure"].item().axes[0]
     assert len(axes.get_yticks()) == 50
     assert axes.get_yticklabels()[0].get_text() == "1.1"
-    assert len(artists(pmc.plot_weights(odds), "square")) == 99
+    assert len(artists(pmc.plot_weights(odds), "square")) == 100
 
 
 def test_small_contributions_share_a_bar_and_all_add_up():

@@ -41,7 +41,8 @@ def main():
     }
     table = pd.concat(tables, names=["correlation", "weight"]).droplevel("size")
     coverage = table["coverage"].unstack(["parameter", "correlation"]).sort_index(axis=1)
-    print(coverage.assign(overall=coverage.mean(axis=1)).round(3).to_string())
+    coverage["overall", ""] = coverage.mean(axis=1)
+    print(coverage.round(3).to_string())
     print(f"{table['failed'].sum() // len(TRUTH)} fits failed")
 
 

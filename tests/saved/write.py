@@ -1,0 +1,65 @@
+"""Save a small result of each kind into a new folder, as fixtures for later releases."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pymc as pm
+from scipy import stats
+
+import pymc_composite as pmc
+
+Z = np.random.default_rng(0).normal(0.5, 1, (24, 1)) + np.random.default_rng(1).normal(size=(24, 2))
+HYPOTHESES = {"none": 0.0, "small": 0.3, "large": 0.6}
+W = {"small": [0.25, 0.75], "large": [0.5, 0.5]}
+QUIET = {"random_seed": 0, "progressbar": False}
+
+
+def pooled_model():
+    with pm.Model() as model:
+        clue = pmc.Clue("z", pm.Normal.dist(pm.Normal("mu"), 1), Z, clue_axis=1)
+        pmc.CompositePotential("pool", clue, weights=[0.25, 0.75])
+    return model
+
+
+def clues(theta):
+    return pmc.Clue("z", pm.Normal.dist(theta + pm.Normal("bias", 0, 0.5), 1), Z, clue_axis=1)
+
+
+def joint_model(**options):
+    with pm.Model() as model:
+        pmc.SuperCompositeEvidence("effect", clues, HYPOTHESES, weights=W, **options)
+    return model
+
+
+def fit(model, log_likelihood=True):
+    idata = pm.sample(250, chains=2, model=model, **QUIET)
+    if log_likelihood:
+        pm.compute_log_likelihood(idata, model=model, progressbar=False)
+    for group in [name for name in idata if name.startswith("warmup")]:
+        del idata[group]
+    return idata
+
+
+def results():
+    odds = pmc.hypothesis_odds(clues, HYPOTHESES, weights=W, keep_draws=True, **QUIET)
+    table = stats.norm.logpdf(Z[..., None], [-1, 0.5, 2])
+    labels = np.array(list(HYPOTHESES))[np.digitize(Z.mean(axis=1), [0, 1])]
+    return {
+        "pool": fit(pooled_model()),
+        "calibrated": fit(pmc.calibrate(pooled_model(), method="magnitude", progressbar=False)),
+        "joint": fit(joint_model(), log_likelihood=False),
+        "per_replicate": fit(joint_model(per_replicate=True), log_likelihood=False),
+        "clue_posteriors": pmc.clue_posteriors(pooled_model(), draws=250, chains=2, **QUIET),
+        "odds": odds.to_datatree(),
+        "weights": pmc.learn_weights(
+            table, labels, hypotheses=list(HYPOTHESES), per_hypothesis=True, null="small"
+        ),
+    }
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    folder.mkdir()
+    for name, result in results().items():
+        result.to_netcdf(folder / f"{name}.nc")

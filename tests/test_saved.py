@@ -1,0 +1,67 @@
+"""What any release saved still opens, and means what it meant."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose
+from scipy import special, stats
+
+import pymc_composite as pmc
+from tests.saved.write import HYPOTHESES, W, Z
+
+
+@pytest.fixture(params=sorted((Path(__file__).parent / "saved").glob("v*")), ids=lambda p: p.name)
+def folder(request):
+    return request.param
+
+
+def exact_log_bayes_factors():
+    """With weights that sum to 1, the data speak through their weighted mean."""
+    law = stats.norm(0, np.sqrt(0.25 + 1 / len(Z)))
+    means = {label: Z.mean(axis=0) @ column for label, column in W.items()}
+    return [0, *(law.logpdf(m - HYPOTHESES[k]) - law.logpdf(m) for k, m in means.items())]
+
+
+@pytest.mark.parametrize("name", ["pool", "calibrated"])
+def test_a_fit_needs_no_model(folder, name):
+    idata = xr.load_datatree(folder / f"{name}.nc")
+    terms = stats.norm.logpdf(Z, idata["posterior"]["mu"].values[..., None, None])
+    assert_allclose(pmc.replicate_log_likelihood(idata, weighted=False), terms.sum(axis=-1))
+    assert pmc.clue_contributions(idata)["weight"].to_dict() == {"z[0]": 0.25, "z[1]": 0.75}
+    assert pmc.loo(idata).n_data_points == len(Z)
+
+
+def test_odds(folder):
+    odds = pmc.HypothesisOdds.from_datatree(xr.load_datatree(folder / "odds.nc"))
+    assert (abs(odds.log_bayes_factor - exact_log_bayes_factors()) <= 4 * odds.mcse).all()
+    assert odds.null == "none"
+    assert "bias" in odds.submodel("large")["none"]["posterior"]
+
+
+def test_a_joint_fit(folder):
+    idata = xr.load_datatree(folder / "joint.nc")
+    table = pmc.hypothesis_summary(idata)
+    assert_allclose(table["log_bayes_factor"], exact_log_bayes_factors(), atol=1e-3)
+    assert len(pmc.nuisance_summary(idata)) == 4  # both sides of two ratios
+
+
+def test_a_fit_per_replicate(folder):
+    table = pmc.hypothesis_summary(xr.load_datatree(folder / "per_replicate.nc"))
+    assert_allclose(table["probability"].groupby(level=0).sum(), np.ones(len(Z)))
+
+
+def test_clue_posteriors(folder):
+    tree = xr.load_datatree(folder / "clue_posteriors.nc")
+    means = tree["clue_posterior"]["mu"].mean(["chain", "draw"])
+    assert_allclose(means, Z.sum(axis=0) / (len(Z) + 1), atol=0.07)  # 4 errors
+    assert "dist" in pmc.plot_clues(tree, backend="none").viz
+
+
+def test_learned_weights_keep_their_scale_and_null(folder):
+    weights = xr.load_dataarray(folder / "weights.nc")
+    table = pd.DataFrame([[1.0, 0, 0], [0, 0, 2]], columns=list(HYPOTHESES))
+    scores = [weights.sel(hypothesis="none")[0], 0, 2 * weights.sel(hypothesis="large")[1]]
+    assert_allclose(pmc.pool(table, weights), special.log_softmax(scores))
