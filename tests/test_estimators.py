@@ -2,6 +2,7 @@
 
 import arviz as az
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytest
 from scipy import optimize, stats
@@ -135,3 +136,32 @@ def test_a_study_counts_its_failures_and_finds_the_mode_on_the_natural_scale():
         )
     assert table["failed"].tolist() == [2, 0]
     np.testing.assert_allclose(table["bias"], [1 / 8, (0.1 + 0.2) / 2], rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_study_with_limits_that_follow_the_data_and_a_labelled_truth():
+    z = np.random.default_rng(0).normal([5, 8], 1, (30, 2))
+    with pm.Model(coords={"side": ["left", "right"]}):
+        data = pm.Data("data", np.arange(6.0).reshape(3, 2))
+        pm.Normal("z", pm.Uniform("mu", data.min(), data.max(), dims="side"), observed=data)
+        truth = {"mu": pd.Series({"right": 8, "left": 5})}
+        table = pmc.simulation_study(
+            lambda *_: {"data": z}, truth, sizes=30, repeats=2, ci_prob=0.9, progressbar=False
+        )
+    np.testing.assert_allclose(table["bias"], z.mean(axis=0) - [5, 8], atol=1e-6)
+    width = 2 * stats.norm.ppf(0.95) * z.std(axis=0) / 30**0.5
+    np.testing.assert_allclose(table["width"], width, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_study_of_one_realisation_needs_no_j_for_maximum_likelihood():
+    z = np.array([1.0, 2.0, 6.0])
+    with pm.Model():
+        clue = pmc.Clue("z", pm.Normal.dist(pm.Flat("mu")), pm.Data("data", 0 * z), clue_axis=0)
+        pmc.CompositePotential("pool", clue)
+        arguments = lambda *_: {"data": z}, {"mu": 1}
+        options = {"sizes": 3, "repeats": 2, "progressbar": False}
+        table = pmc.simulation_study(*arguments, estimators="maximum_likelihood", **options)
+        with pytest.raises(ValueError, match="need no J"):
+            pmc.simulation_study(*arguments, estimators="sandwich", **options)
+    assert table["bias"].item() == pytest.approx(2)

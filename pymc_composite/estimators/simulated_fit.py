@@ -1,16 +1,17 @@
 """Every estimator of one model, for any number of data sets, compiled once."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pytensor.tensor as pt
 from scipy import stats
 
-from pymc_composite.calibration.sandwich import Sandwich
+from pymc_composite.calibration.sandwich import Sandwich, require_invertible
 from pymc_composite.calibration.units import Units
 from pymc_composite.calibration.variability import clustered
 from pymc_composite.density import Density, Objective, Program, compile_all, find_mode
+from pymc_composite.density.derivatives import Derivatives
 from pymc_composite.evidence import Settings, nuts
 from pymc_composite.evidence.checks import chain_doubts
 from pymc_composite.likelihood import Likelihood, maximise
@@ -27,10 +28,8 @@ class Programs:
 
     @cached_property
     def units(self) -> Units:
-        """The replicates, each a cluster."""
-        units = Units.of(self.likelihood)
-        units.cluster_codes(None)  # refuses a model that has none
-        return units
+        """The replicates, each a cluster, if there are several."""
+        return Units.of(self.likelihood)
 
     @cached_property
     def posterior(self) -> Program:
@@ -58,41 +57,53 @@ class Fit:
     def run(self, estimator: str) -> np.ndarray:
         """Give three rows: the estimate, and the two ends of its interval."""
         likelihood = self.programs.likelihood
+        natural = partial(likelihood.natural, arguments=self.arguments)
         if estimator in ("maximum_likelihood", "sandwich"):
-            sandwich = self._sandwich
-            covariance = (
-                sandwich.covariance if estimator == "sandwich" else sandwich.naive_covariance
-            )
-            forward = likelihood.jacobian(sandwich.position)
+            position, derivatives = self._maximum
+            naive = np.linalg.inv(-derivatives.hessian)
+            covariance = self._sandwich.covariance if estimator == "sandwich" else naive
+            forward = likelihood.jacobian(position, self.arguments)
             se = np.sqrt(np.diag(forward @ covariance @ forward.T))
             steps = np.array([0, *stats.norm.interval(self.ci_prob)])
-            return likelihood.natural(sandwich.position[None]) + np.outer(steps, se)
+            return natural(position[None]) + np.outer(steps, se)
         density = self._posterior(estimator)
         if estimator == "map":
             optimum = maximise(density, lambda flags: "a parameter")
             if optimum.fault:
                 raise ValueError(optimum.fault)
-            values = likelihood.natural(optimum.position[None, likelihood.active])
+            values = natural(optimum.position[None, likelihood.active])
             return values * np.array([[1], [np.nan], [np.nan]])
         mode = find_mode(density, self.settings.rng("mode"))
         draws, diagnostics = nuts.sample(density, mode, self.settings)
         if doubt := next(chain_doubts(diagnostics), None):
             raise ValueError(doubt)
-        values = likelihood.natural(draws.positions.reshape(-1, density.size)[:, likelihood.active])
+        values = natural(draws.positions.reshape(-1, density.size)[:, likelihood.active])
         tail = (1 - self.ci_prob) / 2
         return np.vstack([values.mean(axis=0), np.quantile(values, [tail, 1 - tail], axis=0)])
 
     @cached_property
-    def _sandwich(self) -> Sandwich:
+    def _maximum(self) -> tuple[np.ndarray, Derivatives]:
         likelihood = self.programs.likelihood
         optimum = maximise(likelihood.density(self.arguments), likelihood.owners)
         if optimum.fault:
             raise ValueError(optimum.fault)
         derivatives = self.programs.units.differentiate(optimum.position, self.arguments)
+        require_invertible(-derivatives.hessian, likelihood.owners)
+        return optimum.position, derivatives
+
+    @cached_property
+    def _sandwich(self) -> Sandwich:
+        if not self.programs.units.are_replicates:
+            raise ValueError(
+                "The model's data have one replicate, and a study takes J from several. Give its "
+                "`pm.Data` more rows, or choose estimators that need no J."
+            )
+        self.programs.units.cluster_codes(None)  # refuses variables that differ in their rows
+        position, derivatives = self._maximum
         codes = np.concatenate([np.arange(len(terms)) for terms in derivatives.terms])
         spread = clustered(derivatives, codes, small_sample=False)
-        sandwich = Sandwich(optimum.position, -derivatives.hessian, spread)
-        sandwich.require_sound(likelihood.owners)
+        sandwich = Sandwich(position, -derivatives.hessian, spread)
+        sandwich.require_sound(self.programs.likelihood.owners)
         return sandwich
 
     def _posterior(self, estimator: str) -> Density:

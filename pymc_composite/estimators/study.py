@@ -10,7 +10,8 @@ import pandas as pd
 import pymc as pm
 from arviz_base import rcParams
 
-from pymc_composite.arrays import as_floats
+from pymc_composite.arrays import as_index
+from pymc_composite.builders.field import in_order
 from pymc_composite.calibration.variability import require_count
 from pymc_composite.errors import listing, warn
 from pymc_composite.estimators.simulated_fit import ESTIMATORS, Fit, Programs
@@ -137,7 +138,10 @@ def _read_truth(truth: Any, likelihood: Likelihood) -> pd.Series:
         raise ValueError(f"`truth` must map some of {listing(start)} to their true values.")
     shapes, values = {name: start[name].shape[1:] for name in truth}, []
     for name, shape in shapes.items():
-        value = as_floats(truth[name], f"The true {name!r}")
+        dims = likelihood.model.named_vars_to_dims.get(name, ())
+        coords = [likelihood.model.coords.get(dim) for dim in dims]
+        labels = [None if own is None else as_index(own) for own in coords]
+        value = in_order(truth[name], labels, dims, f"The true {name!r}")
         if value.shape not in ((), shape) or not np.isfinite(value).all():
             raise ValueError(f"The true {name!r} must be finite, and of shape {shape}.")
         values.append(np.broadcast_to(value, shape).ravel())

@@ -19,6 +19,9 @@ from pymc_composite.errors import listing
 from pymc_composite.likelihood.data import ChangingData
 from pymc_composite.symbolic import interpreted, substitute
 
+# Values for the slots, or None for the model's own data.
+type Arguments = Sequence[np.ndarray] | None
+
 
 class Likelihood:
     """Graphs of `position`, which is unconstrained and leaves out any hyperparameters.
@@ -58,9 +61,7 @@ class Likelihood:
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each array of terms, under the model's own data."""
-        evaluate = interpreted([self.position, *self.slots], list(self.terms.values()))
-        values = evaluate(self.whole_start[self.active], *self.data.current)
-        return {name: value.shape for name, value in zip(self.terms, values, strict=True)}
+        return {k: v.shape for k, v in self.terms_at(self.whole_start[self.active]).items()}
 
     @cached_property
     def labels(self) -> pd.Index:
@@ -68,26 +69,32 @@ class Likelihood:
         values = self.constrain(self.whole_start[self.active][None])
         return element_labels(self.model, {name: v.shape[1:] for name, v in values.items()})
 
-    def density(self, arguments: Sequence[np.ndarray] | None = None) -> Density:
-        """Give the compiled log-likelihood, of the model's own data by default."""
-        given = self.data.current if arguments is None else arguments
-        density = self._program.bind(self.whole_start[self.active], given, gradient=True)
+    def terms_at(self, position: np.ndarray) -> dict[str, np.ndarray]:
+        """Give each array of terms, under the model's own data."""
+        return dict(zip(self.terms, self._terms(position, *self.data.current), strict=True))
+
+    def density(self, arguments: Arguments = None) -> Density:
+        """Give the compiled log-likelihood."""
+        start = self.whole_start[self.active]
+        density = self._program.bind(start, self._given(arguments), gradient=True)
         assert isinstance(density, Density)
         return density
 
-    def constrain(self, positions: np.ndarray) -> dict[str, np.ndarray]:
+    def constrain(
+        self, positions: np.ndarray, arguments: Arguments = None
+    ) -> dict[str, np.ndarray]:
         """Give each parameter on its natural scale, at each row of `positions`."""
-        return dict(zip(self.names, self._constrain(positions, *self.data.current), strict=True))
+        values = self._constrain(positions, *self._given(arguments))
+        return dict(zip(self.names, values, strict=True))
 
-    def natural(self, positions: np.ndarray) -> np.ndarray:
+    def natural(self, positions: np.ndarray, arguments: Arguments = None) -> np.ndarray:
         """Give rows of the same values, in the order of `labels`."""
-        return np.hstack(
-            [v.reshape(len(positions), -1) for v in self.constrain(positions).values()]
-        )
+        values = self.constrain(positions, arguments).values()
+        return np.hstack([v.reshape(len(positions), -1) for v in values])
 
-    def jacobian(self, position: np.ndarray) -> np.ndarray:
+    def jacobian(self, position: np.ndarray, arguments: Arguments = None) -> np.ndarray:
         """Give the derivatives of the natural values, of shape (label, coordinate)."""
-        return self._jacobian(position, *self.data.current)[0]
+        return self._jacobian(position, *self._given(arguments))[0]
 
     def owners(self, coordinates: np.ndarray) -> str:
         """Name, for a message, the parameters that the flagged coordinates stand for."""
@@ -98,6 +105,13 @@ class Likelihood:
     def natural_graphs(self) -> list[pt.TensorVariable]:
         """Each parameter on its natural scale."""
         return self._own([self.flat.natural[name] for name in self.names])
+
+    def _given(self, arguments: Arguments) -> Sequence[np.ndarray]:
+        return self.data.current if arguments is None else arguments
+
+    @cached_property
+    def _terms(self) -> Any:
+        return interpreted([self.position, *self.slots], list(self.terms.values()))
 
     @cached_property
     def _constrain(self) -> Any:
