@@ -80,6 +80,13 @@ def test_the_check_tells_a_calibrated_fit_from_a_plain_one(plain, stretched):
     assert table.loc["mu", "se"] == pytest.approx(VARIANCE**0.5)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # ArviZ divides by the variance
+def test_a_stuck_chain_does_not_pass_the_check(stretched):
+    stuck = az.from_dict({"posterior": {"mu": np.ones((2, 100)), "sd": np.ones((2, 100))}})
+    with pytest.warns(pmc.CompositeWarning, match="is 0 times"):
+        assert not pmc.check_calibration(stuck, stretched[0])["agree"].any()
+
+
 def test_a_calibrated_model_draws_and_pickles_as_a_plain_one(stretched):
     model, idata = stretched
     assert list(az.summary(idata).index) == ["mu", "sd", "ratio"]
@@ -89,9 +96,10 @@ def test_a_calibrated_model_draws_and_pickles_as_a_plain_one(stretched):
     copy = cloudpickle.loads(cloudpickle.dumps(model))
     point = {"mu": 0.9, "sd_log__": 0.1}
     assert log_likelihood(copy, **point) == log_likelihood(model, **point)
-    copy.set_data("data", Z[::-1])
-    with pytest.raises(ValueError, match="Calibrate it again"):
-        log_likelihood(copy, **point)
+    for other in Z[::-1], Z + 1e-13, Z[:40], np.r_[Z, Z]:
+        copy.set_data("data", other)
+        with pytest.raises(ValueError, match="Calibrate it again"):
+            log_likelihood(copy, **point)
 
 
 @pytest.mark.parametrize("function", [pmc.log_evidence, pmc.godambe, pmc.calibrate])

@@ -142,10 +142,11 @@ def test_the_user_says_what_each_potential_is():
     [
         ({"clusters": ["all"] * 60}, "one cluster"),
         ({"clusters": range(59)}, "each of the 60 replicates"),
+        ({"clusters": 5}, "each of the 60 replicates"),
         ({"clusters": [None, *range(59)]}, "missing label"),
         ({"clusters": range(60), "window": 2}, "Give one of them"),
         ({"window": 1.5}, "whole number"),
-        ({"window": 1, "grid": (7, 7)}, "60 units"),
+        ({"window": 1, "grid": (7, 7)}, "60 replicates"),
         ({"neighbours": [[0, 60]]}, "from 0 to 59"),
     ],
 )
@@ -193,3 +194,28 @@ def test_clic_table():
     assert table.loc["shifted", "difference_se"] == pytest.approx(gaps.std(ddof=1) * 60**0.5)
     with pytest.warns(pmc.CompositeWarning, match="same weights"):
         pmc.compare_clic(fits | {"light": godambe(mean_model(weight=0.25))})
+    with pytest.warns(pmc.CompositeWarning, match="same gaps"):
+        pmc.compare_clic(fits | {"gaps": godambe(mean_model(np.where(Z > 2, np.nan, Z)))})
+
+
+def test_rows_that_labels_cannot_place_are_refused():
+    table = pd.DataFrame({"z": Z[:, 0], "ward": np.arange(60) // 2}).sample(60, random_state=0)
+    with pm.Model(coords={"row": range(60)}):
+        pm.Normal("z", pm.Flat("mu"), observed=table["z"], dims="row")
+        with pytest.raises(ValueError, match="shuffled index"):
+            godambe(clusters=table["ward"])
+    with pm.Model():
+        mu = pm.Flat("mu")
+        for name, z in {"a": table["z"], "b": table["z"][::-1]}.items():
+            pmc.CompositePotential(f"pool_{name}", pmc.Clue(name, pm.Normal.dist(mu), z))
+        with pytest.raises(ValueError, match="same labels in different rows"):
+            godambe()
+
+
+@pytest.mark.slow
+def test_simulated_data_may_not_move_a_parameters_limits():
+    with pm.Model():
+        data = pm.Data("data", Z[:, 0])
+        pm.Normal("z", pm.Uniform("mu", data.min(), data.max()), observed=data)
+        with pytest.raises(ValueError, match="fixed limits"):
+            godambe(simulate=lambda fit, rng: {"data": rng.normal(fit["mu"], 1, 60)})

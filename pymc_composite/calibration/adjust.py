@@ -126,15 +126,16 @@ def _stretched(new: pm.Model, analysis: Analysis) -> dict[Variable, Variable]:
 
 
 def _data_are_unchanged(graphs: list[Variable]) -> pt.TensorVariable:
-    """Compare checksums of the `pm.Data`, which `pm.set_data` may even resize."""
+    """Compare the `pm.Data` with what they are now. `pm.set_data` may even resize them."""
     flags = [pt.constant(np.True_)]
     for root in graph_inputs(graphs):
         if isinstance(root, SharedVariable) and root.name and hasattr(root, "dtype"):
             values = as_tensor(root).ravel()
-            terms = (values + 0.5) * pt.arange(1, values.size + 1)
-            then = current_value(terms)
-            if np.isfinite(then).all():
-                flags.append(abs(terms.sum() - then.sum()) <= 1e-11 * abs(then).sum())
+            then = np.array(current_value(values))
+            # Padded, so that the slice has a fixed length, as JAX needs.
+            now = pt.concatenate([values, then])[: then.size]
+            same = pt.isclose(now, then, rtol=0, atol=0, equal_nan=True)
+            flags.append(pt.eq(values.size, then.size) & same.all())
     return pt.all(flags)
 
 

@@ -61,6 +61,11 @@ def check_calibration(
     values = variable_draws(idata, model, free)
     if not calibration_of(model):
         fit = analyse(model, clusters=clusters, **options).result
+    elif not hasattr(model, "godambe"):
+        raise ValueError(
+            "This copy of a calibrated model has lost its sandwich errors. Pass the model that "
+            "`pmc.calibrate` returned, or the plain one."
+        )
     elif clusters is None and set(options) <= {"progressbar"}:
         fit = model.godambe
     else:
@@ -73,7 +78,9 @@ def check_calibration(
     table["sd_mcse"] = array_stats.mcse(chains, chain_axis=0, draw_axis=1, method="sd")
     table["se"], table["ratio"] = fit.se, table["sd"] / fit.se
     noise = 2 * np.hypot(table["sd_mcse"] / table["sd"], fit.se_mcse / fit.se)
-    table["agree"] = ~(abs(np.log(table["ratio"])) > np.log(MAX_FACTOR) + noise)
+    # Draws that never move have no Monte Carlo error, and agree only with an error of 0.
+    limit = MAX_FACTOR * np.exp(noise.fillna(0))
+    table["agree"] = ~((table["ratio"] > limit) | (table["ratio"] < 1 / limit))
     if len(off := table.loc[~table["agree"], "ratio"]):
         span = " to ".join(dict.fromkeys(f"{x:.2g}" for x in (off.min(), off.max())))
         warn(

@@ -48,6 +48,7 @@ def godambe(
     clusters : sequence, Series or mapping, optional
         A label for each unit; units with different labels are independent. By default each
         replicate is a cluster. If the variables have different rows, map each name to its labels.
+        A Series is aligned with a labelled `Clue` or with coords, and otherwise goes by position.
     neighbours : array_like or sparse array, optional
         The pairs of units whose scores are correlated, such as ``clue.neighbours``.
     window : int or tuple of int, optional
@@ -209,12 +210,15 @@ def _on_natural_scale(likelihood: Likelihood, sandwich: Sandwich, value: float) 
         sandwich.magnitude,
         f"{spread.count:.0f} {spread.source}",
         tuple(sandwich.doubts()),
-        _total_weight(likelihood),
+        _total_weight(likelihood, sandwich.position),
         spread.cluster_terms,
     )
 
 
-def _total_weight(likelihood: Likelihood) -> float:
+def _total_weight(likelihood: Likelihood, position: np.ndarray) -> float:
+    """Count the terms that are not missing, each at its variable's mean positive weight."""
     pools = read_records(likelihood.model)
-    means = {name: pool.weights_of(name).mean() for pool in pools for name in pool.clue_axes}
-    return sum(means.get(name, 1.0) * np.prod(shape) for name, shape in likelihood.shapes.items())
+    weights = {name: pool.weights_of(name) for pool in pools for name in pool.clue_axes}
+    means = {name: w.sum() / max(np.count_nonzero(w), 1) for name, w in weights.items()}
+    terms = likelihood.terms_at(position)
+    return sum(means.get(name, 1.0) * np.count_nonzero(terms[name]) for name in terms)

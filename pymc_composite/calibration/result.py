@@ -106,7 +106,7 @@ def compare_clic(fits: Mapping[str, Godambe]) -> pd.DataFrame:
     Warns
     -----
     CompositeWarning
-        If the fits differ in their weights or in their number of terms.
+        If the fits' weights, summed over the terms that are not missing, differ.
 
     References
     ----------
@@ -129,7 +129,7 @@ def compare_clic(fits: Mapping[str, Godambe]) -> pd.DataFrame:
     if not np.allclose(list(totals.values()), max(totals.values())):
         warn(
             f"The fits' weights, summed over their terms, differ: {totals}. CLIC compares only "
-            "likelihoods of the same clues under the same weights."
+            "likelihoods of the same clues, with the same gaps, under the same weights."
         )
     best, rows = min(fits.values(), key=lambda fit: fit.clic), {}
     for name, fit in fits.items():

@@ -1,6 +1,7 @@
 """The units whose scores are compared: replicates, or the clues of a single realisation."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -46,13 +47,27 @@ class Units:
     @property
     def count(self) -> int:
         """The number of units, which the variables must share."""
+        remedy = (
+            "Give each the same rows in the same order, with NaN where it is missing, or pass "
+            "`clusters` as a mapping from each variable's name to its own labels."
+        )
         if len(set(self.counts.values())) > 1:
             raise ValueError(
-                f"The variables have different numbers of rows: {self.counts}. Give each the same "
-                "rows, with NaN where it is missing, or pass `clusters` as a mapping from each "
-                "variable's name to its own labels."
+                f"The variables have different numbers of rows: {self.counts}. {remedy}"
             )
+        labels = {name: self._unit_labels(name) for name in self.counts}
+        labelled = [(name, own) for name, own in labels.items() if own is not None]
+        for (first, a), (second, b) in itertools.pairwise(labelled):
+            if _are_out_of_step(a, b):
+                raise ValueError(
+                    f"{first!r} and {second!r} have the same labels in different rows. {remedy}"
+                )
         return next(iter(self.counts.values()))
+
+    @property
+    def kind(self) -> str:
+        """What the units are, for messages."""
+        return "replicates" if self.are_replicates else "clues"
 
     def cluster_codes(self, clusters: Any) -> list[np.ndarray]:
         """Give a code for the cluster of every unit of every variable."""
@@ -76,28 +91,57 @@ class Units:
         return np.split(codes, np.cumsum(list(self.counts.values()))[:-1])
 
     def _labels(self, name: str, given: Any) -> list:
-        unit = "replicates" if self.are_replicates else "clues of its one replicate"
-        if isinstance(given, str) or len(given) != self.counts[name]:
+        if (
+            isinstance(given, str)
+            or not isinstance(given, Sized)
+            or len(given) != self.counts[name]
+        ):
             raise ValueError(
-                f"`clusters` must have a label for each of the {self.counts[name]} {unit} of "
+                f"`clusters` must have a label for each of the {self.counts[name]} {self.kind} of "
                 f"{name!r}."
             )
         labels = [tuple(x) if isinstance(x, list) else x for x in _as_list(given)]
         if not isinstance(given, pd.Series | pd.DataFrame | xr.DataArray):
             return labels
-        own, wanted = axis_labels(given)[0], self._replicate_labels(name)
-        order = None if own is None or wanted is None else reordering("`clusters`", own, wanted)
-        return labels if order is None else [labels[i] for i in order]
+        own, wanted = axis_labels(given)[0], self._unit_labels(name)
+        if (
+            own is None
+            or wanted is None
+            or (order := reordering("`clusters`", own, wanted)) is None
+        ):
+            return labels
+        # PyMC takes observations by position, so 0, 1, 2, ... may not be the labels that they had.
+        if _is_serial(wanted) and self._given_labels(name) is None:
+            raise ValueError(
+                f"`clusters` has a shuffled index, but the rows of {name!r} are only numbered. "
+                "Pass `.to_numpy()` if it is in the order of the observations, and sort it if not."
+            )
+        return [labels[i] for i in order]
 
-    def _replicate_labels(self, name: str) -> pd.Index | None:
+    def _unit_labels(self, name: str) -> pd.Index | None:
         model, axis = self.likelihood.model, self.likelihood.clue_axes[name]
         if self.are_replicates:
             axis = replicate_axis(len(self.likelihood.shapes[name]), axis)
         dims = model.named_vars_to_dims.get(name)
         if dims and axis is not None and model.coords.get(dims[axis]) is not None:
             return as_index(model.coords[dims[axis]])
-        tagged = getattr(model[name].tag, "replicates", None) if self.are_replicates else None
-        return tagged if tagged is not None and len(tagged) == self.counts[name] else None
+        return self._given_labels(name)
+
+    def _given_labels(self, name: str) -> pd.Index | None:
+        """Give the labels that a clue's replicates came with."""
+        tagged = getattr(self.likelihood.model[name].tag, "replicates", None)
+        fits = self.are_replicates and tagged is not None and len(tagged) == self.counts[name]
+        return tagged if fits else None
+
+
+def _is_serial(labels: pd.Index) -> bool:
+    return labels.equals(pd.RangeIndex(len(labels)))
+
+
+def _are_out_of_step(a: pd.Index, b: pd.Index) -> bool:
+    if a.equals(b):
+        return False
+    return set(a) == set(b) if _is_serial(a) or _is_serial(b) else not set(a).isdisjoint(b)
 
 
 def _as_list(given: Any) -> list:

@@ -54,7 +54,7 @@ def by_neighbours(units: Units, neighbours: Any) -> Estimator:
     count = units.count
     if sparse.issparse(neighbours) and neighbours.shape == (count, count):
         neighbours = np.transpose(neighbours.nonzero())
-    pairs = read_positions(neighbours, count, None, "`neighbours`")
+    pairs = read_positions(neighbours, count, None, f"`neighbours`, as pairs of {units.kind},")
     if pairs.ndim != 2 or pairs.shape[1] != 2:
         raise ValueError(f"`neighbours` has shape {pairs.shape}. Give pairs, of shape (pairs, 2).")
     links = sparse.csr_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(count, count))
@@ -80,7 +80,7 @@ def by_window(units: Units, window: Any, grid: Any) -> Estimator:
     ):
         raise ValueError(
             f"`window` is {window!r} and `grid` is {grid!r}. Give the shape in which the "
-            f"{units.count} units lie as `grid`, and one lag for all its axes or one for each."
+            f"{units.count} {units.kind} lie as `grid`, and one lag in all or one for each axis."
         )
     lags = np.minimum(lags, shape)
 
@@ -109,13 +109,19 @@ def by_simulation(
 
     One realisation's H can be far from the mean of theirs, and their scores go only with that mean.
     """
-    size = len(position)
+    size, at = len(position), position[None]
     steps = 1e-3 * np.linalg.inv(np.linalg.cholesky(sensitivity))
     scores, curvatures = np.empty((count, size)), np.zeros((_BATCHES, size, size))
     batch = np.arange(count) % _BATCHES
     for i in range(count):
         report("Simulating", i / count)
-        density = likelihood.density(likelihood.data.like_the_model(next(data_sets)))
+        arguments = likelihood.data.like_the_model(next(data_sets))
+        if not i and (likelihood.natural(at, arguments) != likelihood.natural(at)).any():
+            raise ValueError(
+                "A parameter's limits depend on the data that `simulate` changes, so the estimate "
+                "would move with them. Give its prior fixed limits."
+            )
+        density = likelihood.density(arguments)
         value, scores[i] = density.with_gradient(position)
         up, down = ([density.with_gradient(position + s)[1] for s in x] for x in (steps, -steps))
         curvatures[batch[i]] += np.linalg.solve(2 * steps, np.subtract(down, up))
