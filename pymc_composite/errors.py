@@ -3,7 +3,9 @@
 import os
 import warnings
 from collections.abc import Iterable
+from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 
 class CompositeWarning(UserWarning):
@@ -25,6 +27,12 @@ def warn(message: str) -> None:
     """Issue a `CompositeWarning` that points at the user's own line."""
     package = str(Path(__file__).parent) + os.sep
     warnings.warn(message, CompositeWarning, skip_file_prefixes=(package,))
+
+
+def require_count(value: Any, name: str, floor: int) -> None:
+    """Refuse anything but a whole number, `floor` or more."""
+    if not isinstance(value, Integral) or int(value) < floor:
+        raise ValueError(f"`{name}` is {value!r}. Give a whole number, {floor} or more.")
 
 
 def listing(items: Iterable[object], limit: int = 8) -> str:

@@ -14,7 +14,7 @@ from pymc_composite.calibration.result import Godambe
 from pymc_composite.calibration.sandwich import Sandwich, require_invertible
 from pymc_composite.calibration.units import Units
 from pymc_composite.distributions.record import read_records
-from pymc_composite.errors import listing, warn
+from pymc_composite.errors import listing, require_count, warn
 from pymc_composite.likelihood import Likelihood, maximise
 from pymc_composite.progress import staged_progress
 
@@ -131,7 +131,7 @@ def analyse(
 ) -> Analysis:
     """Take the arguments of `godambe`."""
     source, given = _read_source(sources, small_sample, grid)
-    variability.require_count(simulations, "simulations", 50)
+    require_count(simulations, "simulations", 50)
     with staged_progress(progressbar) as report:
         likelihood = Likelihood(model, potentials)
         units = Units.of(likelihood)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -136,12 +135,6 @@ def by_simulation(
     bias = np.max(abs(scores.mean(axis=0)) / scores.std(axis=0)) * np.sqrt(count)
     jackknife = np.array([without(b) for b in range(_BATCHES)])
     return Variability(without(-1), "simulations", count, jackknife=jackknife, bias=bias)
-
-
-def require_count(value: Any, name: str, floor: int) -> None:
-    """Refuse anything but a whole number, `floor` or more."""
-    if not isinstance(value, Integral) or value < floor:
-        raise ValueError(f"`{name}` is {value!r}. Give a whole number, {floor} or more.")
 
 
 def _present(derivatives: Derivatives) -> int:

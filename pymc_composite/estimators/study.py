@@ -12,8 +12,7 @@ from arviz_base import rcParams
 
 from pymc_composite.arrays import as_index
 from pymc_composite.builders.field import in_order
-from pymc_composite.calibration.variability import require_count
-from pymc_composite.errors import listing, warn
+from pymc_composite.errors import listing, require_count, warn
 from pymc_composite.estimators.simulated_fit import ESTIMATORS, Fit, Programs
 from pymc_composite.evidence import Settings
 from pymc_composite.evidence.estimate import resolve_seed

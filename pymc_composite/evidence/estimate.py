@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 
-from pymc_composite.errors import listing
+from pymc_composite.errors import listing, require_count
 
 APPROXIMATIONS = ("laplace", "max")
 METHODS = ("bridge", "importance", "smc", *APPROXIMATIONS)
@@ -49,9 +49,7 @@ class Settings:
             "max_draws": 1,
         }
         for name, floor in floors.items():
-            value = getattr(self, name)
-            if not isinstance(value, Integral) or value < floor:
-                raise ValueError(f"`{name}` is {value!r}. Give a whole number, {floor} or more.")
+            require_count(getattr(self, name), name, floor)
         if self.target_mcse is None:
             return
         if not (isinstance(self.target_mcse, Real) and self.target_mcse > 0):

@@ -77,7 +77,7 @@ def explain(
     *,
     between: Sequence[Hashable] | None = None,
     prior: Any = None,
-    null: Hashable = None,
+    null: Hashable = 0,
     normalize: bool | None = None,
     allow_negative: bool = False,
 ) -> Explanation:

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_composite.arrays import as_floats
-from pymc_composite.errors import listing, warn
+from pymc_composite.errors import listing, require_count, warn
 from pymc_composite.learning.cases import Cases, read_cases
 from pymc_composite.learning.cross_entropy import CrossEntropy
 from pymc_composite.learning.minimise import Objective, best_ridge, minimise
@@ -140,8 +140,7 @@ def _read_penalties(ridge: Any, lasso: Any, unit_sum: bool, folds: Any) -> list[
         raise ValueError("`lasso` must be a number of 0 or more.")
     if lassos > 0 and unit_sum:
         raise ValueError("`lasso` penalises the weights' sum, which `unit_sum` fixes. Drop either.")
-    if not isinstance(folds, int | np.integer) or folds < 2:
-        raise ValueError("`folds` must be a whole number, 2 or more.")
+    require_count(folds, "folds", 2)
     return ridges.tolist()
 
 

@@ -1,11 +1,11 @@
 """One case's log odds, clue by clue, beside how typical each clue is."""
 
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from arviz_plots import PlotCollection
 
+from pymc_composite.errors import require_count
 from pymc_composite.learning import Explanation
 from pymc_composite.plots.canvas import Canvas, Visuals, label_of, shortened
 
@@ -47,8 +47,7 @@ def plot_contributions(
     """
     if not isinstance(explanation, Explanation):
         raise TypeError("Give what `pmc.explain` or `CompositeClassifier.explain` returns.")
-    if not (isinstance(max_clues, Integral) and max_clues > 0):
-        raise ValueError(f"`max_clues` is {max_clues!r}. Give a whole number, 1 or more.")
+    require_count(max_clues, "max_clues", 1)
     table = explanation.summary()
     table.index = label_of(labeller, "clue", table.index)
     largest = table["contribution"].abs().rank(method="first", ascending=False) <= max_clues
