@@ -42,6 +42,7 @@ def stretched():
 
 
 @pytest.mark.parametrize("method", ["magnitude", "curvature"])
+@pytest.mark.slow
 def test_an_informative_prior_is_untouched_and_loo_scores_without_calibration(method):
     with pm.Model() as model:
         clue = pmc.Clue("z", pm.Normal.dist(pm.Normal("mu", 0, 0.2), 1), Z, clue_axis=1)
@@ -108,6 +109,7 @@ def test_a_calibrated_model_is_refused(stretched, function):
         function(stretched[0], progressbar=False)
 
 
+@pytest.mark.slow
 def test_constrained_parameters_hyperpriors_potentials_and_censoring():
     counts = np.random.default_rng(2).multinomial(2, [0.7, 0.2, 0.1], 80) * 4
     with pm.Model() as model:

@@ -87,6 +87,7 @@ def test_empirical_bayes_with_nothing_to_integrate_is_maximum_likelihood():
     assert fit.mcse["rate"] == 0
 
 
+@pytest.mark.slow
 def test_a_study_of_copies_and_of_shrinkage():
     def simulate(size, rng):
         return {"data": rng.normal(1, 1, (size, 1)).repeat(4, axis=1)}

@@ -101,6 +101,7 @@ def test_target_mcse():
         evidence(binomial(), method="importance", target_mcse=1e-12, max_draws=8000)
 
 
+@pytest.mark.slow
 def test_simplex():
     with pm.Model():
         pm.Categorical("z", pm.Dirichlet("p", np.ones(3)), observed=[0, 0, 1, 2])

@@ -65,6 +65,7 @@ def test_variables_with_different_rows_need_their_own_labels():
     assert fit.se["mu"] == pytest.approx(np.linalg.norm(scores) / 90)
 
 
+@pytest.mark.slow
 def test_natural_scale_labels_a_simplex_and_a_hyperparameter():
     counts = np.random.default_rng(2).multinomial(8, [0.5, 0.3, 0.2], 50)
     with pm.Model(coords={"face": list("abc")}):

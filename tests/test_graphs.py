@@ -99,6 +99,7 @@ def test_tensor_tables_give_the_log_partition_and_its_gradient(seed):
         np.testing.assert_allclose(gradient, onto(joint, *scope), atol=1e-10)
 
 
+@pytest.mark.slow
 def test_the_coupling_of_a_chain_under_nuts():
     spins = np.cumprod(np.where(np.random.default_rng(0).random(200) < 0.8, 1, -1))
     with pm.Model() as model:

@@ -154,6 +154,7 @@ def test_a_learned_matrix_carries_its_scale_and_null_everywhere(named, tmp_path)
         pmc.hypothesis_odds(clues, hypotheses, weights=weights, null="cold")
 
 
+@pytest.mark.slow
 def test_a_hypothesis_that_no_clue_supports_has_odds_of_one():
     values, truth = cases()
     weights = pmc.learn_weights(values, truth, per_hypothesis=True, null=0)

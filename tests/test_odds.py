@@ -121,6 +121,7 @@ def test_training_data_count_in_full():
     assert_right(odds, scores - scores[0])
 
 
+@pytest.mark.slow
 def test_an_unknown_likelihood_with_zero_weight():
     unknown = {"none": [0.0, 0.0], "first": [0.5, np.nan], "second": [np.nan, 0.6]}
 

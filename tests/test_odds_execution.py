@@ -68,7 +68,10 @@ def test_a_cluster_that_loses_a_worker(serial):
     assert executor.unfinished
 
 
-def test_ctrl_c_keeps_what_has_finished(serial, monkeypatch):
+def test_ctrl_c_keeps_what_has_finished(serial, monkeypatch, request):
+    # A test run in the background starts with Ctrl-C ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     calls, estimate = [], execution.estimate
 
     def interrupted(*args):

@@ -106,6 +106,7 @@ def test_loo_leaves_out_a_replicate_with_its_label(fitted):
     np.testing.assert_allclose(result.elpd_i, exact, atol=0.03)
 
 
+@pytest.mark.slow
 def test_a_conditional_clue_follows_the_new_observations():
     z, w = np.nan_to_num(Z), np.array([0.6, 0.4])
 
@@ -144,6 +145,7 @@ def test_new_columns_go_by_label_and_a_gap_in_a_rate_drops_its_term():
     np.testing.assert_allclose(predicted, [[0.5, 0.5], softmax(terms / 2)])
 
 
+@pytest.mark.slow
 def test_a_prior_with_an_unknown_slope_on_a_covariate():
     z, age = np.nan_to_num(Z), np.linspace(-1, 1, 20)
     slopes = np.linspace(-5, 5, 401)
@@ -171,6 +173,7 @@ def test_a_prior_with_an_unknown_slope_on_a_covariate():
 
 
 @pytest.mark.parametrize("labelled", [0, 2])
+@pytest.mark.slow
 def test_class_means_stay_aligned_from_clue_to_clue(labelled):
     rng = np.random.default_rng(1)
     truth = np.arange(120) % 2

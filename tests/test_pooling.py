@@ -93,7 +93,7 @@ def test_projection_is_exact_for_sufficient_clues_and_needs_no_other_likelihood(
     # Hypothesis j shifts coordinate j alone, so that coordinate is sufficient against the null.
     x, means = np.array([1.3, -0.4]), np.array([[0, 0], [2, 0], [0, -1]])
     terms = stats.norm.logpdf(x, means).T
-    known = pd.DataFrame(terms, index=["x", "y"], columns=HYPOTHESES)
+    known = pd.DataFrame(terms, index=["x", "y"], columns=HYPOTHESES, copy=True)
     known.loc["x", "cardiac"] = known.loc["y", "infection"] = np.nan
     result = pmc.pool(known, pmc.Projection({"cardiac": "y", "infection": "x"}))
     assert_allclose(result, special.log_softmax(terms.sum(axis=0)))

@@ -83,6 +83,7 @@ def test_pymcs_own_nuts_needs_no_special_step(overlapping):
     assert_probabilities(idata, softmax(conjugate.log_bayes_factors(HYPOTHESES, W)))
 
 
+@pytest.mark.slow
 def test_hypotheses_that_pull_the_nuisance_far_apart():
     rng = np.random.default_rng(0)
     noise = rng.normal(0, 0.5, (60, 3))
@@ -100,6 +101,7 @@ def test_hypotheses_that_pull_the_nuisance_far_apart():
     assert_agrees_with_odds(idata, clues, hypotheses, weights=np.eye(3))
 
 
+@pytest.mark.slow
 def test_the_prior_of_the_nuisance_may_depend_on_theta():
     hypotheses, z = {"calm": (0.0, 2.0), "wild": (0.4, 9.0)}, Z[:, :1]
 
@@ -151,6 +153,7 @@ def test_with_no_nuisance_it_is_equation_7_even_with_negative_weights():
     np.testing.assert_allclose(pmc.hypothesis_summary(idata)["probability"], truth)
 
 
+@pytest.mark.slow
 def test_a_random_prior_learns_from_theta_and_from_other_data():
     with pm.Model() as model:
         share = pm.Dirichlet("share", np.ones(3))
@@ -164,6 +167,7 @@ def test_a_random_prior_learns_from_theta_and_from_other_data():
         assert_within_errors(draws.mean(), az.mcse(draws), mean)
 
 
+@pytest.mark.slow
 def test_a_prior_from_covariates_and_weights_follow_set_data():
     with pm.Model() as model:
         age, weights = pm.Data("age", 0.0), pm.Data("weights", W)
@@ -173,6 +177,7 @@ def test_a_prior_from_covariates_and_weights_follow_set_data():
     assert_probabilities(sample(model), truth)
 
 
+@pytest.mark.slow
 def test_with_a_vector_the_nuisance_may_be_declared_outside():
     w = np.array([0.5, 0.5])
     with pm.Model() as model:
@@ -185,6 +190,7 @@ def test_with_a_vector_the_nuisance_may_be_declared_outside():
     assert_probabilities(sample(model), truth)
 
 
+@pytest.mark.slow
 def test_bounded_and_simplex_nuisance():
     counts, hits = np.array([7, 2, 1]), 3
     hypotheses = {"even": ([2.0, 2, 2], 4.0), "loaded": ([6.0, 1, 1], 1.5)}
@@ -205,6 +211,7 @@ def test_bounded_and_simplex_nuisance():
     np.testing.assert_allclose(idata["posterior"]["faces"].sum("faces_dim_0"), 1)
 
 
+@pytest.mark.slow
 def test_hierarchical_nuisance_with_dims_and_a_function_that_branches():
     y = np.array([0.9, 1.4, -0.3, 0.8])
 
@@ -222,6 +229,7 @@ def test_hierarchical_nuisance_with_dims_and_a_function_that_branches():
     assert ("free", "effect[c]") in pmc.nuisance_summary(idata).index
 
 
+@pytest.mark.slow
 def test_conditional_clues_give_the_joint_likelihood():
     def clues(theta):
         sd = pm.math.sqrt(pm.InverseGamma("variance", 3, 2))
@@ -235,6 +243,7 @@ def test_conditional_clues_give_the_joint_likelihood():
     assert_probabilities(fit(clues, HYPOTHESES, weights=W), truth)
 
 
+@pytest.mark.slow
 def test_two_of_them_share_a_model_under_prefixes():
     with pm.Model() as model:
         for prefix, weights in {"left": W, "right": W[::-1]}.items():
@@ -249,6 +258,7 @@ def test_two_of_them_share_a_model_under_prefixes():
     assert len(pmc.nuisance_summary(idata, "left::h")) == 4
 
 
+@pytest.mark.slow
 def test_a_posterior_with_two_modes_is_sent_to_hypothesis_odds():
     def clues(theta):
         return pmc.Clue("z", pm.Normal.dist(pm.Normal("root", theta, 3) ** 2, 0.2), [4.0, 4.1])
