@@ -38,6 +38,13 @@ def as_floats(values: Any, what: str, *, copy: bool = True) -> np.ndarray:
     )
 
 
+def unmasked(values: Any) -> Any:
+    """Put None for the masked entries of a masked array, whatever it holds. Leave all else."""
+    if not isinstance(values, np.ma.MaskedArray):
+        return values
+    return np.where(np.ma.getmaskarray(values), None, values.data)  # type: ignore[call-overload]
+
+
 def axis_labels(values: Any) -> list[pd.Index | None]:
     """Give the labels on each axis of `values`: None for an axis that has none."""
     if isinstance(values, pd.Series | pd.DataFrame):
@@ -84,13 +91,18 @@ def label_order(given: Iterable[Hashable], wanted: Sequence[Hashable], what: str
     return np.array([position[label] for label in wanted], dtype=int)
 
 
+def is_serial(labels: pd.Index) -> bool:
+    """Tell whether `labels` are pandas' default 0, 1, 2, ..., which may not be labels at all."""
+    return labels.equals(pd.RangeIndex(len(labels)))
+
+
 def read_positions(given: Any, count: int, labels: pd.Index | None, what: str) -> np.ndarray:
     """Read an array of positions among `count` items, or of the items' `labels`."""
     array = np.asarray(given)
     if array.dtype.kind in "fO" and pd.api.types.infer_dtype(array.ravel()) != "string":
         numbers = as_floats(array, what)
         array = numbers.astype(int) if (numbers == np.round(numbers)).all() else numbers
-    named = labels is not None and labels.is_unique and not labels.equals(pd.RangeIndex(count))
+    named = labels is not None and labels.is_unique and not is_serial(labels)
     by_label = labels.get_indexer(array.ravel()) if named and labels is not None else np.array([-1])
     in_range = array.dtype.kind in "iu" and ((array >= 0) & (array < count)).all()
     if (by_label >= 0).all():

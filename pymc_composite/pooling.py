@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 from scipy.special import log_softmax
 
-from pymc_composite.arrays import as_floats, axis_labels, require_unique
+from pymc_composite.arrays import as_floats, axis_labels, is_serial, require_unique
 from pymc_composite.errors import listing
 from pymc_composite.priors import resolve_log_prior
 from pymc_composite.weights import ClueIndex, choose_null, is_learned, resolve_weights
@@ -229,7 +229,7 @@ def _match_cases(prior: Any, log_likelihood: xr.DataArray) -> Any:
     *cases, _, hypothesis = log_likelihood.dims
     if isinstance(prior, pd.DataFrame) and len(cases) == 1:
         # pandas' default index says nothing about the order.
-        rows = {} if prior.index.equals(pd.RangeIndex(len(prior))) else {cases[0]: prior.index}
+        rows = {} if is_serial(prior.index) else {cases[0]: prior.index}
         prior = xr.DataArray(
             prior.values, {**rows, hypothesis: prior.columns}, [*cases, hypothesis]
         )

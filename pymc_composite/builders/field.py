@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.basic import Variable
 
-from pymc_composite.arrays import as_floats, as_index, axis_labels, read_positions
+from pymc_composite.arrays import as_floats, as_index, axis_labels, is_serial, read_positions
 from pymc_composite.clues import Clue
 from pymc_composite.clues.alignment import reordering
 from pymc_composite.errors import listing
@@ -65,7 +66,7 @@ class Field:
         dims = observed.dims if isinstance(observed, xr.DataArray) else ()
         return cls(name, values, (now.size // count, count), grid, rows, sites, labels, dims)
 
-    @property
+    @cached_property
     def gaps(self) -> np.ndarray:
         """Flag the values that are missing."""
         fixed = isinstance(self.values, np.ndarray)
@@ -105,7 +106,7 @@ class Field:
     def labelled(self, clue: Clue, groups: np.ndarray) -> Clue:
         """Give `clue` the replicates' labels, and name each of its members after its sites."""
         clue.labels[0] = self.replicates
-        if self.sites is not None and not self.sites.equals(pd.RangeIndex(len(self.sites))):
+        if self.sites is not None and not is_serial(self.sites):
             texts = np.array([str(site) for site in self.sites], dtype=object)
             names = pd.Index(list(map("-".join, texts[groups])))
             clue.labels[1] = names if names.is_unique else None

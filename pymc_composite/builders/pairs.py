@@ -7,6 +7,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from pymc_composite.arrays import as_floats
+from pymc_composite.errors import require_count
 
 MAX_PAIRS = 20_000_000
 # On a regular grid, rounding must not decide which pairs lie at a given distance.
@@ -82,8 +83,7 @@ def _coordinates(sites: Any) -> np.ndarray:
 
 
 def _nearest(tree: KDTree, nearest: int) -> np.ndarray:
-    if not isinstance(nearest, Integral) or nearest < 1:
-        raise ValueError(f"`nearest` is {nearest!r}. Give a whole number, 1 or more.")
+    require_count(nearest, "nearest", 1)
     nearest = min(int(nearest), tree.n - 1)
     _require_few(tree.n * nearest // 2)
     others = tree.query(tree.data, nearest + 1)[1]

@@ -11,7 +11,7 @@ import pandas as pd
 import pytensor.tensor as pt
 import xarray as xr
 
-from pymc_composite.arrays import as_index, axis_labels
+from pymc_composite.arrays import as_index, axis_labels, is_serial
 from pymc_composite.clues.alignment import reordering
 from pymc_composite.clues.axes import by_replicate_and_clue, replicate_axis
 from pymc_composite.density.derivatives import Differentiator
@@ -111,7 +111,7 @@ class Units:
         ):
             return labels
         # PyMC takes observations by position, so 0, 1, 2, ... may not be the labels that they had.
-        if _is_serial(wanted) and self._given_labels(name) is None:
+        if is_serial(wanted) and self._given_labels(name) is None:
             raise ValueError(
                 f"`clusters` has a shuffled index, but the rows of {name!r} are only numbered. "
                 "Pass `.to_numpy()` if it is in the order of the observations, and sort it if not."
@@ -134,14 +134,10 @@ class Units:
         return tagged if fits else None
 
 
-def _is_serial(labels: pd.Index) -> bool:
-    return labels.equals(pd.RangeIndex(len(labels)))
-
-
 def _are_out_of_step(a: pd.Index, b: pd.Index) -> bool:
     if a.equals(b):
         return False
-    return set(a) == set(b) if _is_serial(a) or _is_serial(b) else not set(a).isdisjoint(b)
+    return set(a) == set(b) if is_serial(a) or is_serial(b) else not set(a).isdisjoint(b)
 
 
 def _as_list(given: Any) -> list:

@@ -9,7 +9,7 @@ import pandas as pd
 import pymc as pm
 from pytensor.graph.traversal import ancestors, graph_inputs
 
-from pymc_composite.arrays import as_index, label_order, storable_labels
+from pymc_composite.arrays import as_index, is_serial, label_order, storable_labels
 from pymc_composite.clues.axes import replicate_axis
 from pymc_composite.clues.clue import Clue
 from pymc_composite.errors import listing
@@ -97,7 +97,7 @@ class Aligner:
         for dim in {dim for v in ancestors([clue.dist]) for dim in dims_of.get(v.name, ())}:
             known = self.coords.get(dim)
             known = as_index(() if known is None else known)
-            if not _is_count(known) and _is_shuffled(labels, known):
+            if not is_serial(known) and _is_shuffled(labels, known):
                 raise ValueError(
                     f"Clue {clue.name!r} has the labels of the dim {dim!r}, which its parameters "
                     "follow, in another order. Sort it as the coords are, or give it `dims`."
@@ -113,7 +113,7 @@ def reordering(what: str, labels: pd.Index, wanted: pd.Index) -> np.ndarray | No
         return None
     if set(given) != set(target):
         # pandas' default index, or labels of another kind, say nothing about the order.
-        if _is_count(labels) or _is_count(wanted):
+        if is_serial(labels) or is_serial(wanted):
             return None
         if as_index(given).inferred_type != as_index(target).inferred_type:
             return None
@@ -128,7 +128,7 @@ def reordering(what: str, labels: pd.Index, wanted: pd.Index) -> np.ndarray | No
 def _comparable(one: pd.Index, other: pd.Index) -> tuple[list[Any], list[Any]]:
     """Give both as text if that makes them the same labels, as it does 308 and "308"."""
     ours, theirs = storable_labels(one), storable_labels(other)
-    if set(ours) == set(theirs) or _is_count(one) or _is_count(other):
+    if set(ours) == set(theirs) or is_serial(one) or is_serial(other):
         return ours, theirs
     texts = list(map(str, ours)), list(map(str, theirs))
     return texts if set(texts[0]) == set(texts[1]) else (ours, theirs)
@@ -144,10 +144,6 @@ def _is_shuffled(one: pd.Index, other: pd.Index) -> bool:
     if one.equals(other):
         return False
     return _same_labels(one, other) and operator.ne(*_comparable(one, other))
-
-
-def _is_count(labels: pd.Index) -> bool:
-    return labels.equals(pd.RangeIndex(len(labels)))
 
 
 def _rows(clue: Clue) -> int | None:

@@ -20,11 +20,6 @@ class Derivatives:
     scores: list[np.ndarray]  # (term, parameter)
     hessian: np.ndarray
 
-    @property
-    def gradient(self) -> np.ndarray:
-        """The gradient of the whole sum."""
-        return np.sum([scores.sum(axis=0) for scores in self.scores], axis=0)
-
 
 class Differentiator:
     """Takes one pass per parameter, however many terms there are.

@@ -11,6 +11,7 @@ import pytensor.tensor as pt
 from pymc.distributions.transforms import CircularTransform, Interval
 from pytensor.graph.basic import Variable
 
+from pymc_composite.density.structure import Outline
 from pymc_composite.symbolic import substitute
 
 _GRAPH_FIELDS = ("free", "initvals", "observed", "data", "potentials", "deterministics")
@@ -70,6 +71,11 @@ class ModelParts:
             for field in _GRAPH_FIELDS
         }
         return replace(self, **fields)
+
+    def frozen(self, others: Mapping[Variable, Variable] | None = None) -> Self:
+        """Make each `pm.Data` a constant of its present value, unless `others` replaces it."""
+        constants = Outline(self.graphs).lift([{}]).replacements
+        return self.replaced({**constants, **(others or {})})
 
 
 def _one_to_one(transform: Any) -> Any:

@@ -115,6 +115,13 @@ class Program:
         """Fill in the slots. With no parameter left to vary, that gives the answer itself."""
         if not start.size:
             return float(self._exact(start, *arguments)[0])
+        return self.density(start, arguments, gradient=gradient)
+
+    def density(
+        self, start: np.ndarray, arguments: Sequence[np.ndarray], *, gradient: bool = True
+    ) -> Density:
+        """Fill in the slots of an objective that has a parameter to vary."""
+        assert start.size
         kernel = self._gradient if gradient else None
         return Density(start, tuple(arguments), self._batch, kernel, self.block)
 

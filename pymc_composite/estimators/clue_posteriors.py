@@ -13,11 +13,9 @@ from pymc.backends.arviz import coords_and_dims_for_inferencedata
 
 from pymc_composite.clues.axes import along_clue_axis
 from pymc_composite.density import (
-    Density,
     FlatModel,
     ModelParts,
     Objective,
-    Outline,
     compile_all,
     find_mode,
     flatten,
@@ -86,7 +84,7 @@ def clue_posteriors(
     """
     model = pm.modelcontext(model).root
     refuse_calibrated(model, "Its adjustment suits the pool alone. Pass the plain model.")
-    settings = Settings("bridge", draws, tune, chains, 1, None, 1, resolve_seed(random_seed))
+    settings = Settings.for_nuts(draws, tune, chains, resolve_seed(random_seed))
     pool = _find_pool(model, name)
     labels = _chosen(pool, clues)
     flat = _with_free_weights(model, pool)
@@ -100,8 +98,7 @@ def clue_posteriors(
         for i, vector in enumerate(weights):
             report("Sampling each clue", i / len(weights))
             arguments, own = [np.array(vector, dtype=float)], replace(settings, round=i)
-            density = program.bind(flat.start(arguments), arguments, gradient=True)
-            assert isinstance(density, Density)
+            density = program.density(flat.start(arguments), arguments)
             run, diagnostics = nuts.sample(density, find_mode(density, own.rng("mode")), own)
             fits.append(_labelled(model, flat, run.positions[:, :draws], arguments))
             doubts.append(next(chain_doubts(diagnostics), ""))
@@ -143,8 +140,7 @@ def _chosen(pool: PoolRecord, clues: Any) -> list[Hashable]:
 
 def _with_free_weights(model: pm.Model, pool: PoolRecord) -> FlatModel:
     """Flatten the model with the pool's weights as an input."""
-    slot, parts = pt.vector("weights", shape=pool.weights.shape), ModelParts.of(model)
-    parts = parts.replaced(Outline(parts.graphs).lift([{}]).replacements)
+    slot, parts = pt.vector("weights", shape=pool.weights.shape), ModelParts.of(model).frozen()
     # One at a time, because a clue may be conditional on another.
     for name, axis in pool.clue_axes.items():
         rv, data = parts.observed[name], parts.data[name]

@@ -21,6 +21,7 @@ from pymc_composite.evidence.checks import chain_doubts
 from pymc_composite.evidence.estimate import resolve_seed
 from pymc_composite.likelihood import element_labels
 from pymc_composite.progress import Report, staged_progress
+from pymc_composite.symbolic import is_discrete
 
 _ROUNDS = 25
 # Shares of the draws that stay effective: as far as one round may move, and when to stop.
@@ -112,14 +113,14 @@ def empirical_bayes(
     """
     model = pm.modelcontext(model).root
     refuse_calibrated(model, "It has no evidence to maximise. Use the model that it was made from.")
-    known = [rv.name for rv in model.free_RVs if np.dtype(rv.dtype).kind == "f"]
+    known = [rv.name for rv in model.free_RVs if not is_discrete(rv)]
     chosen = name_set(var_names)
     if not chosen or not chosen <= set(known):
         raise ValueError(
             f"`var_names` is {var_names!r}. Choose among the continuous free variables "
             f"{listing(known)}."
         )
-    settings = Settings("bridge", draws, tune, chains, 1, None, 1, resolve_seed(random_seed))
+    settings = Settings.for_nuts(draws, tune, chains, resolve_seed(random_seed))
     with staged_progress(progressbar) as report, np.errstate(all="ignore"):
         profile = Profile(model, [name for name in known if name in chosen])
         position, anchor, doubts = _climb(profile, settings, report)

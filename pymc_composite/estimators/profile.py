@@ -13,7 +13,6 @@ from pymc_composite.density import (
     Mode,
     ModelParts,
     Objective,
-    Outline,
     compile_all,
     find_mode,
     flatten,
@@ -30,7 +29,7 @@ class Profile:
         parts = ModelParts.of(model)
         # A constant factor is harmless, but a prior that is cut off has one that is not constant.
         log_normaliser(model, {*names, *improper_priors(parts.free)})
-        parts = parts.replaced(Outline(parts.graphs).lift([{}]).replacements)
+        parts = parts.frozen()
         whole = flatten(parts)
         initial = whole.constrain(whole.start(())[None], ())
         fixed = {

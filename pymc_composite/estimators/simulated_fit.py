@@ -115,7 +115,4 @@ class Fit:
         elif estimator == "curvature":
             centre, stretch = self._sandwich.position, self._sandwich.curvature_map
         more = [np.array(x, float, order="C") for x in (power, centre, stretch, estimator != "map")]
-        arguments = [*self.arguments, *more]
-        density = self.programs.posterior.bind(likelihood.whole_start, arguments, gradient=True)
-        assert isinstance(density, Density)
-        return density
+        return self.programs.posterior.density(likelihood.whole_start, [*self.arguments, *more])

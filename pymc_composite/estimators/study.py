@@ -98,7 +98,7 @@ def simulation_study(
     ci_prob = rcParams["stats.ci_prob"] if ci_prob is None else ci_prob
     if not 0 < ci_prob < 1:
         raise ValueError(f"`ci_prob` is {ci_prob!r}. Give a probability, such as 0.95.")
-    settings = Settings("bridge", draws, 100, 2, 1, None, 1, resolve_seed(random_seed))
+    settings = Settings.for_nuts(draws, tune=100, chains=2, seed=resolve_seed(random_seed))
     rng = settings.rng("points")
 
     results, failures = defaultdict(list), []

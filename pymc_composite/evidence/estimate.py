@@ -60,6 +60,11 @@ class Settings:
                 "Use 'importance' or 'bridge'."
             )
 
+    @classmethod
+    def for_nuts(cls, draws: int, tune: int, chains: int, seed: int) -> Self:
+        """Give the settings of a run that only samples, and estimates no integral."""
+        return cls("bridge", draws, tune, chains, 1, None, 1, seed)
+
     @property
     def total_draws(self) -> int:
         """The draws of all chains."""

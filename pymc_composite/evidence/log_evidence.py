@@ -10,11 +10,9 @@ import xarray as xr
 from pytensor.graph.traversal import ancestors
 
 from pymc_composite.density import (
-    Density,
     FlatModel,
     ModelParts,
     Objective,
-    Outline,
     Program,
     compile_all,
     flatten,
@@ -154,7 +152,7 @@ def _checked_parts(model: pm.Model, allowed: set[str], method: str) -> ModelPart
 def _run(
     model: pm.Model, parts: ModelParts, idata: xr.DataTree | None, settings: Settings
 ) -> Estimate:
-    flat = flatten(parts.replaced(Outline(parts.graphs).lift([{}]).replacements))
+    flat = flatten(parts.frozen())
     ((program, _),) = compile_all([Objective.of(flat, likelihood_only=settings.method == "max")])
     target = settings.target_mcse or np.inf
     if idata is not None and flat.shapes:
@@ -175,12 +173,10 @@ def _run(
 def _bridge_given(program: Program, flat: FlatModel, given: Draws, settings: Settings) -> Estimate:
     """Bridge, and look for a mode that the draws may have missed however well the chains agree."""
     first = given.positions[0, 0]
-    density = program.bind(first, (), gradient=False)
-    assert isinstance(density, Density)
+    density = program.density(first, (), gradient=False)
     result = bridge_draws(density, settings, given, chain_diagnostics(given))
     try:
-        density = program.bind(flat.start(()), (), gradient=True)
-        assert isinstance(density, Density)
+        density = program.density(flat.start(()), ())
         mode = mode_near(density, first, settings.rng("mode"), settings.chains)
     except ValueError:  # no gradient to climb by, or nowhere to climb from
         return result

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from functools import partial
-from numbers import Integral, Real
+from numbers import Real
 
 import numpy as np
 from numba import njit
 
-from pymc_composite.errors import warn
+from pymc_composite.errors import require_count, warn
 from pymc_composite.graphs import messages
 from pymc_composite.graphs.layout import Layout, Structure
 from pymc_composite.graphs.mild_pairs import MildPairs
@@ -32,8 +32,7 @@ class Sweeps:
             raise ValueError(f"`damping` is {self.damping!r}. Give 0 or more, and below 1.")
         if not (isinstance(self.tolerance, Real) and self.tolerance >= 0):
             raise ValueError(f"`tolerance` is {self.tolerance!r}. Give 0 or more.")
-        if not (isinstance(self.max_iterations, Integral) and self.max_iterations >= 1):
-            raise ValueError(f"`max_iterations` is {self.max_iterations!r}. Give 1 or more.")
+        require_count(self.max_iterations, "max_iterations", 1)
 
 
 class Propagation:

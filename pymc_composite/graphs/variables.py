@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_composite.arrays import as_index, require_unique
+from pymc_composite.arrays import as_index, is_serial, require_unique
 from pymc_composite.errors import listing
 
 
@@ -136,7 +136,7 @@ def are_states(labels: pd.Index | None, group: Variables) -> bool:
     """Tell whether an axis is labelled by state. pandas' default index fits only 0, 1, 2, ..."""
     if labels is None:
         return False
-    serial = labels.dtype.kind in "iu" and labels.equals(pd.RangeIndex(len(labels)))
+    serial = labels.dtype.kind in "iu" and is_serial(labels)
     numbered = as_index(group.states).dtype.kind in "iu" and set(group.states) == set(labels)
     return numbered or not serial
 

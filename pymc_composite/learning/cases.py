@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_composite.arrays import as_floats, as_index, axis_labels, label_order, require_unique
+from pymc_composite.arrays import (
+    as_floats,
+    as_index,
+    axis_labels,
+    label_order,
+    require_unique,
+    unmasked,
+)
 from pymc_composite.errors import listing
 from pymc_composite.pooling import clue_and_hypothesis_last
 
@@ -124,8 +131,7 @@ def _name_axis(own: Any, given: Any, size: int, what: str) -> list[Hashable] | N
 
 
 def _per_case(given: Any, index: pd.Index | None, size: int, what: str) -> np.ndarray:
-    if isinstance(given, np.ma.MaskedArray):
-        given = np.where(np.ma.getmaskarray(given), None, given.data)  # type: ignore[call-overload]
+    given = unmasked(given)
     entries = as_index(given).to_numpy() if isinstance(given, list | tuple) else np.asarray(given)
     if entries.shape != (size,):
         raise ValueError(f"{what} has shape {entries.shape}. Give one for each of {size} cases.")

@@ -8,7 +8,7 @@ import xarray as xr
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d, validate_data
 
-from pymc_composite.arrays import require_unique
+from pymc_composite.arrays import require_unique, unmasked
 from pymc_composite.errors import listing
 
 
@@ -19,8 +19,7 @@ def read_table(estimator: Any, X: Any, *, reset: bool) -> pd.DataFrame:
         require_unique(X.columns, "Column names")
         validate_data(estimator, X, reset=reset, skip_check_array=True)
         return X if reset else _in_fitted_order(X, list(estimator.families_))
-    if isinstance(X, np.ma.MaskedArray):
-        X = np.where(np.ma.getmaskarray(X), None, X.data)  # type: ignore[call-overload]
+    X = unmasked(X)
     # NumPy would turn the numbers in a row of mixed types into text.
     dtype = object if isinstance(X, list | tuple) else None
     array = validate_data(estimator, X, reset=reset, dtype=dtype, ensure_all_finite=False)

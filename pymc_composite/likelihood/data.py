@@ -11,6 +11,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 
 from pymc_composite.arrays import as_floats
 from pymc_composite.errors import listing
+from pymc_composite.symbolic import is_discrete
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class ChangingData:
         values: dict[Any, Any] = {}
         for name, given in data.items():
             variable, array = self.model[name], as_floats(given, f"The simulated {name!r}")
-            whole = np.dtype(variable.dtype).kind != "f"
+            whole = is_discrete(variable)
             exact = np.isfinite(array).all() and (not whole or (array == array.round()).all())
             if array.ndim != variable.type.ndim or not exact:
                 raise ValueError(

@@ -11,13 +11,13 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.replace import vectorize_graph
 
-from pymc_composite.density import Density, ModelParts, Objective, Outline, compile_all, flatten
+from pymc_composite.density import Density, ModelParts, Objective, compile_all, flatten
 from pymc_composite.density.structure import in_place_of
 from pymc_composite.distributions.calibrated import refuse_calibrated
 from pymc_composite.distributions.record import read_records
 from pymc_composite.errors import listing
 from pymc_composite.likelihood.data import ChangingData
-from pymc_composite.symbolic import interpreted, substitute
+from pymc_composite.symbolic import interpreted, is_discrete, substitute
 
 # Values for the slots, or None for the model's own data.
 type Arguments = Sequence[np.ndarray] | None
@@ -36,10 +36,9 @@ class Likelihood:
         self.slots = list(self.data.slots.values())
         parts = ModelParts.of(model)
         _require_plain(parts)
-        counted = [*parts.observed, *read_potentials(model, potentials)]
-        frozen = Outline(parts.graphs).lift([{}]).replacements
+        counted = [*parts.observed, *_read_potentials(model, potentials)]
         changing = {v: in_place_of(v, slot) for v, slot in self.data.slots.items()}
-        self.flat = flat = flatten(parts.replaced(frozen | changing), self.slots, self.data.current)
+        self.flat = flat = flatten(parts.frozen(changing), self.slots, self.data.current)
         self.names = flat.parameters_of(counted)
         if not self.names:
             raise ValueError("No data bear on any parameter. Add observed variables or clues.")
@@ -75,10 +74,7 @@ class Likelihood:
 
     def density(self, arguments: Arguments = None) -> Density:
         """Give the compiled log-likelihood."""
-        start = self.whole_start[self.active]
-        density = self._program.bind(start, self._given(arguments), gradient=True)
-        assert isinstance(density, Density)
-        return density
+        return self._program.density(self.whole_start[self.active], self._given(arguments))
 
     def constrain(
         self, positions: np.ndarray, arguments: Arguments = None
@@ -139,7 +135,7 @@ class Likelihood:
         return substitute(graphs, {self.flat.position: whole})
 
 
-def read_potentials(model: pm.Model, roles: Any) -> list[str]:
+def _read_potentials(model: pm.Model, roles: Any) -> list[str]:
     """Name the potentials that are part of the likelihood."""
     names = [potential.name for potential in model.potentials]
     given = dict.fromkeys(names, roles) if isinstance(roles, str) else roles or {}
@@ -171,7 +167,7 @@ def _require_plain(parts: ModelParts) -> None:
             f"PyMC imputes the missing values of {listing(imputed)}, which makes them parameters. "
             "Declare it as a `Clue`, whose missing terms drop out."
         )
-    if discrete := [name for name, rv in parts.free.items() if np.dtype(rv.dtype).kind != "f"]:
+    if discrete := [name for name, rv in parts.free.items() if is_discrete(rv)]:
         raise ValueError(
             f"{listing(discrete)} is discrete, so the likelihood has no derivative in it. Sum it "
             "out with `pm.Mixture`, or fix it with `pm.do`."

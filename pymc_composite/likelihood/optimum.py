@@ -54,13 +54,13 @@ def singular_hessian(names: str) -> str:
     )
 
 
-def flat_directions(matrix: np.ndarray, floor: float = _SINGULAR) -> np.ndarray:
+def flat_directions(matrix: np.ndarray) -> np.ndarray:
     """Flag the coordinates that keep a symmetric matrix from being safely positive definite."""
     scale = np.sqrt(np.maximum(np.diag(matrix), 0))
     if not (scale > 0).all() or not np.isfinite(matrix).all():
         return ~(scale > 0) | ~np.isfinite(matrix).all(axis=0)
     values, vectors = np.linalg.eigh(matrix / np.outer(scale, scale))
-    return (abs(vectors[:, values < floor]) > 0.05).any(axis=1)
+    return (abs(vectors[:, values < _SINGULAR]) > 0.05).any(axis=1)
 
 
 def _newton(density: Density, mode: Mode) -> tuple[np.ndarray, np.ndarray]:

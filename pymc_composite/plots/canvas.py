@@ -15,7 +15,7 @@ from arviz_plots import PlotCollection
 from arviz_plots.plots.utils import get_visual_kwargs
 
 MAX_TICKS, MAX_CHARACTERS = 60, 40
-_ROW_HEIGHT, _CHARACTER_WIDTH, _PANEL_WIDTH = 0.24, 0.075, 2.9  # inches
+_ROW_HEIGHT, CHARACTER_WIDTH, _PANEL_WIDTH = 0.24, 0.075, 2.9  # inches
 _DOTS_PER_INCH = 100
 
 type Visuals = Mapping[str, Mapping[str, Any] | bool] | None
@@ -45,7 +45,7 @@ class Canvas:
             options = {"col_wrap": 3, **pc_kwargs}
             across = min(len(panels), options["col_wrap"])
             size = (
-                0.6 + _CHARACTER_WIDTH * max(map(len, rows)) + panel_width * across,
+                0.6 + CHARACTER_WIDTH * max(map(len, rows)) + panel_width * across,
                 (margin + row_height * min(len(rows), MAX_TICKS)) * math.ceil(len(panels) / across),
             )
             plot_collection = _collection(panels, size, backend, options)

@@ -10,7 +10,14 @@ from arviz_plots import PlotCollection
 
 from pymc_composite.arrays import as_floats, axis_labels
 from pymc_composite.odds import HypothesisOdds
-from pymc_composite.plots.canvas import MAX_TICKS, Canvas, Visuals, label_of, shortened
+from pymc_composite.plots.canvas import (
+    CHARACTER_WIDTH,
+    MAX_TICKS,
+    Canvas,
+    Visuals,
+    label_of,
+    shortened,
+)
 from pymc_composite.pooling import clue_and_hypothesis_last
 
 _VISUALS = ("bar", "square")
@@ -60,7 +67,7 @@ def plot_weights(
     if values.shape[1] > values.shape[0]:
         values, down, across = values.T, across, down
     columns, cell = shortened(axes[across]), float(np.clip(4 / len(values), 0.2, 0.6))
-    width, longest = cell * min(len(columns), MAX_TICKS), 0.075 * max(map(len, columns))
+    width, longest = cell * min(len(columns), MAX_TICKS), CHARACTER_WIDTH * max(map(len, columns))
     upright = longest > cell
     size: dict = {
         "panel_width": max(width, 2.0),

@@ -22,7 +22,7 @@ from pymc_composite.progress import Report
 _WORTH_REFITTING, MAX_DISTANCE = 1.5, 3.0
 # A hypothesis this far below the best, in logs, cannot sway the probabilities.
 _OUT_OF_CONTENTION = 20
-_PILOT = Settings("bridge", 500, 200, 2, 1, None, 1, seed=0)
+_PILOT = Settings.for_nuts(draws=500, tune=200, chains=2, seed=0)
 
 
 @dataclass(frozen=True)

@@ -162,9 +162,7 @@ def _map(
     start = side.flat.start(side.arguments[: len(side.flat.slots)])
 
     def bind(*arguments: np.ndarray) -> Density:
-        density = program.bind(start, [*arguments, *more], gradient=True)
-        assert isinstance(density, Density)
-        return density
+        return program.density(start, [*arguments, *more])
 
     column = pt.constant(mean_column(problem.weights.current))
     scores = interpreted([position], [pooled_scores(log_likelihood, column, problem.null)])
