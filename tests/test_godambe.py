@@ -199,6 +199,19 @@ def test_clic_table():
         pmc.compare_clic(fits | {"gaps": godambe(mean_model(np.where(Z > 2, np.nan, Z)))})
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_clic_pairs_clusters_by_label(size):
+    frame, wards = pd.DataFrame(Z), pd.Series(np.arange(60) // size)
+    shuffled = (1.1 * frame).sample(60, random_state=0)
+    fits = {
+        name: godambe(mean_model(z), clusters=wards if size > 1 else None)
+        for name, z in {"plain": frame, "shifted": shuffled}.items()
+    }
+    gaps = np.bincount(wards, (1.1**2 - 1) * (ERRORS**2).sum(axis=1))
+    error = pmc.compare_clic(fits).loc["shifted", "difference_se"]
+    assert error == pytest.approx(gaps.std(ddof=1) * len(gaps) ** 0.5)
+
+
 def test_rows_that_labels_cannot_place_are_refused():
     table = pd.DataFrame({"z": Z[:, 0], "ward": np.arange(60) // 2}).sample(60, random_state=0)
     with pm.Model(coords={"row": range(60)}):

@@ -212,6 +212,7 @@ def _on_natural_scale(likelihood: Likelihood, sandwich: Sandwich, value: float) 
         tuple(sandwich.doubts()),
         _total_weight(likelihood, sandwich.position),
         spread.cluster_terms,
+        spread.cluster_labels,
     )
 
 

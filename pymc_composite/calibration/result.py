@@ -65,6 +65,7 @@ class Godambe:
     # For comparisons: the weights summed over all terms, and each cluster's log-likelihood.
     _total_weight: float = field(repr=False)
     _cluster_terms: np.ndarray | None = field(repr=False)
+    _cluster_labels: pd.Index | None = field(repr=False)
 
     @property
     def clic(self) -> float:
@@ -101,7 +102,8 @@ def compare_clic(fits: Mapping[str, Godambe]) -> pd.DataFrame:
     -------
     DataFrame
         Best first. ``difference`` is the CLIC above the best, and ``difference_se`` its standard
-        error over the clusters, or NaN if the fits do not share clusters.
+        error over the clusters, or NaN if the fits do not share clusters. Clusters are paired by
+        label where both fits have the same labels, and otherwise by position.
 
     Warns
     -----
@@ -133,16 +135,22 @@ def compare_clic(fits: Mapping[str, Godambe]) -> pd.DataFrame:
         )
     best, rows = min(fits.values(), key=lambda fit: fit.clic), {}
     for name, fit in fits.items():
-        ours, theirs = fit._cluster_terms, best._cluster_terms
-        error = np.nan
-        if ours is not None and theirs is not None and ours.shape == theirs.shape:
-            error = 2 * np.sqrt(len(ours) * np.var(ours - theirs, ddof=1))
         rows[name] = {
             "clic": fit.clic,
             "difference": fit.clic - best.clic,
-            "difference_se": error,
+            "difference_se": _difference_se(fit, best),
             "log_likelihood": fit.log_likelihood,
             "penalty": fit.penalty,
             "reliable": fit.reliable,
         }
     return pd.DataFrame(list(rows.values()), index=list(rows)).sort_values("clic", kind="stable")
+
+
+def _difference_se(fit: Godambe, best: Godambe) -> float:
+    ours, theirs = fit._cluster_terms, best._cluster_terms
+    if ours is None or theirs is None or ours.shape != theirs.shape:
+        return np.nan
+    own, wanted = fit._cluster_labels, best._cluster_labels
+    if own is not None and wanted is not None and own.is_unique and set(own) == set(wanted):
+        ours = ours[own.get_indexer(wanted)]
+    return 2 * np.sqrt(len(ours) * np.var(ours - theirs, ddof=1))

@@ -69,8 +69,8 @@ class Units:
         """What the units are, for messages."""
         return "replicates" if self.are_replicates else "clues"
 
-    def cluster_codes(self, clusters: Any) -> list[np.ndarray]:
-        """Give a code for the cluster of every unit of every variable."""
+    def cluster_codes(self, clusters: Any) -> tuple[np.ndarray, pd.Index | None]:
+        """Give the cluster of every unit of each variable in turn, and any labels of the codes."""
         if clusters is None and not self.are_replicates:
             raise ValueError(
                 "There is one replicate, and so one cluster, from which J cannot be estimated. Say "
@@ -78,17 +78,18 @@ class Units:
                 "pass `simulate`."
             )
         if clusters is None:
-            return [np.arange(self.count)] * len(self.counts)
+            known = (own for own in map(self._unit_labels, self.counts) if own is not None)
+            return np.tile(np.arange(self.count), len(self.counts)), next(known, None)
         if not isinstance(clusters, Mapping):
             self.count  # noqa: B018 (refuses variables that differ in their rows)
             clusters = dict.fromkeys(self.counts, clusters)
         elif set(clusters) != set(self.counts):
             raise ValueError(f"As a mapping, `clusters` needs the keys {listing(self.counts)}.")
         labels = [self._labels(name, clusters[name]) for name in self.counts]
-        codes = pd.factorize(as_index(label for some in labels for label in some))[0]
+        codes, found = pd.factorize(as_index(label for some in labels for label in some))
         if (codes < 0).any():
             raise ValueError("`clusters` has a missing label. Give every replicate a cluster.")
-        return np.split(codes, np.cumsum(list(self.counts.values()))[:-1])
+        return codes, found
 
     def _labels(self, name: str, given: Any) -> list:
         if (

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import ndimage, sparse
 
 from pymc_composite.arrays import read_positions
@@ -24,6 +25,7 @@ class Variability:
     source: str
     count: float  # about how many independent scores went into it
     cluster_terms: np.ndarray | None = None  # each cluster's log-likelihood
+    cluster_labels: pd.Index | None = None
     jackknife: np.ndarray | None = None  # J without each batch of simulations in turn
     bias: float = 0.0  # how many errors the mean simulated score lies from 0
 
@@ -33,11 +35,13 @@ type Estimator = Callable[[Derivatives], Variability]
 
 def by_cluster(units: Units, clusters: Any, small_sample: bool) -> Estimator:
     """Sum the outer products of the clusters' scores."""
-    codes = np.concatenate(units.cluster_codes(clusters))
-    return lambda derivatives: clustered(derivatives, codes, small_sample)
+    codes, labels = units.cluster_codes(clusters)
+    return lambda derivatives: clustered(derivatives, codes, small_sample, labels)
 
 
-def clustered(derivatives: Derivatives, codes: np.ndarray, small_sample: bool) -> Variability:
+def clustered(
+    derivatives: Derivatives, codes: np.ndarray, small_sample: bool, labels: pd.Index | None = None
+) -> Variability:
     """Do so given a code for each unit of each variable in turn."""
     member = sparse.csr_array((np.ones(len(codes)), (codes, np.arange(len(codes)))))
     scores = member @ np.concatenate(derivatives.scores)
@@ -45,7 +49,7 @@ def clustered(derivatives: Derivatives, codes: np.ndarray, small_sample: bool) -
     # A cluster whose data are all missing is none.
     count = int((terms != 0).sum())
     factor = count / max(count - 1, 1) if small_sample else 1
-    return Variability(factor * scores.T @ scores, "clusters", count, terms)
+    return Variability(factor * scores.T @ scores, "clusters", count, terms, labels)
 
 
 def by_neighbours(units: Units, neighbours: Any) -> Estimator:
