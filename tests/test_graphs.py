@@ -163,15 +163,16 @@ def lattice(shape, table):
     return graph
 
 
-def test_both_kinds_of_sweep_agree_on_uneven_tables():
+@pytest.mark.parametrize("states", [2, 3], ids=["mixed sizes", "one size"])
+def test_both_kinds_of_sweep_agree_on_uneven_tables(states):
     rng, results = np.random.default_rng(0), []
     table, field = rng.normal(0, 0.5, (3, 3)), rng.normal(size=(4, 5, 3))
     for sharp in 0, 1000:
         graph = lattice((4, 5), table)
         graph.add_factors("x", field)
-        graph.add_variable("extra", 2)
-        graph.add_factor([("x", 1, 1), "extra"], [[0, -sharp]] * 3)
-        graph.add_factor("extra", [0, -np.inf])
+        graph.add_variable("extra", states)
+        graph.add_factor([("x", 1, 1), "extra"], [[0] + [-sharp] * (states - 1)] * 3)
+        graph.add_factor("extra", [0] + [-np.inf] * (states - 1))
         results.append((graph.propagate({("x", 2, 2): 1}), graph.most_probable(loopy=True)))
     (one, best), (other, again) = results
     np.testing.assert_allclose(one.marginals["x"], other.marginals["x"], atol=1e-7)

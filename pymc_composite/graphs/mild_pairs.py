@@ -10,6 +10,8 @@ from pymc_composite.graphs.layout import Layout, Structure
 
 # The most by which all of a variable's factors together may favour one state, in logs.
 _MILD = 300.0
+# Up to this many states, loops cost more than their arithmetic unless they are unrolled.
+_FEW_STATES = 8
 
 
 class MildPairs:
@@ -22,6 +24,9 @@ class MildPairs:
         self.unary = np.exp(unary - np.repeat(top, layout.sizes))
         self.messages, self.products = np.ones(graph.message_at[-1]), self.unary.copy()
         self._spare, self._room = np.empty_like(unary), np.empty((4, layout.sizes.max()))
+        # Numba knows a tuple's length when it compiles. An empty one means any numbers of states.
+        most = int(layout.sizes.max())
+        self._states = (0,) * most if most <= _FEW_STATES and layout.sizes.min() == most else ()
 
     @staticmethod
     def applies(layout: Layout) -> bool:
@@ -39,7 +44,15 @@ class MildPairs:
         new[:] = self.unary
         self.products, self._spare = new, old
         return _sweep(
-            self.graph, self.tables, self.messages, old, new, self._room, damping, maximum
+            self.graph,
+            self.tables,
+            self.messages,
+            old,
+            new,
+            self._room,
+            self._states,
+            damping,
+            maximum,
         )
 
 
@@ -67,6 +80,7 @@ def _sweep(
     old: np.ndarray,
     new: np.ndarray,
     room: np.ndarray,
+    states: tuple[int, ...],
     damping: float,
     maximum: bool,
 ) -> float:
@@ -76,6 +90,8 @@ def _sweep(
     for f in range(len(graph.table_at)):
         at, middle = index(graph.message_at[2 * f]), index(graph.message_at[2 * f + 1])
         rows, columns = middle - at, index(graph.message_at[2 * f + 2]) - middle
+        if len(states):
+            rows = columns = index(len(states))
         first = index(graph.states_at[index(graph.variable[2 * f])])
         second = index(graph.states_at[index(graph.variable[2 * f + 1])])
         for j in range(columns):
