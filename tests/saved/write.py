@@ -1,9 +1,11 @@
 """Save a small result of each kind into a new folder, as fixtures for later releases."""
 
+import pickle
 import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 from scipy import stats
 
@@ -41,6 +43,19 @@ def fit(model, log_likelihood=True):
     return idata
 
 
+def cases():
+    """A column for each family of clue, and a class for each row."""
+    rng = np.random.default_rng(0)
+    y = rng.integers(3, size=90)
+    colour = np.array(["red", "green", "blue"])[np.where(rng.random(90) < 0.7, y, 0)]
+    columns = {"t": rng.normal(y), "n": rng.normal(-y), "k": rng.poisson(1 + y), "colour": colour}
+    return pd.DataFrame(columns), np.array(list("abc"))[y]
+
+
+def classifier():
+    return pmc.CompositeClassifier(families={"n": "normal", "k": "count"}).fit(*cases())
+
+
 def results():
     odds = pmc.hypothesis_odds(clues, HYPOTHESES, weights=W, keep_draws=True, **QUIET)
     table = stats.norm.logpdf(Z[..., None], [-1, 0.5, 2])
@@ -48,6 +63,7 @@ def results():
     return {
         "pool": fit(pooled_model()),
         "calibrated": fit(pmc.calibrate(pooled_model(), method="magnitude", progressbar=False)),
+        "curvature": fit(pmc.calibrate(pooled_model(), progressbar=False)),
         "joint": fit(joint_model(), log_likelihood=False),
         "per_replicate": fit(joint_model(per_replicate=True), log_likelihood=False),
         "clue_posteriors": pmc.clue_posteriors(pooled_model(), draws=250, chains=2, **QUIET),
@@ -63,3 +79,5 @@ if __name__ == "__main__":
     folder.mkdir()
     for name, result in results().items():
         result.to_netcdf(folder / f"{name}.nc")
+    (folder / "classifier.pickle").write_bytes(pickle.dumps(classifier()))
+    np.savetxt(folder / "classifier_probabilities.txt", classifier().predict_proba(cases()[0]))

@@ -1,5 +1,6 @@
 """What any release saved still opens, and means what it meant."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,12 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import pymc_composite as pmc
-from tests.saved.write import HYPOTHESES, W, Z
+from tests.saved.write import HYPOTHESES, W, Z, cases, pooled_model
 
 
-@pytest.fixture(params=sorted((Path(__file__).parent / "saved").glob("v*")), ids=lambda p: p.name)
+@pytest.fixture(
+    params=sorted((Path(__file__).parents[1] / "saved").glob("v*")), ids=lambda p: p.name
+)
 def folder(request):
     return request.param
 
@@ -65,3 +68,26 @@ def test_learned_weights_keep_their_scale_and_null(folder):
     table = pd.DataFrame([[1.0, 0, 0], [0, 0, 2]], columns=list(HYPOTHESES))
     scores = [weights.sel(hypothesis="none")[0], 0, 2 * weights.sel(hypothesis="large")[1]]
     assert_allclose(pmc.pool(table, weights), special.log_softmax(scores))
+
+
+def test_a_curvature_calibrated_fit(folder):
+    idata = xr.load_datatree(folder / "curvature.nc")
+    # With one parameter the stretch is the naive error over the sandwich's.
+    pooled = Z @ [0.25, 0.75]
+    mu = idata["posterior"]["mu"].values[..., None, None]
+    read_at = pooled.mean() + (mu - pooled.mean()) / pooled.std()
+    terms = stats.norm.logpdf(Z, read_at) @ [0.25, 0.75]
+    assert_allclose(pmc.replicate_log_likelihood(idata), terms)
+    model = pmc.calibrate(pooled_model(), progressbar=False)
+    assert pmc.loo(idata, model=model, progressbar=False).n_data_points == len(Z)
+    assert pmc.check_calibration(idata, model)["agree"].all()
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_a_pickled_classifier(folder):
+    classifier, (X, _) = pickle.loads((folder / "classifier.pickle").read_bytes()), cases()
+    then = np.loadtxt(folder / "classifier_probabilities.txt")
+    assert_allclose(classifier.predict_proba(X), then)
+    explanation = classifier.explain(X.iloc[0])
+    assert explanation.log_odds == pytest.approx(np.diff(np.log(np.sort(then[0])))[-1])
+    assert classifier.fits_none(X.assign(t=50.0, n=50.0)).all()
