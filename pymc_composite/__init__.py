@@ -1,6 +1,7 @@
 """Composite likelihoods for PyMC: Bayesian inference when the full likelihood is out of reach."""
 
 from importlib.metadata import version
+from importlib.util import find_spec
 from typing import Any
 
 from pymc_composite.builders import (
@@ -21,13 +22,18 @@ from pymc_composite.calibration import (
     open_faced_sandwich,
 )
 from pymc_composite.clues import Clue
-from pymc_composite.diagnostics import clue_contributions, loo, replicate_log_likelihood
+from pymc_composite.diagnostics import (
+    clue_contributions,
+    clue_posteriors,
+    loo,
+    replicate_log_likelihood,
+)
 from pymc_composite.distributions import CompositePotential
+from pymc_composite.engine import clear_caches
 from pymc_composite.errors import CompositeWarning
 from pymc_composite.estimators import (
     EmpiricalBayes,
     MaximumLikelihood,
-    clue_posteriors,
     empirical_bayes,
     maximum_likelihood,
     simulation_study,
@@ -75,6 +81,7 @@ __all__ = [
     "block_clues",
     "calibrate",
     "check_calibration",
+    "clear_caches",
     "clue_contributions",
     "clue_posteriors",
     "compare_clic",
@@ -106,6 +113,10 @@ __all__ = [
     "simulation_study",
     "site_pairs",
 ]
+
+
+def __dir__() -> list[str]:
+    return [*globals(), "CompositeClassifier"] if find_spec("sklearn") else list(globals())
 
 
 def __getattr__(name: str) -> Any:

@@ -7,19 +7,28 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 from scipy.special import log_softmax
 
-from pymc_composite.arrays import as_floats, axis_labels, is_serial, require_unique
+from pymc_composite._support.arrays import as_floats
+from pymc_composite._support.labels import axis_labels, is_serial, require_unique
 from pymc_composite.errors import listing
-from pymc_composite.priors import resolve_log_prior
-from pymc_composite.weights import ClueIndex, choose_null, is_learned, resolve_weights
+from pymc_composite.weights import (
+    ClueIndex,
+    Prior,
+    Weights,
+    choose_null,
+    is_learned,
+    resolve_weights,
+)
+from pymc_composite.weights.priors import resolve_log_prior
 
 
 def pool(
-    log_likelihood: Any,
-    weights: Any = None,
+    log_likelihood: ArrayLike,
+    weights: Weights = None,
     *,
-    prior: Any = None,
+    prior: Prior = None,
     null: Hashable = 0,
     normalize: bool | None = None,
     allow_negative: bool = False,

@@ -71,13 +71,13 @@ def smith_logp(z1, z2, a):
     return -below / z1 - above / z2 + pm.math.log(below * above + bump) - 2 * pm.math.log(z1 * z2)
 
 
-def smith_model(max_distance=None):
+def smith_model(max_distance=None, log_variance=5.7):
     maxima, xy = swiss_rainfall()
     pairs = pmc.site_pairs(xy, max_distance=max_distance)
     dx, dy = (xy[pairs[:, 1]] - xy[pairs[:, 0]]).T
     with pm.Model() as model:
-        s11, s12 = pm.LogNormal("cov11", np.log(300)), pm.Normal("cov12", 0, 100)
-        s22 = pm.LogNormal("cov22", np.log(300))
+        s11, s12 = pm.LogNormal("cov11", log_variance), pm.Normal("cov12", 0, 100)
+        s22 = pm.LogNormal("cov22", log_variance)
         a = pm.math.sqrt((s22 * dx**2 - 2 * s12 * dx * dy + s11 * dy**2) / (s11 * s22 - s12**2))
         clue = pmc.pairwise_clue("rain", lambda *z: smith_logp(*z, a), maxima, pairs=pairs)
         pmc.CompositePotential("pool", clue, weights=1, normalize=False)

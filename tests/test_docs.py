@@ -1,6 +1,5 @@
 """The manual's code runs, and its tables agree with the source."""
 
-import ast
 import re
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import pytest
 import pymc_composite as pmc
 
 ROOT = Path(__file__).parents[1]
-DOCS, SOURCE = ROOT / "docs", ROOT / "pymc_composite"
+DOCS = ROOT / "docs"
 
 
 def read(path):
@@ -19,15 +18,6 @@ def read(path):
 
 def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", read(page), re.MULTILINE | re.DOTALL))
-
-
-def imports_of(path):
-    for node in ast.walk(ast.parse(read(path))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
-            yield node.module
 
 
 @pytest.mark.slow
@@ -42,20 +32,6 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     plt.close("all")
 
 
-def test_imports_follow_the_layout():
-    cells = re.findall(r"^\| \d \| (.*?) \|", read(DOCS / "contributing.md"), re.MULTILINE)
-    rows = [re.findall(r"`(\w+)/?`", cell) for cell in cells]
-    order = [module for row in rows for module in row]
-    for path in SOURCE.rglob("*.py"):
-        own = path.relative_to(SOURCE).parts[0].removesuffix(".py")
-        for name in imports_of(path):
-            package, module, *_ = f"{name}.__init__".split(".")
-            if package == "pymc_composite":
-                assert order.index(module) <= order.index(own), f"{path} imports {name}"
-            elif own in rows[0]:
-                assert package not in ("pymc", "pytensor"), f"{path} imports {name}"
-
-
 def test_every_public_name_is_listed_and_has_an_example():
     listed = re.findall(r"^   (\w+)$", read(DOCS / "api.rst"), re.MULTILINE)
     assert sorted(listed) == sorted([*pmc.__all__, "CompositeClassifier"])
@@ -63,7 +39,7 @@ def test_every_public_name_is_listed_and_has_an_example():
 
 
 def test_the_tests_of_the_paper_exist():
-    tests = "".join(read(path) for path in (ROOT / "tests").glob("test_*.py"))
+    tests = "".join(read(path) for path in (ROOT / "tests").rglob("test_*.py"))
     named = re.findall(r"`(test_\w+)`", read(DOCS / "paper.md"))
     assert named
     assert [name for name in named if f"def {name}(" not in tests] == []

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from numpy.typing import ArrayLike
 
+from pymc_composite._support.types import TensorLike
 from pymc_composite.builders.field import Field
 from pymc_composite.clues import Clue
 
@@ -14,9 +15,9 @@ from pymc_composite.clues import Clue
 def block_clues(
     name: str,
     dist: Callable[[np.ndarray], pt.TensorVariable],
-    observed: Any,
+    observed: TensorLike,
     *,
-    blocks: Iterable[Any],
+    blocks: Iterable[ArrayLike],
 ) -> list[Clue]:
     """Make one clue for each block of sites, which may overlap and differ in size.
 

@@ -7,11 +7,15 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from numpy.typing import ArrayLike
 from scipy import sparse
 
+from pymc_composite._support.symbolic import current_shape, fixed_value
+from pymc_composite._support.types import TensorLike
 from pymc_composite.builders.field import Field
 from pymc_composite.clues import Clue
-from pymc_composite.symbolic import current_shape, fixed_value
+
+type Links = ArrayLike | sparse.sparray | sparse.spmatrix
 
 _BORDERS = ("given", "free", "wrap")
 
@@ -46,11 +50,11 @@ class Neighbourhood:
         """For each kind of neighbour, the sum of their observations."""
         return [_summed(links, self._field.filled) for links in self._links]
 
-    def sums_of(self, values: Any) -> list[pt.TensorVariable]:
+    def sums_of(self, values: TensorLike) -> list[pt.TensorVariable]:
         """Sum other `values`, laid out as the observations are, over each kind of neighbour."""
         return [_summed(links, self._by_site(values)) for links in self._links]
 
-    def own(self, values: Any) -> pt.TensorVariable:
+    def own(self, values: TensorLike) -> pt.TensorVariable:
         """Pick from `values`, laid out as the observations are, the sites that are scored."""
         return self._by_site(values)[:, self._scored]
 
@@ -64,7 +68,11 @@ class Neighbourhood:
 
 
 def conditional_clue(
-    name: str, dist: Callable[[Neighbourhood], pt.TensorVariable], observed: Any, *, neighbours: Any
+    name: str,
+    dist: Callable[[Neighbourhood], pt.TensorVariable],
+    observed: TensorLike,
+    *,
+    neighbours: Links | Mapping[Any, Links],
 ) -> Clue:
     """Make one clue for each site of a graph, given its neighbours.
 
@@ -105,9 +113,9 @@ def conditional_clue(
 def lattice_clue(
     name: str,
     dist: Callable[[Neighbourhood], pt.TensorVariable],
-    observed: Any,
+    observed: TensorLike,
     *,
-    offsets: Any = None,
+    offsets: ArrayLike | None = None,
     border: str = "given",
 ) -> Clue:
     """Make one clue for each site of a lattice, given its neighbours.

@@ -1,6 +1,6 @@
 """Observations at sites, as every builder reads them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -12,11 +12,17 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.basic import Variable
 
-from pymc_composite.arrays import as_floats, as_index, axis_labels, is_serial, read_positions
+from pymc_composite._support.arrays import as_floats
+from pymc_composite._support.labels import (
+    axis_labels,
+    in_order,
+    is_serial,
+    is_shuffled,
+    read_positions,
+)
+from pymc_composite._support.symbolic import as_tensor, current_value, fixed_value, random_ancestors
 from pymc_composite.clues import Clue
-from pymc_composite.clues.alignment import reordering
 from pymc_composite.errors import listing
-from pymc_composite.symbolic import as_tensor, current_value, fixed_value, random_ancestors
 
 
 @dataclass(frozen=True)
@@ -113,23 +119,6 @@ class Field:
         return clue
 
 
-def in_order(
-    given: Any, labels: Sequence[pd.Index | None], dims: Sequence[Hashable], what: str
-) -> np.ndarray:
-    """Give floats whose axes follow the last of these `labels` and `dims`, if they have any."""
-    if isinstance(given, xr.DataArray) and given.ndim and set(given.dims) <= set(dims):
-        if set(given.dims) != set(dims[-given.ndim :]):
-            raise ValueError(f"{what} has dims {given.dims}. Broadcast it to {tuple(dims)}.")
-        given = given.transpose(*dims[-given.ndim :])
-    array = as_floats(given, what)
-    if isinstance(given, pd.Series | pd.DataFrame | xr.DataArray):
-        axes = zip(axis_labels(given)[::-1], labels[::-1], strict=False)
-        for axis, (own, wanted) in enumerate(axes):
-            order = None if own is None or wanted is None else reordering(what, own, wanted)
-            array = array if order is None else np.take(array, order, axis=-1 - axis)
-    return array
-
-
 def _require_model_order(labels: list[pd.Index | None], site_axes: int, what: str) -> None:
     """Refuse to guess: parameters with `dims` follow the coords, but pairs follow the data."""
     model = pm.Model.get_context(error_if_none=False)
@@ -139,7 +128,7 @@ def _require_model_order(labels: list[pd.Index | None], site_axes: int, what: st
                 continue
             # Unnamed numbers may match those of an unrelated dim by chance.
             is_dim = own.name == dim or (axis >= -site_axes and own.inferred_type == "string")
-            if is_dim and set(own) == set(coords) and not own.equals(as_index(coords)):
+            if is_dim and is_shuffled(own, coords):
                 raise ValueError(
                     f"{what} are not in the order of the model's {dim!r}, which its parameters "
                     f"follow. Reindex them to `model.coords[{dim!r}]`, and take any pairs from "

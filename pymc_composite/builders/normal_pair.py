@@ -4,22 +4,30 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from numpy.typing import ArrayLike
 from pymc.distributions.dist_math import check_parameters
-from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
+from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.shape_utils import implicit_size_from_params, rv_size_is_none
-from pymc.logprob.abstract import _logprob
 from pymc.pytensorf import normalize_rng_param
 from pytensor.graph.basic import Variable
 from pytensor.tensor.random.utils import normalize_size_param
 
-from pymc_composite.arrays import as_floats
+from pymc_composite._support.arrays import as_floats
+from pymc_composite._support.symbolic import as_tensor, current_shape, fixed_value
+from pymc_composite._support.types import TensorLike
+from pymc_composite._support.upstream import register_logprob, register_support_point
 from pymc_composite.builders.field import Field
 from pymc_composite.clues import Clue
-from pymc_composite.symbolic import as_tensor, current_shape, fixed_value
 
 
 def pairwise_normal(
-    name: str, observed: Any, *, mu: Any, sigma: Any, corr: Any, pairs: Any
+    name: str,
+    observed: TensorLike,
+    *,
+    mu: TensorLike,
+    sigma: TensorLike,
+    corr: TensorLike,
+    pairs: ArrayLike,
 ) -> Clue:
     """Make a bivariate normal clue for each pair of sites.
 
@@ -98,13 +106,13 @@ class NormalPairRV(SymbolicRandomVariable):
         return cls(inputs=inputs, outputs=[next_rng, pt.stack(ends, axis=-1)])(*outer)
 
 
-@_support_point.register(NormalPairRV)
+@register_support_point(NormalPairRV)
 def _normal_pair_support_point(op: Any, rv: Any, *inputs: Any) -> Any:
     # A constant, so that the data stay constants once their gaps are filled with it.
     return pt.zeros(2)
 
 
-@_logprob.register(NormalPairRV)
+@register_logprob(NormalPairRV)
 def _normal_pair_logprob(
     op: Any, values: Any, rng: Any, size: Any, *parameters: Any, **_: Any
 ) -> Any:

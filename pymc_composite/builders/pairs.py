@@ -4,9 +4,10 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 
-from pymc_composite.arrays import as_floats
+from pymc_composite._support.arrays import as_floats
 from pymc_composite.errors import require_count
 
 MAX_PAIRS = 20_000_000
@@ -15,7 +16,11 @@ _ROUNDING = 1e-6
 
 
 def site_pairs(
-    sites: Any, *, max_distance: float | None = None, nearest: int | None = None, lags: Any = None
+    sites: ArrayLike,
+    *,
+    max_distance: float | None = None,
+    nearest: int | None = None,
+    lags: ArrayLike | None = None,
 ) -> np.ndarray:
     """List pairs of sites: all of them, or those that meet every rule that is given.
 

@@ -5,18 +5,20 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from numpy.typing import ArrayLike
 
+from pymc_composite._support.symbolic import as_tensor, current_shape
+from pymc_composite._support.types import TensorLike
 from pymc_composite.builders.field import Field
 from pymc_composite.clues import Clue
-from pymc_composite.symbolic import as_tensor, current_shape
 
 
 def pairwise_clue(
     name: str,
     logp: Callable[[pt.TensorVariable, pt.TensorVariable], Any],
-    observed: Any,
+    observed: TensorLike,
     *,
-    pairs: Any,
+    pairs: ArrayLike,
 ) -> Clue:
     """Make one clue for each pair of sites, from a bivariate log density.
 

@@ -7,14 +7,13 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 from arviz_stats.base import array_stats
-from scipy import linalg
 
+from pymc_composite._support.types import Clusters
 from pymc_composite.calibration.godambe import analyse
 from pymc_composite.distributions.calibrated import calibration_of
-from pymc_composite.distributions.record import OPEN_FACED, constants_of
+from pymc_composite.distributions.record import OPEN_FACED, constants_of, require_same_data
+from pymc_composite.engine import draws_of, element_labels, label_draws, read_chains
 from pymc_composite.errors import listing, warn
-from pymc_composite.evidence.given_draws import read_draws, variable_draws
-from pymc_composite.likelihood import element_labels
 
 # At this factor too narrow, a 95% interval covers 88% of the time.
 MAX_FACTOR = 1.25
@@ -22,7 +21,7 @@ _KEPT_GROUPS = ("sample_stats", "observed_data", "prior", "prior_predictive")
 
 
 def check_calibration(
-    idata: xr.DataTree, model: pm.Model | None = None, *, clusters: Any = None, **options: Any
+    idata: xr.DataTree, model: pm.Model | None = None, *, clusters: Clusters = None, **options: Any
 ) -> pd.DataFrame:
     """Set each parameter's posterior standard deviation beside its sandwich error.
 
@@ -58,7 +57,8 @@ def check_calibration(
     """
     model = pm.modelcontext(model).root
     free = {rv.name: rv for rv in model.free_RVs}
-    values = variable_draws(idata, model, free)
+    require_same_data(idata, model)
+    values = dict(zip(free, draws_of(idata, model, list(free.values())), strict=True))
     if not calibration_of(model):
         fit = analyse(model, clusters=clusters, **options).result
     elif not hasattr(model, "godambe"):
@@ -86,13 +86,13 @@ def check_calibration(
         warn(
             f"The posterior sd of {listing(off.index)} is {span} times the sandwich error, beyond "
             f"a factor of {MAX_FACTOR}. Unless an informative prior explains that, the intervals "
-            "do not cover as they claim: use `pmc.calibrate` with `method='curvature'`."
+            "do not cover as they claim: use `pmc.calibrate(method='curvature')`."
         )
     return table
 
 
 def open_faced_sandwich(
-    idata: xr.DataTree, model: pm.Model | None = None, *, clusters: Any = None, **options: Any
+    idata: xr.DataTree, model: pm.Model | None = None, *, clusters: Clusters = None, **options: Any
 ) -> xr.DataTree:
     """Stretch draws about their mean so that they have the sandwich's covariance.
 
@@ -138,20 +138,19 @@ def open_faced_sandwich(
         raise ValueError("These draws are calibrated already. Pass those of the plain model.")
     analysis = analyse(model, clusters=clusters, **options)
     likelihood, sandwich = analysis.likelihood, analysis.sandwich
-    positions = read_draws(idata, model, likelihood.flat).positions[..., likelihood.active]
-    rows = positions.reshape(-1, positions.shape[-1])
+    require_same_data(idata, model)
+    rows = read_chains(idata, model, likelihood.flat).rows[:, likelihood.active]
     centre = rows.mean(axis=0)
-    _warn_of_other_spread(np.atleast_2d(np.cov(rows.T)), sandwich.naive_covariance, len(rows))
+    _warn_of_other_spread(np.linalg.solve(sandwich.frame, (rows - centre).T))
     moved = likelihood.constrain(centre + (rows - centre) @ sandwich.open_faced_map.T)
 
     old = idata["posterior"].to_dataset()
     posterior = old[[rv.name for rv in model.free_RVs]].transpose("chain", "draw", ...)
-    for name, values in moved.items():
-        dims = model.named_vars_to_dims.get(name) or posterior[name].dims[2:]
-        dims = [dim or own for dim, own in zip(dims, posterior[name].dims[2:], strict=True)]
-        coords = {d: list(model.coords[d]) for d in dims if model.coords.get(d) is not None}
-        shape = positions.shape[:2] + values.shape[1:]
-        posterior[name] = xr.DataArray(values.reshape(shape), coords, ["chain", "draw", *dims])
+    dims = {name: posterior[name].dims[2:] for name in moved} | dict(model.named_vars_to_dims)
+    labelled = label_draws(moved, old.sizes["chain"], model.coords, dims)
+    posterior.update(
+        labelled.drop_vars(set(labelled.coords) - {k for k, v in model.coords.items() if v})
+    )
     if derived := [v.name for v in model.deterministics if v.name in old]:
         posterior = pm.compute_deterministics(
             posterior, var_names=derived, model=model, extend_dataset=True, progressbar=False
@@ -161,8 +160,9 @@ def open_faced_sandwich(
     return xr.DataTree.from_dict({"posterior": posterior, "constant_data": constants, **groups})
 
 
-def _warn_of_other_spread(found: np.ndarray, expected: np.ndarray, count: int) -> None:
-    ratios = np.sqrt(linalg.eigvalsh(found, expected))
+def _warn_of_other_spread(whitened: np.ndarray) -> None:
+    count = whitened.shape[1]
+    ratios = np.linalg.svdvals(whitened) / np.sqrt(count - 1)
     worst = ratios[abs(np.log(ratios)).argmax()]
     if abs(np.log(worst)) > np.log(MAX_FACTOR) + 2 * np.sqrt(len(ratios) / count):
         warn(

@@ -8,29 +8,36 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pymc as pm
+from numpy.typing import ArrayLike
+from scipy import sparse
 
+from pymc_composite._support.progress import staged_progress
+from pymc_composite._support.types import Clusters, Initvals, Potentials, Seed
 from pymc_composite.calibration import variability
+from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.result import Godambe
-from pymc_composite.calibration.sandwich import Sandwich, require_invertible
+from pymc_composite.calibration.sandwich import Sandwich
 from pymc_composite.calibration.units import Units
 from pymc_composite.distributions.record import read_records
 from pymc_composite.errors import listing, require_count, warn
-from pymc_composite.likelihood import Likelihood, maximise
-from pymc_composite.progress import staged_progress
+
+type Neighbours = ArrayLike | sparse.sparray | sparse.spmatrix | None
+type Simulate = Callable[[dict[str, np.ndarray], np.random.Generator], Mapping[str, ArrayLike]]
 
 
 def godambe(
     model: pm.Model | None = None,
     *,
-    clusters: Any = None,
-    neighbours: Any = None,
+    clusters: Clusters = None,
+    neighbours: Neighbours = None,
     window: int | tuple[int, ...] | None = None,
     grid: tuple[int, ...] | None = None,
-    simulate: Callable[[dict[str, np.ndarray], np.random.Generator], Mapping] | None = None,
+    simulate: Simulate | None = None,
     simulations: int = 1000,
     small_sample: bool = False,
-    potentials: str | Mapping[str, str] | None = None,
-    random_seed: Any = None,
+    potentials: Potentials = None,
+    initvals: Initvals = None,
+    random_seed: Seed = None,
     progressbar: bool = True,
 ) -> Godambe:
     """Maximise a composite likelihood, and give sandwich errors and CLIC.
@@ -64,6 +71,8 @@ def godambe(
         Multiply J by n / (n - 1), for n clusters.
     potentials : {"prior", "likelihood"} or mapping, optional
         What each `pm.Potential` is. Needed if the model has any.
+    initvals : mapping, optional
+        Where the search starts: values by variable name, as for `pm.sample`.
     random_seed : int or Generator, optional
         For `simulate`.
     progressbar : bool, default True
@@ -104,6 +113,7 @@ def godambe(
         simulations=simulations,
         small_sample=small_sample,
         potentials=potentials,
+        initvals=initvals,
         random_seed=random_seed,
         progressbar=progressbar,
     ).result
@@ -124,8 +134,9 @@ def analyse(
     simulations: int = 1000,
     small_sample: bool = False,
     grid: Any = None,
-    potentials: Any = None,
-    random_seed: Any = None,
+    potentials: Potentials = None,
+    initvals: Initvals = None,
+    random_seed: Seed = None,
     progressbar: bool = True,
     **sources: Any,
 ) -> Analysis:
@@ -133,7 +144,7 @@ def analyse(
     source, given = _read_source(sources, small_sample, grid)
     require_count(simulations, "simulations", 50)
     with staged_progress(progressbar) as report:
-        likelihood = Likelihood(model, potentials)
+        likelihood = Likelihood(model, potentials, initvals)
         units = Units.of(likelihood)
         # Before the climb, so that bad input is refused at once.
         estimator = {
@@ -143,26 +154,20 @@ def analyse(
             "simulate": lambda: None,
         }[source]()
         report("Maximising", 0.2)
-        optimum = maximise(likelihood.density(), likelihood.owners)
-        if optimum.fault:
-            raise ValueError(optimum.fault)
+        best = likelihood.maximum()
         report("Differentiating", 0.6)
-        derivatives = units.differentiate(optimum.position, ())
         if estimator is not None:
-            spread = estimator(derivatives)
+            spread = estimator(units.scores(best))
         else:
-            require_invertible(-derivatives.hessian, likelihood.owners)
             rng = np.random.default_rng(random_seed)
-            estimate = {k: v[0] for k, v in likelihood.constrain(optimum.position[None]).items()}
+            estimate = {k: v[0] for k, v in likelihood.constrain(best.position[None]).items()}
             first = given(estimate, rng)
             data_sets = itertools.chain([first], (given(estimate, rng) for _ in itertools.count()))
-            changing = Likelihood(model, potentials, first)
-            spread = variability.by_simulation(
-                changing, optimum.position, -derivatives.hessian, data_sets, simulations, report
-            )
-    sandwich = Sandwich(optimum.position, -derivatives.hessian, spread)
-    sandwich.require_sound(likelihood.owners)
-    result = _on_natural_scale(likelihood, sandwich, optimum.value)
+            changing = Likelihood(model, potentials, initvals, first)
+            spread = variability.by_simulation(changing, best, data_sets, simulations, report)
+    sandwich = Sandwich(best.position, best.frame, spread)
+    sandwich.require_sound(likelihood.names_of)
+    result = _on_natural_scale(likelihood, sandwich, best.value)
     if result.doubts:
         warn(" ".join(result.doubts))
     return Analysis(likelihood, sandwich, result)
@@ -184,27 +189,28 @@ def _read_source(sources: dict[str, Any], small_sample: bool, grid: Any) -> tupl
 
 def _on_natural_scale(likelihood: Likelihood, sandwich: Sandwich, value: float) -> Godambe:
     labels, spread = likelihood.labels, sandwich.variability
-    forward = likelihood.jacobian(sandwich.position)
-    scale = np.linalg.norm(forward, axis=0)
-    back = np.linalg.pinv(forward / scale) / scale[:, None]
+    forward = likelihood.natural_frame(sandwich.position, sandwich.frame)
+    naive_se = np.linalg.norm(forward, axis=1)
+    # A simplex has more natural values than coordinates, and then this is no true inverse.
+    jacobian = likelihood.natural_frame(sandwich.position, np.eye(len(sandwich.position)))
+    scale = np.linalg.norm(jacobian, axis=0)
+    back = np.linalg.solve(sandwich.frame, np.linalg.pinv(jacobian / scale) / scale[:, None]).T
 
-    def table(matrix: np.ndarray, by: np.ndarray) -> pd.DataFrame:
-        return pd.DataFrame(by @ matrix @ by.T, labels, labels)
+    def square(root: np.ndarray) -> pd.DataFrame:
+        return pd.DataFrame(root @ root.T, labels, labels)
 
-    covariance = table(sandwich.covariance, forward)
-    se, mcse = np.sqrt(np.diag(covariance)), np.zeros(len(labels))
+    mcse = np.zeros(len(labels))
     if spread.jackknife is not None:
-        bread = forward @ sandwich.naive_covariance
-        errors = np.sqrt(((bread @ spread.jackknife) * bread).sum(axis=-1))
+        errors = np.sqrt(((forward @ spread.jackknife) * forward).sum(axis=-1))
         mcse = errors.std(axis=0) * np.sqrt(len(errors) - 1)
     return Godambe(
         pd.Series(likelihood.natural(sandwich.position[None])[0], labels),
-        pd.Series(se, labels),
-        pd.Series(np.sqrt(np.diag(table(sandwich.naive_covariance, forward))), labels),
+        pd.Series(np.linalg.norm(forward @ sandwich.spread, axis=1), labels),
+        pd.Series(naive_se, labels),
         pd.Series(mcse, labels),
-        covariance,
-        table(sandwich.sensitivity, back.T),
-        table(spread.matrix, back.T),
+        square(forward @ sandwich.spread),
+        square(back),
+        square(back @ sandwich.spread),
         value,
         sandwich.penalty,
         sandwich.magnitude,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
+from pymc_composite._support.labels import aligned, same_labels
 from pymc_composite.errors import warn
 
 
@@ -151,6 +152,6 @@ def _difference_se(fit: Godambe, best: Godambe) -> float:
     if ours is None or theirs is None or ours.shape != theirs.shape:
         return np.nan
     own, wanted = fit._cluster_labels, best._cluster_labels
-    if own is not None and wanted is not None and own.is_unique and set(own) == set(wanted):
-        ours = ours[own.get_indexer(wanted)]
+    if own is not None and own.is_unique and same_labels(own, wanted):
+        ours = aligned(ours, own, wanted, "The clusters")
     return 2 * np.sqrt(len(ours) * np.var(ours - theirs, ddof=1))

@@ -1,4 +1,4 @@
-"""H and J at the estimate, in unconstrained space, and the adjustments that follow from them."""
+"""H and J at the estimate, in unconstrained space, and the maps that follow from them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from scipy import linalg
 
 from pymc_composite.calibration.variability import Variability
-from pymc_composite.likelihood.optimum import flat_directions, singular_hessian
+from pymc_composite.engine import conditional_scales
 
 # With fewer, sandwich errors are noisy and tend to be too small.
 _FEW_CLUSTERS, _CLUSTERS_PER_PARAMETER = 20, 3
@@ -17,30 +17,33 @@ _MAX_SCORE_BIAS = 5
 
 @dataclass(frozen=True)
 class Sandwich:
-    """Everything here takes H and J to have passed `require_sound`."""
+    """H is held as the frame F of the maximum, with FᵀHF the identity, and J as FᵀJF.
+
+    Everything here takes them to have passed `require_sound`.
+    """
 
     position: np.ndarray
-    sensitivity: np.ndarray  # H
+    frame: np.ndarray
     variability: Variability
 
-    def require_sound(self, owners: Callable[[np.ndarray], str]) -> None:
-        """Refuse matrices that cannot be inverted. `owners` names flagged coordinates."""
+    def require_sound(self, names: Callable[[np.ndarray], str]) -> None:
+        """Refuse a J that cannot be inverted. `names` gives those of flagged coordinates."""
         source, count, size = self.variability.source, self.variability.count, len(self.position)
-        require_invertible(self.sensitivity, owners)
         if count <= size:
             found = "is one cluster" if (source, count) == ("clusters", 1) else "are too few"
             raise ValueError(
                 f"There {found}: J needs more independent {source} ({count:.0f}) than parameters "
-                f"({size}). Use smaller ones if they are still independent, or pass `simulate`."
+                f"({size}). Use smaller ones if they are still independent, or else "
+                "`godambe(simulate=...)`."
             )
-        # Measured against H, so that a score that is zero but for rounding is seen to be.
-        variances, axes = linalg.eigh(self.variability.matrix, self.sensitivity)
+        variances, axes = np.linalg.eigh(self.variability.matrix)
         if (lost := variances < 1e-9 * variances.max()).any():
-            loadings = abs(axes[:, lost] * np.sqrt(np.diag(self.sensitivity))[:, None])
+            loadings = abs(self.frame @ axes[:, lost]) / conditional_scales(self.frame)[:, None]
+            negative = " Sums over neighbours can go negative: use `window` or `simulate`."
             raise ValueError(
-                f"J is not positive definite in {owners((loadings > 0.05).any(axis=1))}. Each "
-                f"parameter must be informed by several {source}. If sums over neighbours are to "
-                "blame, use `window` or `simulate`, which cannot go negative."
+                f"J is not positive definite in {names((loadings > 0.05).any(axis=1))}. Each "
+                f"parameter must be informed by several {source}."
+                + (negative if source == "neighbourhoods" else "")
             )
 
     def doubts(self) -> list[str]:
@@ -60,19 +63,14 @@ class Sandwich:
         return doubts
 
     @cached_property
-    def naive_covariance(self) -> np.ndarray:
-        """The inverse of H."""
-        return _inverse(self.sensitivity)
-
-    @property
-    def covariance(self) -> np.ndarray:
-        """The sandwich."""
-        return self.naive_covariance @ self.variability.matrix @ self.naive_covariance
+    def spread(self) -> np.ndarray:
+        """L, with LLᵀ equal to J in the frame. So FL is a square root of the sandwich."""
+        return np.linalg.cholesky(self.variability.matrix)
 
     @property
     def penalty(self) -> float:
         """The effective number of parameters."""
-        return float(np.trace(self.naive_covariance @ self.variability.matrix))
+        return float(np.trace(self.variability.matrix))
 
     @property
     def magnitude(self) -> float:
@@ -81,32 +79,19 @@ class Sandwich:
 
     @property
     def curvature_map(self) -> np.ndarray:
-        """C, with CᵀHC equal to the inverse of the sandwich."""
-        wanted = self.sensitivity @ _inverse(self.variability.matrix) @ self.sensitivity
-        return np.linalg.solve(_root(self.sensitivity), _root(wanted))
+        """C, the inverse root of H times the root of the sandwich's inverse."""
+        whiten = np.linalg.inv(self.frame)
+        wanted = np.linalg.solve(self.spread, whiten)
+        return self.frame @ _rotation(whiten) @ _rotation(wanted).T @ wanted
 
     @property
     def open_faced_map(self) -> np.ndarray:
         """Ω, which turns draws of covariance H⁻¹ into draws of the sandwich's."""
-        return self.naive_covariance @ _root(self.variability.matrix).T @ _root(self.sensitivity)
+        whiten = np.linalg.inv(self.frame)
+        turn = _rotation(self.spread.T @ whiten) @ _rotation(whiten).T
+        return self.frame @ self.spread @ turn @ whiten
 
 
-def require_invertible(sensitivity: np.ndarray, owners: Callable[[np.ndarray], str]) -> None:
-    """Refuse an H that is not positive definite."""
-    if not np.isfinite(sensitivity).all():
-        raise ValueError(
-            "The second derivatives of the likelihood are not finite at the estimate. Look for a "
-            "root, a power or a logarithm of exactly 0 in it."
-        )
-    if (level := flat_directions(sensitivity)).any():
-        raise ValueError(singular_hessian(owners(level)))
-
-
-def _inverse(matrix: np.ndarray) -> np.ndarray:
-    return linalg.cho_solve(linalg.cho_factor(matrix), np.eye(len(matrix)))
-
-
-def _root(matrix: np.ndarray) -> np.ndarray:
-    """Give the symmetric root M as a rotated Cholesky factor: MᵀM holds at any mix of scales."""
-    upper = linalg.cholesky(matrix)
-    return linalg.polar(upper)[0].T @ upper
+def _rotation(root: np.ndarray) -> np.ndarray:
+    """Give Q such that Qᵀ times `root` is the symmetric root. The maps hold for any rotation."""
+    return linalg.polar(root)[0]

@@ -3,20 +3,24 @@
 import itertools
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import pytensor.tensor as pt
-import xarray as xr
 
-from pymc_composite.arrays import as_index, axis_labels, is_serial
-from pymc_composite.clues.alignment import reordering
+from pymc_composite._support.labels import as_index, is_serial, reordering, row_labels, same_labels
+from pymc_composite.calibration.likelihood import Arguments, Likelihood
 from pymc_composite.clues.axes import by_replicate_and_clue, replicate_axis
-from pymc_composite.density.derivatives import Differentiator
+from pymc_composite.engine import Maximum, slopes_along
 from pymc_composite.errors import listing
-from pymc_composite.likelihood import Likelihood
+
+
+@dataclass(frozen=True)
+class Scores:
+    """At a maximum. The lists have an entry for each variable, with a row for each unit."""
+
+    terms: list[np.ndarray]
+    slopes: list[np.ndarray]  # along each axis of the maximum's frame
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,6 @@ class Units:
     """Each variable's terms, summed within units. Row k of every variable is the same unit."""
 
     likelihood: Likelihood
-    terms: list[pt.TensorVariable]
     counts: dict[str, int]
     are_replicates: bool
 
@@ -35,21 +38,27 @@ class Units:
         rows = {name: replicate_axis(len(shapes[name]), axes[name]) for name in axes}
         several = any(row is not None and shapes[name][row] > 1 for name, row in rows.items())
         kept = rows if several else axes
-        tables = [by_replicate_and_clue(t, axes[name]) for name, t in likelihood.terms.items()]
         counts = {name: 1 if axis is None else shapes[name][axis] for name, axis in kept.items()}
-        return cls(likelihood, [table.sum(axis=int(several)) for table in tables], counts, several)
+        return cls(likelihood, counts, several)
 
-    @cached_property
-    def differentiate(self) -> Differentiator:
-        """The derivatives of the units' terms."""
-        return Differentiator(self.likelihood.position, self.likelihood.slots, self.terms)
+    def scores(self, best: Maximum, arguments: Arguments = None) -> Scores:
+        """Give each unit's log-likelihood and its slopes."""
+
+        def by_unit(position: np.ndarray) -> list[np.ndarray]:
+            terms, axes = self.likelihood.terms_at(position, arguments), self.likelihood.clue_axes
+            tables = (by_replicate_and_clue(terms[name], axes[name]) for name in terms)
+            return [table.sum(axis=int(self.are_replicates)) for table in tables]
+
+        terms = by_unit(best.position)
+        slopes = slopes_along(lambda x: np.concatenate(by_unit(x)), *best.differences)
+        return Scores(terms, np.split(slopes, np.cumsum(list(map(len, terms)))[:-1]))
 
     @property
     def count(self) -> int:
         """The number of units, which the variables must share."""
         remedy = (
-            "Give each the same rows in the same order, with NaN where it is missing, or pass "
-            "`clusters` as a mapping from each variable's name to its own labels."
+            "Give each the same rows in the same order, with NaN where it is missing. Or give each "
+            "its own labels, in a mapping by name, as in `godambe(clusters={...})`."
         )
         if len(set(self.counts.values())) > 1:
             raise ValueError(
@@ -102,14 +111,8 @@ class Units:
                 f"{name!r}."
             )
         labels = [tuple(x) if isinstance(x, list) else x for x in _as_list(given)]
-        if not isinstance(given, pd.Series | pd.DataFrame | xr.DataArray):
-            return labels
-        own, wanted = axis_labels(given)[0], self._unit_labels(name)
-        if (
-            own is None
-            or wanted is None
-            or (order := reordering("`clusters`", own, wanted)) is None
-        ):
+        wanted = self._unit_labels(name)
+        if wanted is None or (order := reordering(row_labels(given), wanted, "`clusters`")) is None:
             return labels
         # PyMC takes observations by position, so 0, 1, 2, ... may not be the labels that they had.
         if is_serial(wanted) and self._given_labels(name) is None:
@@ -138,7 +141,7 @@ class Units:
 def _are_out_of_step(a: pd.Index, b: pd.Index) -> bool:
     if a.equals(b):
         return False
-    return set(a) == set(b) if is_serial(a) or is_serial(b) else not set(a).isdisjoint(b)
+    return same_labels(a, b) if is_serial(a) or is_serial(b) else not set(a).isdisjoint(b)
 
 
 def _as_list(given: Any) -> list:

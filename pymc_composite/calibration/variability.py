@@ -8,18 +8,18 @@ import numpy as np
 import pandas as pd
 from scipy import ndimage, sparse
 
-from pymc_composite.arrays import read_positions
-from pymc_composite.calibration.units import Units
-from pymc_composite.density.derivatives import Derivatives
-from pymc_composite.likelihood import Likelihood
-from pymc_composite.progress import Report
+from pymc_composite._support.labels import read_positions
+from pymc_composite._support.progress import Report
+from pymc_composite.calibration.likelihood import Likelihood
+from pymc_composite.calibration.units import Scores, Units
+from pymc_composite.engine import Maximum, curvature
 
 _BATCHES = 25
 
 
 @dataclass(frozen=True)
 class Variability:
-    """J in unconstrained space, and what it rests on."""
+    """J in the frame of the maximum, where H is the identity, and what it rests on."""
 
     matrix: np.ndarray
     source: str
@@ -30,22 +30,22 @@ class Variability:
     bias: float = 0.0  # how many errors the mean simulated score lies from 0
 
 
-type Estimator = Callable[[Derivatives], Variability]
+type Estimator = Callable[[Scores], Variability]
 
 
 def by_cluster(units: Units, clusters: Any, small_sample: bool) -> Estimator:
     """Sum the outer products of the clusters' scores."""
     codes, labels = units.cluster_codes(clusters)
-    return lambda derivatives: clustered(derivatives, codes, small_sample, labels)
+    return lambda found: clustered(found, codes, small_sample, labels)
 
 
 def clustered(
-    derivatives: Derivatives, codes: np.ndarray, small_sample: bool, labels: pd.Index | None = None
+    found: Scores, codes: np.ndarray, small_sample: bool, labels: pd.Index | None = None
 ) -> Variability:
     """Do so given a code for each unit of each variable in turn."""
     member = sparse.csr_array((np.ones(len(codes)), (codes, np.arange(len(codes)))))
-    scores = member @ np.concatenate(derivatives.scores)
-    terms = member @ np.concatenate(derivatives.terms)
+    scores = member @ np.concatenate(found.slopes)
+    terms = member @ np.concatenate(found.terms)
     # A cluster whose data are all missing is none.
     count = int((terms != 0).sum())
     factor = count / max(count - 1, 1) if small_sample else 1
@@ -63,9 +63,9 @@ def by_neighbours(units: Units, neighbours: Any) -> Estimator:
     links = sparse.csr_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(count, count))
     links = (links + links.T + sparse.eye_array(count)).sign()
 
-    def estimate(derivatives: Derivatives) -> Variability:
-        scores = np.sum(derivatives.scores, axis=0)
-        apart = _present(derivatives) * count / links.sum()
+    def estimate(found: Scores) -> Variability:
+        scores = np.sum(found.slopes, axis=0)
+        apart = _present(found) * count / links.sum()
         return Variability(scores.T @ (links @ scores), "neighbourhoods", apart)
 
     return estimate
@@ -87,23 +87,22 @@ def by_window(units: Units, window: Any, grid: Any) -> Estimator:
         )
     lags = np.minimum(lags, shape)
 
-    def estimate(derivatives: Derivatives) -> Variability:
-        scores = np.sum(derivatives.scores, axis=0)
+    def estimate(found: Scores) -> Variability:
+        scores = np.sum(found.slopes, axis=0)
         smooth, reach = scores.reshape(*shape, -1), 1.0
         for axis, lag in enumerate(lags):
             weights = 1 - abs(np.arange(-lag, lag + 1)) / (lag + 1)
             smooth = ndimage.convolve1d(smooth, weights, axis, mode="constant")
             reach *= (weights**2).sum()
         matrix = scores.T @ smooth.reshape(scores.shape)
-        return Variability(matrix, "windows", _present(derivatives) / reach)
+        return Variability(matrix, "windows", _present(found) / reach)
 
     return estimate
 
 
 def by_simulation(
     likelihood: Likelihood,
-    position: np.ndarray,
-    sensitivity: np.ndarray,
+    best: Maximum,
     data_sets: Iterator,
     count: int,
     report: Report,
@@ -112,8 +111,7 @@ def by_simulation(
 
     One realisation's H can be far from the mean of theirs, and their scores go only with that mean.
     """
-    size, at = len(position), position[None]
-    steps = 1e-3 * np.linalg.inv(np.linalg.cholesky(sensitivity))
+    size, at = len(best.position), best.position[None]
     scores, curvatures = np.empty((count, size)), np.zeros((_BATCHES, size, size))
     batch = np.arange(count) % _BATCHES
     for i in range(count):
@@ -124,22 +122,22 @@ def by_simulation(
                 "A parameter's limits depend on the data that `simulate` changes, so the estimate "
                 "would move with them. Give its prior fixed limits."
             )
-        density = likelihood.density(arguments)
-        value, scores[i] = density.with_gradient(position)
-        up, down = ([density.with_gradient(position + s)[1] for s in x] for x in (steps, -steps))
-        curvatures[batch[i]] += np.linalg.solve(2 * steps, np.subtract(down, up))
+        density = likelihood.density(arguments, searches=count / 20)
+        value, gradient = density.with_gradient(best.position)
+        scores[i] = gradient @ best.frame
+        curvatures[batch[i]] += curvature(density, *best.differences)
         if not (np.isfinite(value) and np.isfinite(curvatures[batch[i]]).all()):
             raise ValueError("`simulate` gave data that are impossible under the model. Check it.")
 
     def without(left_out: int) -> np.ndarray:
         kept = batch != left_out
         mean = curvatures[np.arange(_BATCHES) != left_out].sum(axis=0) / kept.sum()
-        return np.atleast_2d(np.cov(sensitivity @ np.linalg.solve(mean, scores[kept].T)))
+        return np.atleast_2d(np.cov(np.linalg.solve(mean, scores[kept].T)))
 
     bias = np.max(abs(scores.mean(axis=0)) / scores.std(axis=0)) * np.sqrt(count)
     jackknife = np.array([without(b) for b in range(_BATCHES)])
     return Variability(without(-1), "simulations", count, jackknife=jackknife, bias=bias)
 
 
-def _present(derivatives: Derivatives) -> int:
-    return int(np.any(derivatives.terms, axis=0).sum())
+def _present(found: Scores) -> int:
+    return int(np.any(found.terms, axis=0).sum())

@@ -1,6 +1,5 @@
 """Put labelled observations in the order that the model and the other clues use."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +8,17 @@ import pandas as pd
 import pymc as pm
 from pytensor.graph.traversal import ancestors, graph_inputs
 
-from pymc_composite.arrays import as_index, is_serial, label_order, storable_labels
+from pymc_composite._support.labels import (
+    as_index,
+    is_serial,
+    is_shuffled,
+    reordering,
+    same_labels,
+    storable_labels,
+)
+from pymc_composite._support.symbolic import current_shape, current_value
 from pymc_composite.clues.axes import replicate_axis
 from pymc_composite.clues.clue import Clue
-from pymc_composite.errors import listing
-from pymc_composite.symbolic import current_shape, current_value
 
 
 class Aligner:
@@ -36,9 +41,7 @@ class Aligner:
         observed, ordered = clue.observed, []
         for axis, labels in enumerate(clue.labels):
             wanted = self._wanted(clue, axis)
-            order = None
-            if labels is not None and wanted is not None:
-                order = reordering(f"Clue {clue.name!r}", labels, wanted)
+            order = reordering(labels, wanted, f"Clue {clue.name!r}")
             if order is not None:
                 _refuse_covariates(clue, axis)
                 observed = np.take(observed, order, axis=axis)
@@ -57,11 +60,11 @@ class Aligner:
         labels = clue.labels[axis]
         if axis != _rows(clue) or labels is None:
             return self._coords_of(clue, axis, labels)
-        shared = next((order for order in self.orders if _same_labels(order, labels)), None)
+        shared = next((order for order in self.orders if same_labels(order, labels)), None)
         wanted = self._coords_of(clue, axis, labels if shared is None else shared)
         wanted = next(x for x in (wanted, shared, self.replicates(clue), labels) if x is not None)
         if shared is None:
-            self.orders.append(wanted if _same_labels(wanted, labels) else labels)
+            self.orders.append(wanted if same_labels(wanted, labels) else labels)
         return wanted
 
     def _coords_of(self, clue: Clue, axis: int, labels: pd.Index | None) -> pd.Index | None:
@@ -84,7 +87,7 @@ class Aligner:
     def _keep_order(self, clue: Clue, order: pd.Index) -> None:
         if any(map(order.equals, self.orders)):
             return
-        if any(_is_shuffled(order, other) for other in self.orders):
+        if any(is_shuffled(order, other) for other in self.orders):
             raise ValueError(
                 f"Clue {clue.name!r} has the replicates of an earlier clue, along a dim that lists "
                 "them in another order. Give both clues the same dim."
@@ -97,53 +100,11 @@ class Aligner:
         for dim in {dim for v in ancestors([clue.dist]) for dim in dims_of.get(v.name, ())}:
             known = self.coords.get(dim)
             known = as_index(() if known is None else known)
-            if not is_serial(known) and _is_shuffled(labels, known):
+            if not is_serial(known) and is_shuffled(labels, known):
                 raise ValueError(
                     f"Clue {clue.name!r} has the labels of the dim {dim!r}, which its parameters "
                     "follow, in another order. Sort it as the coords are, or give it `dims`."
                 )
-
-
-def reordering(what: str, labels: pd.Index, wanted: pd.Index) -> np.ndarray | None:
-    """Give the order that turns `labels` into `wanted`, or None to go by position."""
-    if labels.equals(wanted):
-        return None
-    given, target = _comparable(labels, wanted)
-    if given == target:
-        return None
-    if set(given) != set(target):
-        # pandas' default index, or labels of another kind, say nothing about the order.
-        if is_serial(labels) or is_serial(wanted):
-            return None
-        if as_index(given).inferred_type != as_index(target).inferred_type:
-            return None
-        raise ValueError(
-            f"{what} is labelled {listing(given)}, where the model's coords or the "
-            f"other clues have {listing(target)}. Reindex it to those labels, or pass "
-            "`.to_numpy()` to go by position."
-        )
-    return label_order(given, target, what)
-
-
-def _comparable(one: pd.Index, other: pd.Index) -> tuple[list[Any], list[Any]]:
-    """Give both as text if that makes them the same labels, as it does 308 and "308"."""
-    ours, theirs = storable_labels(one), storable_labels(other)
-    if set(ours) == set(theirs) or is_serial(one) or is_serial(other):
-        return ours, theirs
-    texts = list(map(str, ours)), list(map(str, theirs))
-    return texts if set(texts[0]) == set(texts[1]) else (ours, theirs)
-
-
-def _same_labels(one: pd.Index, other: pd.Index) -> bool:
-    if len(one) != len(other):
-        return False
-    return one.equals(other) or operator.eq(*map(set, _comparable(one, other)))
-
-
-def _is_shuffled(one: pd.Index, other: pd.Index) -> bool:
-    if one.equals(other):
-        return False
-    return _same_labels(one, other) and operator.ne(*_comparable(one, other))
 
 
 def _rows(clue: Clue) -> int | None:

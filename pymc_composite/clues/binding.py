@@ -9,13 +9,13 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 
-from pymc_composite.arrays import require_unique
+from pymc_composite._support.labels import require_unique
+from pymc_composite._support.symbolic import random_ancestors
 from pymc_composite.clues.alignment import Aligner
 from pymc_composite.clues.clue import Clue
 from pymc_composite.clues.given_logp import GivenLogpRV
 from pymc_composite.clues.missing import drop_missing_conditions, observed_tensor
 from pymc_composite.errors import listing
-from pymc_composite.symbolic import random_ancestors
 from pymc_composite.weights import ClueIndex
 
 

@@ -11,9 +11,9 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.basic import Variable
 
-from pymc_composite.arrays import as_floats, axis_labels
-from pymc_composite.clues.given_logp import given_logp
-from pymc_composite.symbolic import (
+from pymc_composite._support.arrays import as_floats
+from pymc_composite._support.labels import axis_labels
+from pymc_composite._support.symbolic import (
     as_tensor,
     current_shape,
     current_value,
@@ -21,6 +21,8 @@ from pymc_composite.symbolic import (
     is_random,
     random_ancestors,
 )
+from pymc_composite._support.types import TensorLike
+from pymc_composite.clues.given_logp import given_logp
 
 
 class Clue:
@@ -62,7 +64,7 @@ class Clue:
         self,
         name: str,
         dist: pt.TensorVariable,
-        observed: Any,
+        observed: TensorLike,
         *,
         dims: str | Sequence[str] | None = None,
         clue_axis: int | str | None = None,

@@ -6,11 +6,11 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.shape_utils import rv_size_is_none
-from pymc.logprob.abstract import _logprob
 from pymc.pytensorf import normalize_rng_param, resolve_shapes
 from pytensor.tensor.random.utils import normalize_size_param
 
-from pymc_composite.symbolic import current_shape, fixed_value, random_ancestors
+from pymc_composite._support.symbolic import current_shape, fixed_value, random_ancestors
+from pymc_composite._support.upstream import register_logprob
 
 
 class GivenLogpRV(SymbolicRandomVariable):
@@ -33,7 +33,7 @@ class GivenLogpRV(SymbolicRandomVariable):
         return cls(inputs=inputs, outputs=[next_rng, draws])(rng, size, logp)
 
 
-@_logprob.register(GivenLogpRV)
+@register_logprob(GivenLogpRV)
 def _given_logprob(op: Any, values: Any, rng: Any, size: Any, logp: Any, **kwargs: Any) -> Any:
     return logp.copy()
 

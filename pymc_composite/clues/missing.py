@@ -8,10 +8,16 @@ import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors
 from pytensor.raise_op import CheckAndRaise
 
+from pymc_composite._support.symbolic import (
+    INTERPRETED,
+    fixed_value,
+    is_discrete,
+    substitute,
+    unchecked,
+)
 from pymc_composite.clues.clue import Clue
 from pymc_composite.clues.given_logp import GivenLogpRV
 from pymc_composite.errors import warn
-from pymc_composite.symbolic import INTERPRETED, fixed_value, is_discrete, substitute, unchecked
 
 
 def observed_tensor(name: str, observed: Any, dtype: str) -> pt.TensorVariable:

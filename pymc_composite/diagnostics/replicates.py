@@ -138,7 +138,7 @@ def loo(
     if fitted.shape[-1] < 2:
         raise ValueError(
             "Leaving out a replicate needs at least two with data. Replicates lie along a clue's "
-            "first axis other than `clue_axis`."
+            "first axis other than its clue axis."
         )
     if not np.isfinite(fitted).all():
         raise ValueError("The log-likelihood is not finite at some draws. Check the sampler's run.")
@@ -176,7 +176,7 @@ def _sharing_replicates(
     if var_names is None and len(pools) > 1 and (len(dims) > 1 or None in dims):
         raise ValueError(
             f"It is not clear whether {listing(pools)} share their replicates. Choose one with "
-            "`var_names`. If they do share them, list them all there, or give them the same `dims`."
+            "`var_names`. If they do share them, list them all there, or give them the same dims."
         )
     return variables
 

@@ -10,6 +10,7 @@ import pymc as pm
 import xarray as xr
 from pymc.logprob.utils import replace_rvs_by_values
 
+from pymc_composite._support.symbolic import as_tensor
 from pymc_composite.clues.axes import by_replicate_and_clue
 from pymc_composite.distributions.calibrated import CalibratedRV, calibration_of
 from pymc_composite.distributions.record import (
@@ -20,9 +21,8 @@ from pymc_composite.distributions.record import (
     require_same_data,
 )
 from pymc_composite.distributions.weighted import WeightedRV, weighted_logp
-from pymc_composite.draws import evaluate_draws
+from pymc_composite.engine import evaluate_draws
 from pymc_composite.errors import listing
-from pymc_composite.symbolic import as_tensor
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,15 @@ from typing import Any
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
-from pymc.distributions.distribution import SymbolicRandomVariable, _support_point, support_point
-from pymc.distributions.shape_utils import _change_dist_size, change_dist_size
-from pymc.logprob.abstract import _logprob
+from pymc.distributions.distribution import SymbolicRandomVariable, support_point
+from pymc.distributions.shape_utils import change_dist_size
 from pytensor.raise_op import CheckAndRaise
 
+from pymc_composite._support.upstream import (
+    register_logprob,
+    register_resize,
+    register_support_point,
+)
 from pymc_composite.distributions.record import CURVATURE, MAGNITUDE, OPEN_FACED, constants_of
 
 _require_same_data = CheckAndRaise(
@@ -32,18 +36,18 @@ class CalibratedRV(SymbolicRandomVariable):
         return cls(inner, [inner[0].copy()], ndim_supp=support, on_unused_input="ignore")(*outer)
 
 
-@_logprob.register(CalibratedRV)
+@register_logprob(CalibratedRV)
 def _calibrated_logprob(op: Any, values: Any, plain: Any, scored: Any, *rest: Any, **_: Any) -> Any:
     return checked_power(*rest) * pm.logp(scored, values[0])
 
 
-@_change_dist_size.register(CalibratedRV)
+@register_resize(CalibratedRV)
 def _resize_calibrated(op: Any, rv: Any, new_size: Any, expand: bool = False) -> Any:
     dists = (change_dist_size(dist, new_size, expand=expand) for dist in rv.owner.inputs[:2])
     return CalibratedRV.rv_op(*dists, *rv.owner.inputs[2:])
 
 
-@_support_point.register(CalibratedRV)
+@register_support_point(CalibratedRV)
 def _calibrated_support_point(op: Any, rv: Any, plain: Any, *rest: Any) -> Any:
     return support_point(plain)
 

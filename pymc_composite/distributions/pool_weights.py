@@ -13,8 +13,8 @@ import xarray as xr
 from pytensor.graph.basic import Variable
 from pytensor.raise_op import CheckAndRaise
 
+from pymc_composite._support.symbolic import as_tensor, current_value, fixed_value, random_ancestors
 from pymc_composite.errors import listing
-from pymc_composite.symbolic import as_tensor, current_value, fixed_value, random_ancestors
 from pymc_composite.weights import UNIT_SUM_TOLERANCE, ClueIndex, resolve_vector
 
 

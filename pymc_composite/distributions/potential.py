@@ -1,26 +1,27 @@
 """The composite likelihood as part of a PyMC model (equations 1, 2 and 11)."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
-from types import MethodType
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
-from pymc.printing import str_for_dist
 from pymc.util import check_dist_not_registered
 from pytensor.graph.basic import Variable
 
-from pymc_composite.arrays import as_floats, require_unique
+from pymc_composite._support.arrays import as_floats
+from pymc_composite._support.labels import require_unique
+from pymc_composite._support.symbolic import as_tensor, current_shape, current_value, is_random
+from pymc_composite._support.types import TensorLike
+from pymc_composite._support.upstream import print_as_distribution
 from pymc_composite.clues import BoundClue, Clue, bind_clues, clue_index
 from pymc_composite.clues.axes import along_clue_axis, by_replicate_and_clue
 from pymc_composite.distributions.pool_weights import pool_weights, refuse_random_weights
 from pymc_composite.distributions.record import reserved_names, write_record
 from pymc_composite.distributions.weighted import WeightedRV
 from pymc_composite.errors import listing, warn
-from pymc_composite.symbolic import as_tensor, current_shape, current_value, is_random
+from pymc_composite.weights import Weights
 
 # Each separate clue adds about a third of a second of compilation.
 MANY_CLUES = 24
@@ -72,7 +73,7 @@ class CompositePotential:
         cls,
         name: str,
         clues: Clue | Iterable[Clue],
-        weights: Any = None,
+        weights: Weights | Variable = None,
         *,
         normalize: bool | None = None,
     ) -> Any:
@@ -96,7 +97,7 @@ class CompositePotential:
         return variables[clues.name] if isinstance(clues, Clue) else variables
 
     @classmethod
-    def dist(cls, dist: pt.TensorVariable, weights: Any) -> pt.TensorVariable:
+    def dist(cls, dist: pt.TensorVariable, weights: TensorLike) -> pt.TensorVariable:
         """Make an unnamed weighted distribution, for `pm.logp` and `pm.draw`.
 
         Parameters
@@ -166,8 +167,7 @@ def register_clue(model: pm.Model, clue: BoundClue, variable: pt.TensorVariable)
     model.create_value_var(variable, default_transform=None, transform=None, value_var=clue.value)
     variable.tag.observations = clue.value
     variable.tag.replicates = clue.replicates  # for lining up labelled clusters
-    variable.str_repr = MethodType(str_for_dist, variable)
-    variable._repr_latex_ = MethodType(partial(str_for_dist, formatting="latex"), variable)
+    print_as_distribution(variable)
 
 
 def require_counted_data(clues: Sequence[BoundClue], weights: np.ndarray, what: str) -> None:

@@ -11,7 +11,7 @@ A pool ``p`` writes these constants, which samplers copy to the ``constant_data`
 Weights that are any other expression of data are the deterministic ``p_weights``.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,10 +23,10 @@ import xarray as xr
 from arviz_base import dict_to_dataset
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
 
+from pymc_composite._support.symbolic import current_value
 from pymc_composite.clues import BoundClue, clue_index
 from pymc_composite.distributions.pool_weights import PoolWeights
 from pymc_composite.errors import listing
-from pymc_composite.symbolic import current_value
 
 # What a calibration records: its power, its map, or a mark on draws that were corrected.
 MAGNITUDE, CURVATURE = "calibration_magnitude", "calibration_curvature"
@@ -121,20 +121,24 @@ def constants_of(source: xr.DataTree | pm.Model) -> xr.Dataset:
 
 def require_same_data(idata: xr.DataTree, model: pm.Model) -> None:
     """Refuse a model whose data or weights are not those that the draws were fitted to."""
+    if not isinstance(idata, xr.DataTree) or "posterior" not in idata:
+        raise TypeError("`idata` must be a DataTree with a `posterior`, as `pm.sample` returns.")
     observed = idata["observed_data"].data_vars if "observed_data" in idata else {}
     fitted = {**constants_of(idata).data_vars, **observed}
     fitted.pop(OPEN_FACED, None)
     present = {**constants_of(model).data_vars, **find_observations(model)}
 
-    def flat(values: Any) -> np.ndarray:
-        return np.ma.filled(np.ma.asarray(values, dtype=float), np.nan).ravel()
+    def is_same(name: Hashable) -> bool:
+        then, now = (
+            np.ma.filled(np.ma.asarray(values[name], dtype=float), np.nan).ravel()
+            for values in (fitted, present)
+        )
+        if name in (MAGNITUDE, CURVATURE) and then.shape == now.shape:
+            # Computed, so that its last digits may differ between releases and machines.
+            return np.allclose(then, now, rtol=1e-4, atol=1e-6 * abs(then).max())
+        return np.array_equal(then, now, equal_nan=True)
 
-    changed = [
-        name
-        for name, values in fitted.items()
-        if name not in present
-        or not np.array_equal(flat(values), flat(present[name]), equal_nan=True)
-    ]
+    changed = [name for name in fitted if name not in present or not is_same(name)]
     if changed:
         raise ValueError(
             f"The model's {listing(changed)} is not what these draws were fitted to. Pass the "
@@ -153,5 +157,5 @@ def _read_weights(source: xr.DataTree | pm.Model, constants: xr.Dataset, pool: s
     if not isinstance(source, xr.DataTree):
         return current_value(source[key])
     if key not in source["posterior"]:
-        raise ValueError(f"The draws lack {key!r}. Include it in `var_names` when sampling.")
+        raise ValueError(f"The draws lack {key!r}. Include it in `pm.sample(var_names=...)`.")
     return source["posterior"][key].isel(chain=0, draw=0).to_numpy()

@@ -6,15 +6,41 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
-from pymc.distributions.distribution import SymbolicRandomVariable, _support_point, support_point
-from pymc.distributions.shape_utils import _change_dist_size, change_dist_size
-from pymc.logprob.abstract import _logprob
-from pytensor.gradient import disconnected_grad
+from pymc.distributions.distribution import SymbolicRandomVariable, support_point
+from pymc.distributions.shape_utils import change_dist_size
+from pytensor.graph.basic import Variable
+from pytensor.scalar import Switch
+from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.op import RandomVariable
 
+from pymc_composite._support.symbolic import (
+    current_value,
+    fixed_value,
+    is_discrete,
+    random_ancestors,
+)
+from pymc_composite._support.upstream import (
+    register_logprob,
+    register_resize,
+    register_support_point,
+    stop_gradient,
+)
 from pymc_composite.clues.given_logp import GivenLogpRV
 from pymc_composite.clues.missing import missing_terms
-from pymc_composite.symbolic import fixed_value, random_ancestors
+
+
+class _Mask(Switch):
+    """A switch between 0 and a product that has a factor of 0 wherever it is switched off.
+
+    That factor already stops the gradient, and a second switch there would double its cost.
+    """
+
+    def pullback(self, inputs: Any, outputs: Any, gradients: Any) -> Any:
+        flag, _, zero = super().pullback(inputs, outputs, gradients)
+        return flag, gradients[0], zero
+
+
+_masked = Elemwise(_Mask())
 
 
 class WeightedRV(SymbolicRandomVariable):
@@ -32,18 +58,18 @@ class WeightedRV(SymbolicRandomVariable):
         return op(dist, weights)
 
 
-@_logprob.register(WeightedRV)
+@register_logprob(WeightedRV)
 def _weighted_logprob(op: WeightedRV, values: Any, dist: Any, weights: Any, **kwargs: Any) -> Any:
     return weighted_logp(dist, values[0], weights, op.ndim_supp)
 
 
-@_change_dist_size.register(WeightedRV)
+@register_resize(WeightedRV)
 def _resize_weighted(op: WeightedRV, rv: Any, new_size: Any, expand: bool = False) -> Any:
     dist, weights = rv.owner.inputs
     return WeightedRV.rv_op(change_dist_size(dist, new_size, expand=expand), weights)
 
 
-@_support_point.register(WeightedRV)
+@register_support_point(WeightedRV)
 def _weighted_support_point(op: WeightedRV, rv: Any, dist: Any, weights: Any) -> Any:
     return support_point(dist)
 
@@ -69,17 +95,22 @@ def weighted_logp(
         return pt.zeros(tuple(value.shape)[:ndim], dtype=weights.dtype)
 
     # A switch alone mends the value but leaves NaN in the gradient, so each masked term is first
-    # given arguments at which it is well defined.
+    # given arguments at which it is well defined, or else is cut off from the parameters.
     weights = pt.atleast_Nd(weights, n=ndim)
-    counted = pt.neq(weights, 0) & present
-    if _is_builtin(dist):
-        if fixed is None or not fixed.all():
-            dist = _borrow_parameters(dist, weights)
-        harmless = disconnected_grad(support_point(dist))
-    else:
+    weighed = np.True_ if fixed is not None and fixed.all() else pt.neq(weights, 0)
+    counted = pt.as_tensor(weighed) & present
+    if not _is_builtin(dist):
         harmless = _first_where(value, counted, ndim)
-    value = pt.switch(pt.shape_padright(counted, ndim_supp), value, harmless)
-    return pt.switch(counted, weights * pm.logp(dist, value), 0)
+        value = pt.switch(pt.shape_padright(counted, ndim_supp), value, harmless)
+        return pt.switch(counted, weights * pm.logp(dist, value), 0)
+    is_scalar = not ndim_supp and not any(dist.owner.op.ndims_params)
+    if isinstance(weighed, Variable):
+        dist = _cut_off(dist, weighed, every_parameter=is_scalar)
+    if not is_scalar and isinstance(weighed, Variable):
+        value = pt.switch(pt.shape_padright(counted, ndim_supp), value, _typical(dist))
+    elif missing is not None:
+        value = _filled(dist, value, missing, ndim_supp)
+    return _masked(counted, weights * present * pm.logp(dist, value), 0)
 
 
 def _is_builtin(dist: pt.TensorVariable) -> bool:
@@ -93,24 +124,45 @@ def _is_builtin(dist: pt.TensorVariable) -> bool:
     )
 
 
-def _borrow_parameters(dist: pt.TensorVariable, weights: pt.TensorVariable) -> pt.TensorVariable:
-    """Give each member of weight 0 the parameters of one that counts.
+def _cut_off(dist: pt.TensorVariable, weighed: pt.TensorVariable, every_parameter: bool) -> Any:
+    """Give each member of weight 0 the parameters of one that counts, without their gradient.
 
     PyMC checks parameters for a whole variable at once, so one invalid cell would void them all.
     """
-    varying = [axis - weights.ndim for axis, flat in enumerate(weights.broadcastable) if not flat]
-    if len(varying) != 1:
-        return dist
-    counts = pt.neq(weights.ravel(), 0)
-    source = pt.switch(counts, pt.arange(counts.shape[0]), pt.argmax(counts))
-    node = dist.owner
-    borrowed = {}
+    varying = [axis - weighed.ndim for axis, flat in enumerate(weighed.broadcastable) if not flat]
+    node, replaced = dist.owner, {}
     for parameter, core in zip(node.op.dist_params(node), node.op.ndims_params, strict=True):
-        axis = parameter.ndim - core + varying[0]
+        borrowed = parameter
+        axis = parameter.ndim - core + varying[0] if len(varying) == 1 else -1
         if axis >= 0 and not parameter.broadcastable[axis]:
-            taken = pt.take(parameter, source, axis=axis)
-            borrowed[parameter] = pt.specify_shape(taken, parameter.type.shape)
-    return node.op.make_node(*(borrowed.get(x, x) for x in node.inputs)).outputs[dist.index]
+            borrowed = pt.expand_dims(pt.take(parameter, pt.argmax(weighed), axis=axis), axis)
+        elif not every_parameter or fixed_value(parameter) is not None:
+            continue
+        if every_parameter and not is_discrete(borrowed):
+            # JAX would ignore `stop_gradient`, but no backend differentiates a rounding.
+            borrowed = pt.ceil(borrowed * 2.0**200) * 2.0**-200
+        replaced[parameter] = pt.switch(pt.shape_padright(weighed, core), parameter, borrowed)
+    return node.op.make_node(*(replaced.get(x, x) for x in node.inputs)).outputs[dist.index]
+
+
+def _typical(dist: pt.TensorVariable) -> pt.TensorVariable:
+    return stop_gradient(support_point(dist))
+
+
+def _filled(dist: Any, value: Any, missing: np.ndarray, ndim_supp: int) -> pt.TensorVariable:
+    """Fill each gap with an observation that has the same parameters, or else a typical value."""
+    node, data = dist.owner, current_value(value)
+    missing = missing.reshape(data.shape[: data.ndim - ndim_supp])
+    patterns = [
+        parameter.broadcastable[: parameter.ndim - core]
+        for parameter, core in zip(node.op.dist_params(node), node.op.ndims_params, strict=True)
+    ]
+    for axis in range(0 if ndim_supp else -missing.ndim, 0):
+        is_shared = all(len(pattern) < -axis or pattern[axis] for pattern in patterns)
+        if is_shared and not missing.all(axis).any():
+            first = np.take_along_axis(data, missing.argmin(axis, keepdims=True), axis)
+            return pt.constant(np.where(missing, first, data))
+    return pt.switch(pt.shape_padright(missing, ndim_supp), _typical(dist), value)
 
 
 def _first_where(value: pt.TensorVariable, flags: pt.TensorVariable, ndim: int) -> Any:

@@ -1,6 +1,6 @@
-"""Point estimators, how they behave as the sample grows, and what each clue says alone."""
+"""Point estimators, and how they behave as the sample grows."""
 
-from pymc_composite.estimators.clue_posteriors import clue_posteriors
+from pymc_composite.diagnostics import clue_posteriors  # users import it from here too
 from pymc_composite.estimators.empirical_bayes import EmpiricalBayes, empirical_bayes
 from pymc_composite.estimators.maximum_likelihood import MaximumLikelihood, maximum_likelihood
 from pymc_composite.estimators.study import simulation_study

@@ -1,27 +1,22 @@
 """Choose hyperparameters by maximising the evidence."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import pymc as pm
-from scipy import optimize
 from scipy.special import logsumexp, softmax
 
-from pymc_composite.density.normalization import name_set
+from pymc_composite._support.progress import Report, staged_progress
+from pymc_composite._support.symbolic import is_discrete
+from pymc_composite._support.types import Initvals, Seed
 from pymc_composite.distributions.calibrated import refuse_calibrated
+from pymc_composite.engine import Sampling, element_labels, name_set, read_initvals, resolve_seed
 from pymc_composite.errors import listing, warn
-from pymc_composite.estimators.peak import peak_errors
-from pymc_composite.estimators.profile import Anchor, Profile
-from pymc_composite.evidence import Settings
-from pymc_composite.evidence.checks import chain_doubts
-from pymc_composite.evidence.estimate import resolve_seed
-from pymc_composite.likelihood import element_labels
-from pymc_composite.progress import Report, staged_progress
-from pymc_composite.symbolic import is_discrete
+from pymc_composite.estimators.peak import highest_point, peak_errors
+from pymc_composite.estimators.profile import ImportanceSample, Profile
 
 _ROUNDS = 25
 # Shares of the draws that stay effective: as far as one round may move, and when to stop.
@@ -58,9 +53,12 @@ class EmpiricalBayes:
     reliable: bool
     doubts: tuple[str, ...]
 
+    def summary(self) -> pd.DataFrame:
+        """Tabulate the estimate and its Monte Carlo error."""
+        return pd.DataFrame({"estimate": self.estimate, "mcse": self.mcse})
+
     def __repr__(self) -> str:
-        table = pd.DataFrame({"estimate": self.estimate, "mcse": self.mcse})
-        return "\n".join([repr(table), *self.doubts])
+        return "\n".join([repr(self.summary()), *self.doubts])
 
 
 def empirical_bayes(
@@ -70,7 +68,8 @@ def empirical_bayes(
     draws: int = 1000,
     tune: int = 300,
     chains: int = 4,
-    random_seed: Any = None,
+    initvals: Initvals = None,
+    random_seed: Seed = None,
     progressbar: bool = True,
 ) -> EmpiricalBayes:
     """Maximise the evidence over some variables, with all the others integrated out.
@@ -86,6 +85,8 @@ def empirical_bayes(
         By default the enclosing one. It is not changed. A `pm.Potential` counts as likelihood.
     draws, tune, chains : int
         The effort of each round.
+    initvals : mapping, optional
+        Where the search starts: values by variable name, as for `pm.sample`.
     random_seed : int or Generator, optional
         Fixes the result.
     progressbar : bool, default True
@@ -120,11 +121,13 @@ def empirical_bayes(
             f"`var_names` is {var_names!r}. Choose among the continuous free variables "
             f"{listing(known)}."
         )
-    settings = Settings.for_nuts(draws, tune, chains, resolve_seed(random_seed))
+    sampling = Sampling(draws=draws, tune=tune, chains=chains, seed=resolve_seed(random_seed))
     with staged_progress(progressbar) as report, np.errstate(all="ignore"):
-        profile = Profile(model, [name for name in known if name in chosen])
-        position, anchor, doubts = _climb(profile, settings, report)
-        errors = peak_errors(profile, anchor, position)
+        profile = Profile(
+            model, [name for name in known if name in chosen], read_initvals(initvals, model)
+        )
+        position, found, doubts = _search(profile, sampling, report)
+        errors = peak_errors(profile, found, position)
 
     if np.isnan(errors).any():
         doubts.append(
@@ -139,42 +142,35 @@ def empirical_bayes(
     return EmpiricalBayes(estimate, mcse, values, not doubts, tuple(doubts))
 
 
-def _climb(profile: Profile, settings: Settings, report: Report) -> tuple[np.ndarray, Anchor, list]:
+def _search(
+    profile: Profile, sampling: Sampling, report: Report
+) -> tuple[np.ndarray, ImportanceSample, list]:
     report("Laplace's approximation", 0.0)
     position = profile.start
     if np.isfinite(profile.laplace(position)):
         # The approximation may run off to a limit, where the evidence is too flat to lead back.
         pull = profile.bounded * (0 if profile.is_exact else _PULL)
-        position = _argmax(
+        position = highest_point(
             lambda at: profile.laplace(at) - pull @ np.hypot(1, at - profile.start), position
         )
     if profile.is_exact:
-        return position, Anchor(lambda at: np.full((1, 1), profile.laplace(at)), {}), []
+        return position, ImportanceSample(lambda at: np.full((1, 1), profile.laplace(at)), []), []
     for i in range(_ROUNDS):
         round_report = partial(lambda i, stage, done: report(f"Round {i + 1}", done), i)
-        anchor = profile.anchored(position, replace(settings, round=i, report=round_report))
-        position = _argmax(partial(_trusted_height, anchor), position)
-        if _effective_share(anchor.log_ratios(position)) > _SETTLED:
-            return position, anchor, list(chain_doubts(anchor.diagnostics))
-    moving = f"It was still moving after {_ROUNDS} rounds. Raise `draws`, or set `initval`."
-    return position, anchor, [moving]
+        found = profile.importance_sample(position, replace(sampling, round=i, report=round_report))
+        position = highest_point(partial(_trusted_height, found), position)
+        if _effective_share(found.log_ratios(position)) > _SETTLED:
+            return position, found, found.doubts
+    moving = f"It was still moving after {_ROUNDS} rounds. Raise `draws`, or give `initvals`."
+    return position, found, [moving]
 
 
 def _effective_share(log_ratios: np.ndarray) -> float:
     return float(1 / (softmax(log_ratios) ** 2).sum() / log_ratios.size)
 
 
-def _trusted_height(anchor: Anchor, position: np.ndarray) -> float:
+def _trusted_height(found: ImportanceSample, position: np.ndarray) -> float:
     """Give the log evidence, lowered where too few draws speak for it."""
-    log_ratios = np.nan_to_num(anchor.log_ratios(position), nan=-np.inf, neginf=-np.inf)
+    log_ratios = np.nan_to_num(found.log_ratios(position), nan=-np.inf, neginf=-np.inf)
     shortfall = min(0.0, np.log(_effective_share(log_ratios) / _TRUSTED))
     return logsumexp(log_ratios) - 10 * shortfall**2
-
-
-def _argmax(height: Callable[[np.ndarray], float], start: np.ndarray) -> np.ndarray:
-    # Each height holds a search of its own, so it is too rough for differences of small steps.
-    def depth(position: np.ndarray) -> float:
-        return -np.nan_to_num(height(position), nan=-1e100, neginf=-1e100)
-
-    options = {"xtol": 1e-6, "ftol": 1e-11}
-    return optimize.minimize(depth, start, method="Powell", options=options).x

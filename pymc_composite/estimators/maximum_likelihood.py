@@ -1,13 +1,14 @@
 """The maximum composite likelihood estimate."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import pandas as pd
 import pymc as pm
 
+from pymc_composite._support.types import Initvals, Potentials
+from pymc_composite.calibration.likelihood import Likelihood
+from pymc_composite.engine import find_maximum
 from pymc_composite.errors import warn
-from pymc_composite.likelihood import Likelihood, maximise
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,13 +41,17 @@ class MaximumLikelihood:
     reliable: bool
     doubts: tuple[str, ...]
 
+    def summary(self) -> pd.DataFrame:
+        """Tabulate the estimate."""
+        return self.estimate.to_frame("estimate")
+
     def __repr__(self) -> str:
-        table = repr(self.estimate.to_frame("estimate"))
+        table = repr(self.summary())
         return "\n".join([table, f"log-likelihood {self.log_likelihood:.4f}", *self.doubts])
 
 
 def maximum_likelihood(
-    model: pm.Model | None = None, *, potentials: str | Mapping[str, str] | None = None
+    model: pm.Model | None = None, *, potentials: Potentials = None, initvals: Initvals = None
 ) -> MaximumLikelihood:
     """Maximise a model's likelihood, composite or not, over the range that its priors allow.
 
@@ -58,6 +63,8 @@ def maximum_likelihood(
         By default the enclosing one. It is not changed.
     potentials : {"prior", "likelihood"} or mapping, optional
         What each `pm.Potential` is. Needed if the model has any.
+    initvals : mapping, optional
+        Where the search starts: values by variable name, as for `pm.sample`.
 
     Returns
     -------
@@ -75,10 +82,9 @@ def maximum_likelihood(
     ...     print(pmc.maximum_likelihood().estimate["p"].round(6))
     0.3
     """
-    likelihood = Likelihood(pm.modelcontext(model).root, potentials)
-    optimum = maximise(likelihood.density(), likelihood.owners)
-    doubts = (optimum.fault,) if optimum.fault else ()
-    if optimum.fault:
-        warn(optimum.fault)
-    estimate = pd.Series(likelihood.natural(optimum.position[None])[0], likelihood.labels)
-    return MaximumLikelihood(estimate, optimum.value, not doubts, doubts)
+    likelihood = Likelihood(pm.modelcontext(model).root, potentials, initvals)
+    best = find_maximum(likelihood.density())
+    if fault := best.fault(likelihood.names_of):
+        warn(fault)
+    estimate = pd.Series(likelihood.natural(best.position[None])[0], likelihood.labels)
+    return MaximumLikelihood(estimate, best.value, not fault, (fault,) if fault else ())

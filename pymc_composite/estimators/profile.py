@@ -8,27 +8,30 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from pymc_composite.density import (
+from pymc_composite.engine import (
+    EXACT,
     Density,
     Mode,
     ModelParts,
     Objective,
-    compile_all,
+    Sampling,
     find_mode,
     flatten,
+    improper_priors,
+    in_place_of,
+    log_normaliser,
+    program_of,
+    sample,
 )
-from pymc_composite.density.normalization import improper_priors, log_normaliser
-from pymc_composite.density.structure import in_place_of
-from pymc_composite.evidence import Settings, nuts
 
 
 class Profile:
     """Takes the chosen variables as one unconstrained vector. Their own priors drop out."""
 
-    def __init__(self, model: pm.Model, names: list[str]) -> None:
-        parts = ModelParts.of(model)
+    def __init__(self, model: pm.Model, names: list[str], initvals: dict[str, Any]) -> None:
+        parts = ModelParts.of(model, initvals=initvals)
         # A constant factor is harmless, but a prior that is cut off has one that is not constant.
-        log_normaliser(model, {*names, *improper_priors(parts.free)})
+        log_normaliser(model, {*names, *improper_priors(parts.free)}, offer=False)
         parts = parts.frozen()
         whole = flatten(parts)
         initial = whole.constrain(whole.start(())[None], ())
@@ -50,7 +53,7 @@ class Profile:
         slots = {k: pt.tensor(dtype=own[k].dtype, shape=v.shape) for k, v in values.items()}
         rest = parts.replaced({own[k]: in_place_of(own[k], slot) for k, slot in slots.items()})
         self._inner = flatten(rest, list(slots.values()), list(values.values()))
-        ((self._program, _),) = compile_all([Objective.of(self._inner)])
+        self._program = program_of(Objective.of(self._inner))
         self._last: np.ndarray = self._inner.start(list(values.values()))
 
     @property
@@ -69,15 +72,15 @@ class Profile:
     def laplace(self, position: np.ndarray) -> float:
         """Approximate the log evidence, or give -inf where the fit has no peak."""
         if self.is_exact:
-            return self._bound(position)
+            return self._program.exact(list(self.values(position).values()))
         fit = self._fit(position)
         return fit[1].log_mass if fit is not None and fit[1].peaked else -np.inf
 
-    def anchored(self, position: np.ndarray, settings: Settings) -> "Anchor":
+    def importance_sample(self, position: np.ndarray, sampling: Sampling) -> "ImportanceSample":
         """Sample the other variables at `position`."""
         density = self._bound(position)
-        mode = find_mode(density, settings.rng("mode"))
-        draws, diagnostics = nuts.sample(density, mode, settings)
+        mode = find_mode(density, sampling.rng("mode"), tolerance=EXACT)
+        draws = sample(density, sampling, mode)
         points, base = draws.positions, density(draws.positions)
         white = (points - mode.position) @ np.linalg.inv(mode.factor).T
 
@@ -92,17 +95,17 @@ class Profile:
             volume = np.log(np.diag(new.factor) / np.diag(mode.factor)).sum()
             return there(new.position + white @ new.factor.T) + volume - base
 
-        return Anchor(log_ratios, diagnostics)
+        return ImportanceSample(log_ratios, draws.doubts())
 
-    def _bound(self, position: np.ndarray) -> Any:
-        """Give the density of the other variables, or the log evidence if there are none."""
+    def _bound(self, position: np.ndarray) -> Density:
+        """Give the density of the other variables."""
         arguments = list(self.values(position).values())
-        return self._program.bind(self._last, arguments, gradient=True)
+        return self._program.density(self._last, arguments, sampled=True)
 
     def _fit(self, position: np.ndarray) -> tuple[Density, Mode] | None:
         density = self._bound(position)
         try:
-            mode = find_mode(density, np.random.default_rng(0), pairs=0)
+            mode = find_mode(density, np.random.default_rng(0), pairs=0, tolerance=EXACT)
         except ValueError:  # the data are impossible here
             return None
         if mode.regular:
@@ -111,8 +114,8 @@ class Profile:
 
 
 @dataclass(frozen=True)
-class Anchor:
+class ImportanceSample:
     """Draws at one position. The mean ratio over them is the evidence elsewhere over that here."""
 
     log_ratios: Callable[[np.ndarray], np.ndarray]  # of shape (chain, draw)
-    diagnostics: dict
+    doubts: list[str]

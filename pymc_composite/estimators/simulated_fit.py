@@ -1,118 +1,125 @@
 """Every estimator of one model, for any number of data sets, compiled once."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
+import pytensor
 from scipy import stats
 
-from pymc_composite.calibration.sandwich import Sandwich, require_invertible
+from pymc_composite.calibration.adjustment import METHODS, Adjustment
+from pymc_composite.calibration.changing_data import ChangingData
+from pymc_composite.calibration.likelihood import Likelihood
+from pymc_composite.calibration.sandwich import Sandwich
 from pymc_composite.calibration.units import Units
 from pymc_composite.calibration.variability import clustered
-from pymc_composite.density import Density, Objective, Program, compile_all, find_mode
-from pymc_composite.density.derivatives import Derivatives
-from pymc_composite.evidence import Settings, nuts
-from pymc_composite.evidence.checks import chain_doubts
-from pymc_composite.likelihood import Likelihood, maximise
-from pymc_composite.symbolic import substitute
+from pymc_composite.engine import (
+    Density,
+    FlatModel,
+    Maximum,
+    ModelParts,
+    Objective,
+    Program,
+    Sampling,
+    find_maximum,
+    flatten,
+    in_place_of,
+    program_of,
+    sample,
+)
 
-ESTIMATORS = ("maximum_likelihood", "sandwich", "map", "posterior", "magnitude", "curvature")
+ESTIMATORS = ("maximum_likelihood", "sandwich", "map", "posterior", *METHODS)
 
 
 @dataclass(frozen=True)
-class Programs:
+class Study:
     """What all data sets share."""
 
     likelihood: Likelihood
+    initvals: dict[str, Any]
+    size: int  # the number of data sets
+    ci_prob: float
+    _programs: dict[str, Program] = field(default_factory=dict)
 
     @cached_property
     def units(self) -> Units:
         """The replicates, each a cluster, if there are several."""
         return Units.of(self.likelihood)
 
-    @cached_property
-    def posterior(self) -> Program:
-        """The posterior, given a power, a centre, a map, and a factor for the Jacobian."""
-        likelihood, flat = self.likelihood, self.likelihood.flat
-        size = len(likelihood.active)
-        more = [pt.tensor(dtype="float64", shape=s) for s in [(), (size,), (size, size), ()]]
-        power, centre, stretch, jacobian = more
-        moved = centre + (stretch * (flat.position[likelihood.active] - centre)).sum(axis=1)
-        terms = substitute(list(likelihood.terms.values()), {likelihood.position: moved})
-        extra = power * pt.sum([t.sum() for t in terms]) + (jacobian - 1) * flat.log_jacobian
-        objective = Objective.of(replace(flat, log_prior=likelihood.whole_log_prior), extra, more)
-        return compile_all([objective])[0][0]
+    def posterior(
+        self, estimator: str, arguments: list[np.ndarray], adjustment: Adjustment | None
+    ) -> Density:
+        """Give the posterior of one data set. The numbers of any adjustment are inputs too."""
+        numbers = [np.array(x, order="C") for x in adjustment or () if x is not None]
+        if estimator not in self._programs:
+            flat = self._adjusted(numbers) if numbers else self.likelihood.flat
+            if estimator == "map":  # on the natural scale
+                flat = replace(flat, log_prior=flat.log_prior - flat.log_jacobian)
+            self._programs[estimator] = program_of(Objective.of(flat))
+        program, start = self._programs[estimator], self.likelihood.whole_start
+        sampled = estimator != "map"
+        return program.density(start, arguments + numbers, searches=self.size, sampled=sampled)
+
+    def _adjusted(self, example: list[np.ndarray]) -> FlatModel:
+        """Flatten the very model that `calibrate` makes, with inputs in place of its numbers."""
+        numbers = [pytensor.shared(x, shape=x.shape) for x in example]
+        model = Adjustment(*numbers).applied_to(self.likelihood, guarded=False)
+        data = ChangingData.of(model, dict.fromkeys(self.likelihood.data.names))
+        slots = data.slots | {x: x.type() for x in numbers}
+        parts = ModelParts.of(model, initvals=self.initvals)
+        parts = parts.frozen({x: in_place_of(x, slot) for x, slot in slots.items()})
+        return flatten(parts, list(slots.values()), data.current + example)
 
 
 @dataclass(frozen=True)
-class Fit:
+class SimulatedFit:
     """One data set. Each estimator raises a ValueError if it has no sound answer."""
 
-    programs: Programs
+    study: Study
     arguments: list[np.ndarray]
-    settings: Settings
-    ci_prob: float
+    sampling: Sampling
 
     def run(self, estimator: str) -> np.ndarray:
         """Give three rows: the estimate, and the two ends of its interval."""
-        likelihood = self.programs.likelihood
+        likelihood, ci_prob = self.study.likelihood, self.study.ci_prob
         natural = partial(likelihood.natural, arguments=self.arguments)
         if estimator in ("maximum_likelihood", "sandwich"):
-            position, derivatives = self._maximum
-            naive = np.linalg.inv(-derivatives.hessian)
-            covariance = self._sandwich.covariance if estimator == "sandwich" else naive
-            forward = likelihood.jacobian(position, self.arguments)
-            se = np.sqrt(np.diag(forward @ covariance @ forward.T))
-            steps = np.array([0, *stats.norm.interval(self.ci_prob)])
-            return natural(position[None]) + np.outer(steps, se)
-        density = self._posterior(estimator)
+            best = self._maximum
+            root = best.frame @ self._sandwich.spread if estimator == "sandwich" else best.frame
+            se = np.linalg.norm(
+                likelihood.natural_frame(best.position, root, self.arguments), axis=1
+            )
+            return natural(best.position[None]) + np.outer([0, *stats.norm.interval(ci_prob)], se)
+        adjustment = Adjustment.of(estimator, self._sandwich) if estimator in METHODS else None
+        density = self.study.posterior(estimator, self.arguments, adjustment)
         if estimator == "map":
-            optimum = maximise(density, lambda flags: "a parameter")
-            if optimum.fault:
-                raise ValueError(optimum.fault)
-            values = natural(optimum.position[None, likelihood.active])
-            return values * np.array([[1], [np.nan], [np.nan]])
-        mode = find_mode(density, self.settings.rng("mode"))
-        draws, diagnostics = nuts.sample(density, mode, self.settings)
-        if doubt := next(chain_doubts(diagnostics), None):
-            raise ValueError(doubt)
-        values = natural(draws.positions.reshape(-1, density.size)[:, likelihood.active])
-        tail = (1 - self.ci_prob) / 2
+            best = find_maximum(density)
+            if fault := best.fault(lambda flags: "a parameter"):
+                raise ValueError(fault)
+            return natural(best.position[None, likelihood.active]) * [[1], [np.nan], [np.nan]]
+        chains = sample(density, self.sampling)
+        if doubts := chains.doubts():
+            raise ValueError(doubts[0])
+        values, tail = natural(chains.rows[:, likelihood.active]), (1 - ci_prob) / 2
         return np.vstack([values.mean(axis=0), np.quantile(values, [tail, 1 - tail], axis=0)])
 
     @cached_property
-    def _maximum(self) -> tuple[np.ndarray, Derivatives]:
-        likelihood = self.programs.likelihood
-        optimum = maximise(likelihood.density(self.arguments), likelihood.owners)
-        if optimum.fault:
-            raise ValueError(optimum.fault)
-        derivatives = self.programs.units.differentiate(optimum.position, self.arguments)
-        require_invertible(-derivatives.hessian, likelihood.owners)
-        return optimum.position, derivatives
+    def _maximum(self) -> Maximum:
+        return self.study.likelihood.maximum(self.arguments, self.study.size)
 
     @cached_property
     def _sandwich(self) -> Sandwich:
-        if not self.programs.units.are_replicates:
+        units = self.study.units
+        if not units.are_replicates:
             raise ValueError(
                 "The model's data have one replicate, and a study takes J from several. Give its "
                 "`pm.Data` more rows, or choose estimators that need no J."
             )
-        self.programs.units.cluster_codes(None)  # refuses variables that differ in their rows
-        position, derivatives = self._maximum
-        codes = np.concatenate([np.arange(len(terms)) for terms in derivatives.terms])
-        spread = clustered(derivatives, codes, small_sample=False)
-        sandwich = Sandwich(position, -derivatives.hessian, spread)
-        sandwich.require_sound(self.programs.likelihood.owners)
+        units.cluster_codes(None)  # refuses variables that differ in their rows
+        best = self._maximum
+        scores = units.scores(best, self.arguments)
+        codes = np.concatenate([np.arange(len(terms)) for terms in scores.terms])
+        sandwich = Sandwich(best.position, best.frame, clustered(scores, codes, small_sample=False))
+        sandwich.require_sound(self.study.likelihood.names_of)
         return sandwich
-
-    def _posterior(self, estimator: str) -> Density:
-        likelihood = self.programs.likelihood
-        size = len(likelihood.active)
-        power, centre, stretch = 1.0, np.zeros(size), np.eye(size)
-        if estimator == "magnitude":
-            power = self._sandwich.magnitude
-        elif estimator == "curvature":
-            centre, stretch = self._sandwich.position, self._sandwich.curvature_map
-        more = [np.array(x, float, order="C") for x in (power, centre, stretch, estimator != "map")]
-        return self.programs.posterior.density(likelihood.whole_start, [*self.arguments, *more])

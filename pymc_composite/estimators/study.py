@@ -9,20 +9,20 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 from arviz_base import rcParams
+from numpy.typing import ArrayLike
 
-from pymc_composite.arrays import as_index
-from pymc_composite.builders.field import in_order
+from pymc_composite._support.labels import in_order
+from pymc_composite._support.progress import staged_progress
+from pymc_composite._support.types import Initvals, Potentials, Seed
+from pymc_composite.calibration.likelihood import Likelihood
+from pymc_composite.engine import Sampling, element_labels, read_initvals, resolve_seed
 from pymc_composite.errors import listing, require_count, warn
-from pymc_composite.estimators.simulated_fit import ESTIMATORS, Fit, Programs
-from pymc_composite.evidence import Settings
-from pymc_composite.evidence.estimate import resolve_seed
-from pymc_composite.likelihood import Likelihood, element_labels
-from pymc_composite.progress import staged_progress
+from pymc_composite.estimators.simulated_fit import ESTIMATORS, SimulatedFit, Study
 
 
 def simulation_study(
-    simulate: Callable[[int, np.random.Generator], Mapping[str, Any]],
-    truth: Mapping[str, Any],
+    simulate: Callable[[int, np.random.Generator], Mapping[str, ArrayLike]],
+    truth: Mapping[str, ArrayLike],
     model: pm.Model | None = None,
     *,
     sizes: int | Iterable[int],
@@ -30,8 +30,9 @@ def simulation_study(
     repeats: int = 200,
     ci_prob: float | None = None,
     draws: int = 500,
-    potentials: str | Mapping[str, str] | None = None,
-    random_seed: Any = None,
+    potentials: Potentials = None,
+    initvals: Initvals = None,
+    random_seed: Seed = None,
     progressbar: bool = True,
 ) -> pd.DataFrame:
     """Measure how estimators behave as the sample grows. The model is compiled once.
@@ -57,7 +58,7 @@ def simulation_study(
         The probability of the intervals. The default is ArviZ's.
     draws : int, default 500
         The draws in each of two chains, for the estimators that sample.
-    potentials, random_seed, progressbar : optional
+    potentials, initvals, random_seed, progressbar : optional
         As for `godambe`.
 
     Returns
@@ -98,18 +99,19 @@ def simulation_study(
     ci_prob = rcParams["stats.ci_prob"] if ci_prob is None else ci_prob
     if not 0 < ci_prob < 1:
         raise ValueError(f"`ci_prob` is {ci_prob!r}. Give a probability, such as 0.95.")
-    settings = Settings.for_nuts(draws, tune=100, chains=2, seed=resolve_seed(random_seed))
-    rng = settings.rng("points")
+    sampling = Sampling(draws=draws, tune=100, chains=2, seed=resolve_seed(random_seed))
+    rng = sampling.rng("points")
 
     results, failures = defaultdict(list), []
     with staged_progress(progressbar) as report, np.errstate(all="ignore"):
         example = simulate(counts[0], np.random.default_rng(0))
-        programs = Programs(Likelihood(pm.modelcontext(model).root, potentials, example))
-        true = _read_truth(truth, programs.likelihood)
+        likelihood = Likelihood(pm.modelcontext(model).root, potentials, initvals, example)
+        study = Study(likelihood, read_initvals(initvals), repeats * len(counts), ci_prob)
+        true = _read_truth(truth, likelihood)
         for i, size in enumerate(np.repeat(counts, repeats).tolist()):
             report(f"Size {size}", i / repeats / len(counts))
-            arguments = programs.likelihood.data.arguments(simulate(size, rng))
-            fit = Fit(programs, arguments, replace(settings, round=i), ci_prob)
+            arguments = likelihood.data.arguments(simulate(size, rng))
+            fit = SimulatedFit(study, arguments, replace(sampling, round=i))
             for name in names:
                 try:
                     results[name, size].append(fit.run(name))
@@ -122,10 +124,10 @@ def simulation_study(
             f"{len(failures)} fits failed, and the figures leave them out. One said: {failures[0]}"
         )
 
-    columns = programs.likelihood.labels.get_indexer(true.index)
+    columns = likelihood.labels.get_indexer(true.index)
     tables = {}
     for key in ((name, size) for name in names for size in counts):
-        fits = np.reshape(results[key], (-1, 3, len(programs.likelihood.labels)))[..., columns]
+        fits = np.reshape(results[key], (-1, 3, len(likelihood.labels)))[..., columns]
         tables[key] = _summary(fits, true).assign(failed=repeats - len(fits))
     return pd.concat(tables, names=["estimator", "size", "parameter"])
 
@@ -139,8 +141,7 @@ def _read_truth(truth: Any, likelihood: Likelihood) -> pd.Series:
     for name, shape in shapes.items():
         dims = likelihood.model.named_vars_to_dims.get(name, ())
         coords = [likelihood.model.coords.get(dim) for dim in dims]
-        labels = [None if own is None else as_index(own) for own in coords]
-        value = in_order(truth[name], labels, dims, f"The true {name!r}")
+        value = in_order(truth[name], coords, dims, f"The true {name!r}")
         if value.shape not in ((), shape) or not np.isfinite(value).all():
             raise ValueError(f"The true {name!r} must be finite, and of shape {shape}.")
         values.append(np.broadcast_to(value, shape).ravel())

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from pymc_composite.density import Density, find_mode
+from pymc_composite.engine import EXACT, Density, find_maximum, find_mode
 from pymc_composite.evidence.checks import mode_doubts
 from pymc_composite.evidence.estimate import BATCHES, Estimate, Settings
 
 
 def laplace(density: Density, settings: Settings) -> Estimate:
     """Integrate the normal that matches the mode and curvature, in unconstrained space."""
-    mode = find_mode(density, settings.rng("mode"), settings.chains)
+    mode = find_mode(density, settings.rng("mode"), settings.chains, EXACT)
     if not mode.peaked:
         raise ValueError(
             "The posterior has no peak to fit a normal to: its highest point is on a boundary, "
@@ -26,10 +26,10 @@ def laplace(density: Density, settings: Settings) -> Estimate:
 
 def maximum(density: Density, settings: Settings) -> Estimate:
     """Maximise a likelihood in place of integrating it."""
-    mode = find_mode(density, settings.rng("mode"), settings.chains, by_mass=False)
-    if not mode.converged:
+    best = find_maximum(density, settings.rng("mode"), settings.chains)
+    if not best.converged:
         raise ValueError(
             "The search for the maximum likelihood did not converge: it may be unbounded, or lie "
             "at an edge or a kink. Use `method='bridge'`, which integrates over the prior."
         )
-    return Estimate(mode.value, np.full(BATCHES, np.nan), "max")
+    return Estimate(best.value, np.full(BATCHES, np.nan), "max")

@@ -10,11 +10,10 @@ import numpy as np
 from arviz_stats.base import array_stats
 from scipy.special import log_expit
 
-from pymc_composite.density import Density, Mode, find_mode
-from pymc_composite.evidence import checks, nuts
-from pymc_composite.evidence.estimate import BATCHES, Draws, Estimate, Settings, standard_error
+from pymc_composite.engine import Chains, Density, Mode, find_mode, fit_normal, sample
+from pymc_composite.evidence import checks
+from pymc_composite.evidence.estimate import BATCHES, Estimate, Settings, standard_error
 from pymc_composite.evidence.points import normal_log_density, points_per_batch, proposal_points
-from pymc_composite.evidence.proposal import fit_normal
 
 _TOLERANCE = 1e-10
 _MAX_MISFIT = 5
@@ -25,13 +24,12 @@ _MAX_MCSE = 0.2
 def bridge(density: Density, settings: Settings, mode: Mode | None = None) -> Estimate:
     """Sample with NUTS, then bridge."""
     mode = mode or find_mode(density, settings.rng("mode"), settings.chains)
-    draws, diagnostics = nuts.sample(density, mode, settings)
-    result = bridge_draws(density, settings, draws, diagnostics, mode)
+    result = bridge_draws(density, settings, sample(density, settings, mode), mode)
     return replace(result, doubts=(*checks.mode_doubts(mode), *result.doubts))
 
 
 def bridge_draws(
-    density: Density, settings: Settings, draws: Draws, diagnostics: dict, mode: Mode | None = None
+    density: Density, settings: Settings, draws: Chains, mode: Mode | None = None
 ) -> Estimate:
     """Fit the warp to the first half of each chain, and bridge with the second."""
     fitting, held_out = np.array_split(draws.positions, 2, axis=1)
@@ -58,13 +56,13 @@ def bridge_draws(
     overlap = _Overlap(at_draws, at_points, _effective_size(at_draws))
     value, iterations, change = overlap.solve(settings.max_iterations)
     deviations = overlap.estimate(value)[1]
-    diagnostics = diagnostics | {
+    diagnostics = draws.diagnostics | {
         "draws": draws.positions[..., 0].size,
         "iterations": iterations,
         "converged": change < _TOLERANCE,
     }
     doubts = (
-        *checks.chain_doubts(diagnostics),
+        *draws.doubts("use `method='smc'` if there are several modes"),
         *checks.undefined_doubts(undefined_at_points + undefined_at_draws),
         *_bridge_doubts(overlap, value, iterations, change, float(standard_error(deviations))),
     )

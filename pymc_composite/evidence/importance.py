@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from scipy.special import chdtri
 
-from pymc_composite.density import Density, find_mode
+from pymc_composite.engine import MAX_PARETO_K, MIN_ESS, Density, find_mode, pareto_k
 from pymc_composite.evidence import checks
 from pymc_composite.evidence.bridge import bridge
 from pymc_composite.evidence.estimate import Estimate, Settings
@@ -70,8 +70,8 @@ def importance(density: Density, settings: Settings) -> Estimate:
     if uneven and sample.ess >= _POINTS_PER_PARAMETER * density.size:
         sample = _Sample.of(density, *sample.moments(), 2 * count, settings.stream_seed("refit"))
 
-    k = checks.pareto_k(sample.log_weights)
-    if not (k <= checks.MAX_PARETO_K and sample.ess >= checks.MIN_ESS):
+    k = pareto_k(sample.log_weights)
+    if not (k <= MAX_PARETO_K and sample.ess >= MIN_ESS):
         fallback = bridge(density, settings, mode)
         return replace(fallback, diagnostics=fallback.diagnostics | {"pareto_k": k})
 

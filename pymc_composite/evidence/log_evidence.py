@@ -2,32 +2,38 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pymc as pm
 import xarray as xr
 from pytensor.graph.traversal import ancestors
 
-from pymc_composite.density import (
+from pymc_composite._support.progress import staged_progress
+from pymc_composite._support.types import Initvals, Seed
+from pymc_composite.distributions.calibrated import refuse_calibrated
+from pymc_composite.distributions.record import require_same_data
+from pymc_composite.engine import (
+    Chains,
     FlatModel,
     ModelParts,
     Objective,
     Program,
-    compile_all,
     flatten,
+    improper_priors,
+    log_normaliser,
+    mode_near,
+    name_set,
+    program_of,
+    read_chains,
+    read_initvals,
+    resolve_seed,
 )
-from pymc_composite.density.mode import mode_near
-from pymc_composite.density.normalization import improper_priors, log_normaliser, name_set
-from pymc_composite.distributions.calibrated import refuse_calibrated
 from pymc_composite.errors import listing, warn
 from pymc_composite.evidence.bridge import bridge_draws
-from pymc_composite.evidence.checks import chain_diagnostics, mode_doubts
-from pymc_composite.evidence.estimate import APPROXIMATIONS, Draws, Estimate, Settings, resolve_seed
-from pymc_composite.evidence.given_draws import read_draws
+from pymc_composite.evidence.checks import mode_doubts
+from pymc_composite.evidence.estimate import APPROXIMATIONS, Estimate, Settings
 from pymc_composite.evidence.methods import estimate, prepare
 from pymc_composite.evidence.result import Evidence
-from pymc_composite.progress import staged_progress
 
 
 def log_evidence(
@@ -42,7 +48,8 @@ def log_evidence(
     max_draws: int = 256_000,
     max_iterations: int = 1000,
     allow_improper: str | Iterable[str] | None = None,
-    random_seed: Any = None,
+    initvals: Initvals = None,
+    random_seed: Seed = None,
     progressbar: bool = True,
 ) -> Evidence:
     """Estimate the log marginal likelihood of a model, composite or not, with its error.
@@ -71,6 +78,8 @@ def log_evidence(
     allow_improper : str or sequence of str, optional
         Variables whose prior is taken as it stands, though it may not integrate to 1. The value
         can then be compared only with those of models that share these priors.
+    initvals : mapping, optional
+        Where the search starts: values by variable name, as for `pm.sample`.
     random_seed : int or Generator, optional
         Fixes the result.
     progressbar : bool, default True
@@ -104,32 +113,40 @@ def log_evidence(
     if not isinstance(model, pm.Model | None):
         raise TypeError("The first argument is the model. Pass draws as `idata=`.")
     model = pm.modelcontext(model)
-    seed = resolve_seed(random_seed)
-    settings = Settings(method, draws, tune, chains, max_iterations, target_mcse, max_draws, seed)
+    settings = Settings(
+        method=method,
+        draws=draws,
+        tune=tune,
+        chains=chains,
+        max_iterations=max_iterations,
+        target_mcse=target_mcse,
+        max_draws=max_draws,
+        seed=resolve_seed(random_seed),
+    )
     if idata is not None and method != "bridge":
         raise ValueError(f"`method={method!r}` has no use for `idata`. Leave out one or the other.")
-    parts = _checked_parts(model, name_set(allow_improper), method)
+    parts = _checked_parts(model, name_set(allow_improper), method, read_initvals(initvals, model))
 
     with staged_progress(progressbar and bool(parts.free)) as report:
         result = _run(model, parts, idata, replace(settings, report=report))
 
-    notes = list(result.doubts)
+    notes = ["The log evidence is in doubt.", *result.doubts] if result.doubts else []
     if target_mcse is not None and result.mcse > target_mcse:
         notes.append(settings.missed_target(result.mcse))
     if notes:
-        warn("The log evidence is in doubt. " * bool(result.doubts) + " ".join(notes))
+        warn(" ".join(notes))
     reliable = not result.doubts and result.method not in APPROXIMATIONS
     return Evidence(
         result.value, result.mcse, reliable, result.method, result.doubts, result.diagnostics
     )
 
 
-def _checked_parts(model: pm.Model, allowed: set[str], method: str) -> ModelParts:
+def _checked_parts(model: pm.Model, allowed: set[str], method: str, initvals: dict) -> ModelParts:
     refuse_calibrated(
         model,
         "The adjustment was fitted to its own data and rescales its likelihood, so its evidence "
         "cannot be compared with another model's. Compare by `pmc.compare_clic` or `pmc.loo`, or "
-        "scale the `weights` of every plain model by one common factor.",
+        "scale the weights of every plain model by one common factor.",
     )
     names = [rv.name for rv in model.free_RVs]
     if unknown := sorted(allowed - set(names)):
@@ -138,8 +155,8 @@ def _checked_parts(model: pm.Model, allowed: set[str], method: str) -> ModelPart
             f"{listing(names)}."
         )
     if method == "max":
-        return ModelParts.of(model)
-    parts = ModelParts.of(model, log_normaliser(model, allowed))
+        return ModelParts.of(model, initvals=initvals)
+    parts = ModelParts.of(model, log_normaliser(model, allowed), initvals)
     informed = set(ancestors([*parts.observed.values(), *parts.potentials.values()]))
     if idle := [name for name in improper_priors(parts.free) if parts.free[name] not in informed]:
         raise ValueError(
@@ -153,30 +170,31 @@ def _run(
     model: pm.Model, parts: ModelParts, idata: xr.DataTree | None, settings: Settings
 ) -> Estimate:
     flat = flatten(parts.frozen())
-    ((program, _),) = compile_all([Objective.of(flat, likelihood_only=settings.method == "max")])
+    program = program_of(Objective.of(flat, likelihood_only=settings.method == "max"))
     target = settings.target_mcse or np.inf
     if idata is not None and flat.shapes:
-        given = read_draws(idata, model, flat)
+        require_same_data(idata, model)
+        given = read_chains(idata, model, flat)
         with np.errstate(all="ignore"):
             result = _bridge_given(program, flat, given, settings)
         size = given.positions[..., 0].size
         longer = replace(settings, draws=max(size // settings.chains, settings.draws)).next_round()
     else:
-        result = estimate(prepare(program, flat, (), settings.method), settings)
+        result = estimate(prepare(program, flat, flat.start(()), (), settings.method), settings)
         longer = settings.next_round()
     while result.mcse > target and longer is not None:
-        result = estimate(prepare(program, flat, (), settings.method), longer)
+        result = estimate(prepare(program, flat, flat.start(()), (), settings.method), longer)
         longer = longer.next_round()
     return result
 
 
-def _bridge_given(program: Program, flat: FlatModel, given: Draws, settings: Settings) -> Estimate:
+def _bridge_given(program: Program, flat: FlatModel, given: Chains, settings: Settings) -> Estimate:
     """Bridge, and look for a mode that the draws may have missed however well the chains agree."""
     first = given.positions[0, 0]
-    density = program.density(first, (), gradient=False)
-    result = bridge_draws(density, settings, given, chain_diagnostics(given))
+    density = program.density(first, gradient=False)
+    result = bridge_draws(density, settings, given)
     try:
-        density = program.density(flat.start(()), ())
+        density = program.density(flat.start(()))
         mode = mode_near(density, first, settings.rng("mode"), settings.chains)
     except ValueError:  # no gradient to climb by, or nowhere to climb from
         return result

@@ -5,11 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_composite.density import Density, FlatModel, Program, find_mode
-from pymc_composite.evidence import nuts
+from pymc_composite.engine import Chains, Density, FlatModel, Program, find_mode, sample
 from pymc_composite.evidence.approximations import laplace, maximum
 from pymc_composite.evidence.bridge import bridge
-from pymc_composite.evidence.estimate import Draws, Estimate, Settings
+from pymc_composite.evidence.estimate import Estimate, Settings
 from pymc_composite.evidence.importance import importance
 from pymc_composite.evidence.smc import smc
 
@@ -23,14 +22,23 @@ _ESTIMATORS: dict[str, Callable[[Density, Settings], Estimate]] = {
 
 
 def prepare(
-    program: Program, flat: FlatModel, arguments: Sequence[np.ndarray], method: str
+    program: Program,
+    flat: FlatModel,
+    start: np.ndarray,
+    arguments: Sequence[np.ndarray],
+    method: str,
+    count: int = 1,
 ) -> Density | float:
-    """Compile what `method` needs. The `arguments` open with those of the slots of `flat`."""
-    own = arguments[: len(flat.slots)]
-    density = program.bind(flat.start(own), arguments, gradient=method != "smc")
-    if method == "smc" and isinstance(density, Density):
-        return replace(density, prior_points=flat.prior_points(own, 100))
-    return density
+    """Give what `method` needs for one of `count` integrals or, with nothing to vary, its value.
+
+    The `arguments` open with those of the slots of `flat`.
+    """
+    if not flat.shapes:
+        return program.exact(arguments)
+    if method == "smc":
+        density = program.density(start, arguments, gradient=False)
+        return replace(density, prior_points=flat.prior_points(arguments[: len(flat.slots)], 100))
+    return program.density(start, arguments, searches=count, sampled=method == "bridge")
 
 
 def estimate(density: Density | float, settings: Settings) -> Estimate:
@@ -41,10 +49,10 @@ def estimate(density: Density | float, settings: Settings) -> Estimate:
         return _ESTIMATORS[settings.method](density, settings)
 
 
-def posterior_draws(density: Density, settings: Settings) -> Draws:
+def posterior_draws(density: Density, settings: Settings) -> Chains:
     """Give the draws that the estimate used or, if it used none, those of NUTS."""
     with np.errstate(all="ignore"):
         if settings.method == "smc":
-            return smc(density, settings).draws or Draws(np.empty(0))
+            return smc(density, settings).draws or Chains(np.empty(0))
         mode = find_mode(density, settings.rng("mode"), settings.chains)
-        return nuts.sample(density, mode, settings)[0]
+        return sample(density, settings, mode)

@@ -1,17 +1,12 @@
 """Scrambled Sobol points, in independent batches so that they carry an error."""
 
-import threading
-
 import numpy as np
-from cachetools import LRUCache, cached
 from scipy import special, stats
 
+from pymc_composite.engine import remembered
 from pymc_composite.evidence.estimate import BATCHES
 
 TAIL_DEGREES = 5
-
-# Every sub-model of a run asks for the same points.
-_cache = cached(LRUCache(2**28, getsizeof=lambda points: points.nbytes), lock=threading.Lock())
 
 
 def points_per_batch(total: int) -> int:
@@ -19,9 +14,13 @@ def points_per_batch(total: int) -> int:
     return 2 ** int(np.ceil(np.log2(max(total / BATCHES, 2))))
 
 
-@_cache
 def proposal_points(size: int, count: int, seed: int, heavy_tailed: bool) -> np.ndarray:
     """Give standard normal or multivariate t points, of shape ``(BATCHES, count, size)``."""
+    key = size, count, seed, heavy_tailed  # every sub-model of a run asks for the same
+    return remembered(key, lambda: _sobol_points(*key), 8 * BATCHES * count * size)
+
+
+def _sobol_points(size: int, count: int, seed: int, heavy_tailed: bool) -> np.ndarray:
     rng = np.random.default_rng(seed)
     engines = (stats.qmc.Sobol(size + 1, rng=child) for child in rng.spawn(BATCHES))
     # Half a cell keeps the points off 0, where the quantiles are infinite.

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
+
 from pymc_composite.evidence.estimate import APPROXIMATIONS
 
 
@@ -39,6 +41,11 @@ class Evidence:
     method: str
     doubts: tuple[str, ...]
     diagnostics: dict[str, Any]
+
+    def summary(self) -> pd.DataFrame:
+        """Tabulate the value, its error and its verdict, in one row."""
+        row = {name: getattr(self, name) for name in ("value", "mcse", "reliable", "method")}
+        return pd.DataFrame(row, index=["log_evidence"])
 
     def __repr__(self) -> str:
         if self.method == "exact":

@@ -12,12 +12,10 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import logsumexp, softmax
 
-from pymc_composite.density import Density
-from pymc_composite.density.mode import finite_start, prior_scales
+from pymc_composite.engine import Chains, Density, finite_start, fit_normal
 from pymc_composite.evidence import checks
-from pymc_composite.evidence.estimate import BATCHES, Draws, Estimate, Settings
+from pymc_composite.evidence.estimate import BATCHES, Estimate, Settings
 from pymc_composite.evidence.points import TAIL_DEGREES, heavy_tailed_log_density
-from pymc_composite.evidence.proposal import fit_normal
 
 _ESS_KEPT = 0.7
 _MAX_STAGES, _MAX_MOVES = 300, 40
@@ -32,7 +30,7 @@ class _Stage:
     strides: list[float]
 
 
-class _Swarm:
+class _Particles:
     """Runs of particles that move from a wide reference, at temperature 0, to the posterior."""
 
     def __init__(
@@ -93,7 +91,9 @@ def smc(density: Density, settings: Settings) -> Estimate:
     """Plan with a pilot run, then estimate."""
     rng = settings.rng("smc")
     reference = _reference(density, rng)
-    pilot = _Swarm(density, reference, (1, max(settings.total_draws // 2, 20 * density.size)), rng)
+    pilot = _Particles(
+        density, reference, (1, max(settings.total_draws // 2, 20 * density.size)), rng
+    )
     stages = []
     for stage in _plan(pilot):
         stages.append(stage)
@@ -101,26 +101,26 @@ def smc(density: Density, settings: Settings) -> Estimate:
 
     # With fewer particles the runs are skewed, and their spread understates the error.
     count = max(settings.total_draws // BATCHES, 128, 8 * density.size)
-    swarm = _Swarm(density, reference, (BATCHES, count), rng)
+    particles = _Particles(density, reference, (BATCHES, count), rng)
     runs = np.zeros(BATCHES)
     for i, stage in enumerate(stages):
         settings.report("SMC", i / len(stages))
-        runs += swarm.heat(stage.temperature)
+        runs += particles.heat(stage.temperature)
         for stride in stage.strides:
-            swarm.move(stage, stride)
+            particles.move(stage, stride)
     if not np.isfinite(runs).any():
         raise ValueError("No particle found the posterior's support. Raise `draws`.")
 
     shares = softmax(runs)
     spread = float(np.std(BATCHES * shares, ddof=1))
-    doubts = list(checks.undefined_doubts(swarm.undefined))
+    doubts = list(checks.undefined_doubts(particles.undefined))
     if spread > _MAX_SPREAD:
         doubts.append(
             f"Independent runs vary by {spread:.2g} times their mean, above {_MAX_SPREAD:g}, so a "
             "few decide the value. Raise `draws`, or use `method='bridge'` if there is one mode."
         )
     chosen = np.searchsorted(shares.cumsum(), (rng.random() + np.arange(BATCHES)) / BATCHES)
-    draws = Draws(rng.permutation(swarm.positions[chosen].reshape(-1, density.size))[None])
+    draws = Chains(rng.permutation(particles.positions[chosen].reshape(-1, density.size))[None])
     diagnostics = {"stages": len(stages), "spread": spread, "draws": BATCHES * count}
     value = float(logsumexp(runs) - np.log(BATCHES))
     return Estimate(value, BATCHES * shares - 1, "smc", tuple(doubts), diagnostics, draws)
@@ -128,8 +128,7 @@ def smc(density: Density, settings: Settings) -> Estimate:
 
 def _reference(density: Density, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Give the centre and scales of a t distribution that covers the prior."""
-    centre = finite_start(density, rng)
-    scales = prior_scales(density, centre)
+    centre, scales = finite_start(density, rng)
     assert density.prior_points is not None
     for i, column in enumerate(density.prior_points.T):
         if (column := column[np.isfinite(column)]).size > 10 and np.ptp(column) > 0:
@@ -139,21 +138,24 @@ def _reference(density: Density, rng: np.random.Generator) -> tuple[np.ndarray, 
     return centre, scales
 
 
-def _plan(swarm: _Swarm) -> Iterator[_Stage]:
-    size = swarm.density.size
+def _plan(particles: _Particles) -> Iterator[_Stage]:
+    size = particles.density.size
     stride = 2.38 / np.sqrt(size)
     for _ in range(_MAX_STAGES):
-        swarm.heat(_next_temperature(swarm))
-        stage = _Stage(swarm.temperature, *fit_normal(swarm.positions[0], np.eye(size)), [])
-        before = swarm.log_ratio[0].copy()
+        particles.heat(_next_temperature(particles))
+        stage = _Stage(particles.temperature, *fit_normal(particles.positions[0], np.eye(size)), [])
+        before = particles.log_ratio[0].copy()
         while len(stage.strides) < _MAX_MOVES:
             stage.strides.append(stride)
-            stride *= np.exp(2 * (swarm.move(stage, stride) - 0.3))
+            stride *= np.exp(2 * (particles.move(stage, stride) - 0.3))
             # The next weights depend on the log ratio alone, so that is what has to mix.
-            if len(stage.strides) > 1 and not np.corrcoef(before, swarm.log_ratio[0])[0, 1] > 0.2:
+            if (
+                len(stage.strides) > 1
+                and not np.corrcoef(before, particles.log_ratio[0])[0, 1] > 0.2
+            ):
                 break
         yield stage
-        if swarm.temperature == 1:
+        if particles.temperature == 1:
             return
     raise ValueError(
         f"SMC did not reach the posterior in {_MAX_STAGES} stages. Check that it is proper, or use "
@@ -161,8 +163,8 @@ def _plan(swarm: _Swarm) -> Iterator[_Stage]:
     )
 
 
-def _next_temperature(swarm: _Swarm) -> float:
-    alive = swarm.log_ratio[np.isfinite(swarm.log_ratio)]
+def _next_temperature(particles: _Particles) -> float:
+    alive = particles.log_ratio[np.isfinite(particles.log_ratio)]
     if alive.size < 10:
         raise ValueError(
             "Almost every point of the prior has zero likelihood, so SMC cannot start. Raise "
@@ -172,7 +174,7 @@ def _next_temperature(swarm: _Swarm) -> float:
     def surplus(log_step: float) -> float:
         return 1 / (softmax(np.exp(log_step) * alive) ** 2).mean() / alive.size**2 - _ESS_KEPT
 
-    longest = np.log(1 - swarm.temperature)
+    longest = np.log(1 - particles.temperature)
     if surplus(longest) >= 0:
         return 1.0
-    return swarm.temperature + float(np.exp(brentq(surplus, -745, longest, xtol=1e-3)))
+    return particles.temperature + float(np.exp(brentq(surplus, -745, longest, xtol=1e-3)))

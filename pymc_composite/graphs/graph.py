@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from numpy.typing import ArrayLike
 
-from pymc_composite.arrays import axis_labels, label_order
+from pymc_composite._support.labels import axis_labels, label_order
+from pymc_composite._support.types import TensorLike
 from pymc_composite.errors import listing
 from pymc_composite.graphs.elimination import Elimination
 from pymc_composite.graphs.factors import Factors
@@ -16,8 +18,9 @@ from pymc_composite.graphs.ordering import plan_elimination
 from pymc_composite.graphs.propagation import Propagation, Sweeps
 from pymc_composite.graphs.result import Beliefs, BestState, beliefs, best_state
 from pymc_composite.graphs.transfer import symbolic_log_partition
-from pymc_composite.graphs.variables import Registry, Variables, are_states
+from pymc_composite.graphs.variables import Registry, Scope, Variables, are_states
 from pymc_composite.pooling import clue_and_hypothesis_last, read_clues
+from pymc_composite.weights import Weights
 
 MAX_MEMORY = 2**31
 # On a forest, elimination and propagation are one computation, and the latter is compiled.
@@ -81,7 +84,9 @@ class FactorGraph:
         self._laid_out = None
         return self._registry.add(name, shape, states)
 
-    def add_factor(self, variables: Any, log_table: Any, *, name: str | None = None) -> None:
+    def add_factor(
+        self, variables: Scope, log_table: TensorLike, *, name: str | None = None
+    ) -> None:
         """Add a factor, whose table has an axis for each of the `variables`.
 
         The table is an array, with -inf for a hard zero; or a Series, DataFrame or DataArray,
@@ -93,7 +98,9 @@ class FactorGraph:
             raise ValueError(f"{listing(arrays)} is an array of variables. Use `add_factors`.")
         self.add_factors(scope, log_table, name=name)
 
-    def add_factors(self, variables: Any, log_table: Any, *, name: str | None = None) -> None:
+    def add_factors(
+        self, variables: Scope, log_table: TensorLike, *, name: str | None = None
+    ) -> None:
         """Add a factor at each position of some arrays of `variables`, which are broadcast.
 
         One table may serve them all. Otherwise the arrays' axes come first, then the states'.
@@ -103,9 +110,9 @@ class FactorGraph:
 
     def add_pool(
         self,
-        variables: Any,
-        log_likelihood: Any,
-        weights: Any = None,
+        variables: Scope,
+        log_likelihood: ArrayLike,
+        weights: Weights = None,
         *,
         null: Hashable = 0,
         normalize: bool | None = None,
@@ -139,8 +146,8 @@ class FactorGraph:
         self,
         evidence: Mapping | None = None,
         *,
-        query: Any = None,
-        order: Any = None,
+        query: Scope = None,
+        order: Scope = None,
         max_memory: float = MAX_MEMORY,
     ) -> Beliefs:
         """Give exact marginals, by summing out one variable at a time.
@@ -216,7 +223,7 @@ class FactorGraph:
         evidence: Mapping | None = None,
         *,
         loopy: bool = False,
-        order: Any = None,
+        order: Scope = None,
         max_memory: float = MAX_MEMORY,
         damping: float = 0.5,
         tolerance: float = 1e-9,
@@ -248,7 +255,11 @@ class FactorGraph:
         return best_state(self._registry, solution)
 
     def log_partition(
-        self, evidence: Mapping | None = None, *, order: Any = None, max_memory: float = MAX_MEMORY
+        self,
+        evidence: Mapping | None = None,
+        *,
+        order: Scope = None,
+        max_memory: float = MAX_MEMORY,
     ) -> pt.TensorVariable:
         """Give the exact log partition as a differentiable tensor, for tables that are tensors.
 

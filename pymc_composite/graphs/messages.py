@@ -15,7 +15,7 @@ from pymc_composite.graphs.layout import Structure
 _FLOOR = -1e12
 
 
-class Mail(NamedTuple):
+class MessageStore(NamedTuple):
     """The messages on every edge, their totals at every state, and room to work."""
 
     messages: np.ndarray
@@ -27,12 +27,14 @@ class Mail(NamedTuple):
     cell: np.ndarray
 
 
-def empty_mail(graph: Structure, unary: np.ndarray) -> Mail:
+def empty_store(graph: Structure, unary: np.ndarray) -> MessageStore:
     """Give uniform messages."""
     shape = np.diff(graph.edges_at).max(initial=1), np.diff(graph.states_at).max(initial=1)
     room = np.empty(shape), np.empty(shape), np.empty(shape), np.zeros(shape[0], dtype=np.int64)
     dead = np.isneginf(unary)
-    return Mail(np.zeros(graph.message_at[-1]), np.where(dead, 0, unary), dead.astype(int), *room)
+    return MessageStore(
+        np.zeros(graph.message_at[-1]), np.where(dead, 0, unary), dead.astype(int), *room
+    )
 
 
 @njit(cache=True, inline="always")
@@ -41,41 +43,41 @@ def _size(graph: Structure, edge: int) -> int:
 
 
 @njit(cache=True, inline="always")
-def _deliver(mail: Mail, state: int, value: float) -> None:
+def _deliver(store: MessageStore, state: int, value: float) -> None:
     if value == -np.inf:
-        mail.zeros[state] += 1
+        store.zeros[state] += 1
     else:
-        mail.finite[state] += value
+        store.finite[state] += value
 
 
 @njit(cache=True)
-def _read(graph: Structure, mail: Mail, factor: int) -> int:
+def _read(graph: Structure, store: MessageStore, factor: int) -> int:
     """Fill in what each variable tells `factor`, and give the size of its table."""
     first, cells = graph.edges_at[factor], 1
     for edge in range(first, graph.edges_at[factor + 1]):
         cells *= _size(graph, edge)
         for k in range(_size(graph, edge)):
             state = graph.states_at[graph.variable[edge]] + k
-            own = mail.messages[graph.message_at[edge] + k]
+            own = store.messages[graph.message_at[edge] + k]
             dead = own == -np.inf
-            rest = mail.finite[state] - (0.0 if dead else own)
-            mail.incoming[edge - first, k] = -np.inf if mail.zeros[state] > dead else rest
+            rest = store.finite[state] - (0.0 if dead else own)
+            store.incoming[edge - first, k] = -np.inf if store.zeros[state] > dead else rest
     return cells
 
 
 @njit(cache=True, inline="always")
-def _next_cell(graph: Structure, mail: Mail, first: int, arity: int) -> None:
+def _next_cell(graph: Structure, store: MessageStore, first: int, arity: int) -> None:
     """Count on in row-major order. After the last cell, the count is back at 0."""
     for i in range(arity - 1, -1, -1):
-        mail.cell[i] += 1
-        if mail.cell[i] < _size(graph, first + i):
+        store.cell[i] += 1
+        if store.cell[i] < _size(graph, first + i):
             return
-        mail.cell[i] = 0
+        store.cell[i] = 0
 
 
 @njit(cache=True)
 def _compose(
-    graph: Structure, tables: np.ndarray, mail: Mail, factor: int, edge: int, maximum: bool
+    graph: Structure, tables: np.ndarray, store: MessageStore, factor: int, edge: int, maximum: bool
 ) -> float:
     """Put the message along `edge` in its row of ``top``, less its highest value, and give that.
 
@@ -85,20 +87,20 @@ def _compose(
     arity, to, size, cells = graph.edges_at[factor + 1] - first, edge - first, _size(graph, edge), 1
     for i in range(arity):
         cells *= _size(graph, first + i)
-    top, mass = mail.top, mail.mass
+    top, mass = store.top, store.mass
     for k in range(size):
         top[to, k], mass[to, k] = -np.inf, 0.0
     for at in range(graph.table_at[factor], graph.table_at[factor] + cells):
-        value, k = tables[at], mail.cell[to]
+        value, k = tables[at], store.cell[to]
         for i in range(arity):
             if i != to:
-                value += mail.incoming[i, mail.cell[i]]
+                value += store.incoming[i, store.cell[i]]
         if value > top[to, k]:
             mass[to, k] = 1.0 if maximum else 1.0 + mass[to, k] * np.exp(top[to, k] - value)
             top[to, k] = value
         elif value > -np.inf and not maximum:
             mass[to, k] += np.exp(value - top[to, k])
-        _next_cell(graph, mail, first, arity)
+        _next_cell(graph, store, first, arity)
     peak = -np.inf
     for k in range(size):
         top[to, k] += np.log(mass[to, k])
@@ -110,50 +112,52 @@ def _compose(
 
 @njit(cache=True)
 def _send(
-    graph: Structure, tables: np.ndarray, mail: Mail, factor: int, edge: int, maximum: bool
+    graph: Structure, tables: np.ndarray, store: MessageStore, factor: int, edge: int, maximum: bool
 ) -> float:
-    peak = _compose(graph, tables, mail, factor, edge, maximum)
+    peak = _compose(graph, tables, store, factor, edge, maximum)
     for k in range(_size(graph, edge)):
-        value = mail.top[edge - graph.edges_at[factor], k]
-        mail.messages[graph.message_at[edge] + k] = value
-        _deliver(mail, graph.states_at[graph.variable[edge]] + k, value)
+        value = store.top[edge - graph.edges_at[factor], k]
+        store.messages[graph.message_at[edge] + k] = value
+        _deliver(store, graph.states_at[graph.variable[edge]] + k, value)
     return peak
 
 
 @njit(cache=True)
 def pass_inward(
-    graph: Structure, tables: np.ndarray, mail: Mail, order: np.ndarray, maximum: bool
+    graph: Structure, tables: np.ndarray, store: MessageStore, order: np.ndarray, maximum: bool
 ) -> float:
     """Send from the leaves of a forest to its roots. Give the log of the scale taken out."""
     scale = 0.0
     for step in range(len(order) - 1, -1, -1):
         factor, parent = order[step, 0], order[step, 1]
-        _read(graph, mail, factor)
-        scale += _send(graph, tables, mail, factor, parent, maximum)
+        _read(graph, store, factor)
+        scale += _send(graph, tables, store, factor, parent, maximum)
     return scale
 
 
 @njit(cache=True)
-def pass_outward(graph: Structure, tables: np.ndarray, mail: Mail, order: np.ndarray) -> None:
+def pass_outward(
+    graph: Structure, tables: np.ndarray, store: MessageStore, order: np.ndarray
+) -> None:
     """Send back from the roots to the leaves."""
     for step in range(len(order)):
         factor, parent = order[step, 0], order[step, 1]
-        _read(graph, mail, factor)
+        _read(graph, store, factor)
         for edge in range(graph.edges_at[factor], graph.edges_at[factor + 1]):
             if edge != parent:
-                _send(graph, tables, mail, factor, edge, False)
+                _send(graph, tables, store, factor, edge, False)
 
 
 @njit(cache=True)
-def add_up(graph: Structure, unary: np.ndarray, mail: Mail) -> None:
+def add_up(graph: Structure, unary: np.ndarray, store: MessageStore) -> None:
     """Work out the totals afresh."""
-    mail.finite[:], mail.zeros[:] = 0.0, 0
+    store.finite[:], store.zeros[:] = 0.0, 0
     for state in range(len(unary)):
-        _deliver(mail, state, unary[state])
+        _deliver(store, state, unary[state])
     for edge in range(len(graph.variable)):
         for k in range(_size(graph, edge)):
             state = graph.states_at[graph.variable[edge]] + k
-            _deliver(mail, state, mail.messages[graph.message_at[edge] + k])
+            _deliver(store, state, store.messages[graph.message_at[edge] + k])
 
 
 @njit(cache=True)
@@ -161,47 +165,47 @@ def sweep(
     graph: Structure,
     tables: np.ndarray,
     unary: np.ndarray,
-    mail: Mail,
+    store: MessageStore,
     damping: float,
     maximum: bool,
 ) -> float:
     """Renew every message at once, and give the largest change that was called for, in logs."""
     change = 0.0
     for factor in range(len(graph.table_at)):
-        _read(graph, mail, factor)
+        _read(graph, store, factor)
         first = graph.edges_at[factor]
         for edge in range(first, graph.edges_at[factor + 1]):
-            _compose(graph, tables, mail, factor, edge, maximum)
+            _compose(graph, tables, store, factor, edge, maximum)
             for k in range(_size(graph, edge)):
-                new, old = mail.top[edge - first, k], mail.messages[graph.message_at[edge] + k]
+                new, old = store.top[edge - first, k], store.messages[graph.message_at[edge] + k]
                 if new == -np.inf:
                     change = max(change, 1.0 if old > new else 0.0)
                 else:
                     new = max(new, _FLOOR)
                     change = max(change, abs(new - old) / max(1.0, -new))
                     new += damping * (old - new)
-                mail.messages[graph.message_at[edge] + k] = new
-    add_up(graph, unary, mail)
+                store.messages[graph.message_at[edge] + k] = new
+    add_up(graph, unary, store)
     return change
 
 
 @njit(cache=True)
-def factor_log_masses(graph: Structure, tables: np.ndarray, mail: Mail) -> float:
+def factor_log_masses(graph: Structure, tables: np.ndarray, store: MessageStore) -> float:
     """Add up, over the factors, the log of each one's sum under its incoming messages."""
     total = 0.0
     for factor in range(len(graph.table_at)):
-        _read(graph, mail, factor)
+        _read(graph, store, factor)
         edge, mass = graph.edges_at[factor], -np.inf
-        total += _compose(graph, tables, mail, factor, edge, False)
+        total += _compose(graph, tables, store, factor, edge, False)
         for k in range(_size(graph, edge)):
-            mass = np.logaddexp(mass, mail.top[0, k] + mail.incoming[0, k])
+            mass = np.logaddexp(mass, store.top[0, k] + store.incoming[0, k])
         total += mass
     return total
 
 
 @njit(cache=True)
 def decode(
-    graph: Structure, tables: np.ndarray, mail: Mail, order: np.ndarray, states: np.ndarray
+    graph: Structure, tables: np.ndarray, store: MessageStore, order: np.ndarray, states: np.ndarray
 ) -> float:
     """Fill in the `states` that are -1, outward, each given those before, so that ties agree.
 
@@ -209,16 +213,16 @@ def decode(
     """
     score = 0.0
     for factor in order[:, 0]:
-        cells, first = _read(graph, mail, factor), graph.edges_at[factor]
+        cells, first = _read(graph, store, factor), graph.edges_at[factor]
         arity, best, best_at = graph.edges_at[factor + 1] - first, -np.inf, -1
         for at in range(cells):
             value = tables[graph.table_at[factor] + at]
             for i in range(arity):
-                known, k = states[graph.variable[first + i]], mail.cell[i]
-                value += mail.incoming[i, k] if known < 0 else 0.0 if known == k else -np.inf
+                known, k = states[graph.variable[first + i]], store.cell[i]
+                value += store.incoming[i, k] if known < 0 else 0.0 if known == k else -np.inf
             if value > best:
                 best, best_at = value, at
-            _next_cell(graph, mail, first, arity)
+            _next_cell(graph, store, first, arity)
         if best_at < 0:
             return -np.inf
         score += tables[graph.table_at[factor] + best_at]

@@ -22,7 +22,7 @@ type Neighbours = dict[int, set[int]]
 
 
 @dataclass(frozen=True)
-class Plan:
+class Ordering:
     """An order, as far as it stays within the limit, and the cells of its tables."""
 
     order: list[int]
@@ -54,7 +54,7 @@ def plan_elimination(
     else:
         plan = _follow(_neighbours(links, ids), order, sizes, limit)
     _require_fit(plan, limit)
-    _require_fit(Plan([], math.prod(sizes[v] for v in kept), 0), limit)
+    _require_fit(Ordering([], math.prod(sizes[v] for v in kept), 0), limit)
     return plan.order
 
 
@@ -69,7 +69,9 @@ def banded_orders(links: Any, ids: np.ndarray) -> list[list[int]]:
     return [ids.tolist(), ids[csgraph.reverse_cuthill_mckee(within, True)].tolist()]
 
 
-def _best_plan(links: Any, ids: np.ndarray, sizes: list[int], kept: set[int], limit: float) -> Plan:
+def _best_plan(
+    links: Any, ids: np.ndarray, sizes: list[int], kept: set[int], limit: float
+) -> Ordering:
     neighbours = _neighbours(links, ids)
     plans = [_follow(neighbours, _least_fill(neighbours, sizes, kept), sizes, limit)]
     if plans[0].largest + plans[0].stored > _CHEAP or plans[0].bytes > limit:
@@ -84,7 +86,9 @@ def _neighbours(links: Any, ids: np.ndarray) -> Neighbours:
     return {v: inside.intersection(others[at[v] : at[v + 1]].tolist()) - {v} for v in ids.tolist()}
 
 
-def _follow(neighbours: Neighbours, order: Iterable[int], sizes: list[int], limit: float) -> Plan:
+def _follow(
+    neighbours: Neighbours, order: Iterable[int], sizes: list[int], limit: float
+) -> Ordering:
     """Eliminate from `neighbours`, in place."""
     done: list[int] = []
     largest, stored = 1, 0
@@ -92,13 +96,13 @@ def _follow(neighbours: Neighbours, order: Iterable[int], sizes: list[int], limi
         around = neighbours.pop(v)
         cells = math.prod(sizes[u] for u in around)
         largest, stored = max(largest, cells * sizes[v]), stored + cells
-        if Plan(done, largest, stored).bytes > limit:
+        if Ordering(done, largest, stored).bytes > limit:
             break
         done.append(v)
         for u in around:
             neighbours[u] |= around
             neighbours[u] -= {u, v}
-    return Plan(done, largest, stored)
+    return Ordering(done, largest, stored)
 
 
 def _least_fill(neighbours: Neighbours, sizes: list[int], kept: set[int]) -> Iterator[int]:
@@ -129,13 +133,13 @@ def _least_fill(neighbours: Neighbours, sizes: list[int], kept: set[int]) -> Ite
                 heapq.heappush(heap, new)
 
 
-def _require_fit(plan: Plan, limit: float) -> None:
+def _require_fit(plan: Ordering, limit: float) -> None:
     if plan.bytes > limit:
         cells, needed = (
             f"{x:.3g}" if x < 1e300 else "over 1e300" for x in (plan.largest, plan.bytes)
         )
         raise ValueError(
             f"Exact elimination would need a table of at least {cells} cells, and {needed} bytes "
-            f"in all, above `max_memory={limit:.3g}`. Use `propagate`, or `most_probable` with "
-            "`loopy=True`: they are approximate, but need no large table."
+            f"in all, above `max_memory={limit:.3g}`. Use `propagate`, or "
+            "`most_probable(loopy=True)`: they are approximate, but need no large table."
         )

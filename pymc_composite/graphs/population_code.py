@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from pymc_composite.graphs.graph import FactorGraph
 from pymc_composite.pooling import read_clues
-from pymc_composite.priors import resolve_log_prior
+from pymc_composite.weights import Prior, Weights
+from pymc_composite.weights.priors import resolve_log_prior
 
 
 def pooling_graph(
-    log_likelihood: Any,
-    weights: Any = None,
+    log_likelihood: ArrayLike,
+    weights: Weights = None,
     *,
-    prior: Any = None,
+    prior: Prior = None,
     null: Hashable = 0,
     normalize: bool | None = None,
 ) -> FactorGraph:
@@ -51,8 +53,8 @@ def pooling_graph(
     if is_true:
         if isinstance(log_likelihood, xr.DataArray):
             log_likelihood = log_likelihood.to_series()
-        labelled = isinstance(log_likelihood, pd.Series)
-        log_likelihood = log_likelihood.to_frame().T if labelled else [log_likelihood]
+        one: Any = log_likelihood
+        log_likelihood = one.to_frame().T if isinstance(one, pd.Series) else [one]
     read = read_clues(log_likelihood, weights, null, normalize, allow_negative=False)
     read.pooled()  # refuses a likelihood that is unknown where it counts
     # What is left unknown is missing, or has no weight.

@@ -7,12 +7,12 @@ from numbers import Real
 import numpy as np
 from numba import njit
 
+from pymc_composite._support.progress import staged_progress
 from pymc_composite.errors import require_count, warn
 from pymc_composite.graphs import messages
 from pymc_composite.graphs.layout import Layout, Structure
 from pymc_composite.graphs.mild_pairs import MildPairs
 from pymc_composite.graphs.result import Solution, require_possible
-from pymc_composite.progress import staged_progress
 
 # With fewer message entries than this, a run is over before a bar could be read.
 _WORTH_A_BAR = 10**6
@@ -43,23 +43,23 @@ class Propagation:
         self.order, self.roots = _breadth_first(self.graph)
         nodes = len(layout.sizes) + len(self.order)
         self.is_forest = len(self.graph.variable) == nodes - len(self.roots)
-        self.mail = messages.empty_mail(self.graph, self.unary)
+        self.store = messages.empty_store(self.graph, self.unary)
         require_possible(layout.constant + self._log_masses()[0].sum())
 
     def marginals(self, sweeps: Sweeps) -> Solution:
         """Run sum-product."""
-        graph, tables, mail = self.graph, self.layout.tables, self.mail
+        graph, tables, store = self.graph, self.layout.tables, self.store
         converged, iterations = True, 0
         if self.is_forest:
-            log_partition = messages.pass_inward(graph, tables, mail, self.order, False)
+            log_partition = messages.pass_inward(graph, tables, store, self.order, False)
             log_partition += self._log_masses()[0][self.roots].sum()
             require_possible(log_partition)
-            messages.pass_outward(graph, tables, mail, self.order)
+            messages.pass_outward(graph, tables, store, self.order)
             masses, totals = self._log_masses()
         else:
             converged, iterations = self._settle(sweeps, maximum=False)
             masses, totals = self._log_masses()
-            of_factors = messages.factor_log_masses(graph, tables, mail)
+            of_factors = messages.factor_log_masses(graph, tables, store)
             require_possible(of_factors + masses.sum())
             degrees = np.bincount(graph.variable, minlength=len(masses))
             log_partition = of_factors + (1 - degrees) @ masses  # Bethe's
@@ -71,7 +71,7 @@ class Propagation:
         """Run max-product, and read off one joint state."""
         graph, tables, converged, iterations = self.graph, self.layout.tables, True, 0
         if self.is_forest:
-            require_possible(messages.pass_inward(graph, tables, self.mail, self.order, True))
+            require_possible(messages.pass_inward(graph, tables, self.store, self.order, True))
         else:
             converged, iterations = self._settle(sweeps, maximum=True)
         masses, totals = self._log_masses()
@@ -81,7 +81,7 @@ class Propagation:
             totals == np.repeat(np.maximum.reduceat(totals, starts), self.layout.sizes)
         )
         states[self.roots] = (at_top[np.searchsorted(at_top, starts)] - starts)[self.roots]
-        score = messages.decode(graph, tables, self.mail, self.order, states)
+        score = messages.decode(graph, tables, self.store, self.order, states)
         if score == -np.inf:
             raise ValueError(
                 "Loopy max-product ended on no state that the hard zeros allow. There may be none. "
@@ -92,22 +92,22 @@ class Propagation:
 
     def _log_masses(self) -> tuple[np.ndarray, np.ndarray]:
         """Give the log of each variable's summed totals, and the totals."""
-        totals = np.where(self.mail.zeros > 0, -np.inf, self.mail.finite)
+        totals = np.where(self.store.zeros > 0, -np.inf, self.store.finite)
         return _log_sums(totals, self.graph.states_at), totals
 
     def _settle(self, sweeps: Sweeps, maximum: bool) -> tuple[bool, int]:
-        graph, mail = self.graph, self.mail
+        graph, store = self.graph, self.store
         mild = MildPairs(self.layout, self.unary) if MildPairs.applies(self.layout) else None
-        in_logs = partial(messages.sweep, graph, self.layout.tables, self.unary, mail)
+        in_logs = partial(messages.sweep, graph, self.layout.tables, self.unary, store)
         sweep = in_logs if mild is None else mild.sweep
-        with staged_progress(sweeps.progressbar and len(mail.messages) > _WORTH_A_BAR) as report:
+        with staged_progress(sweeps.progressbar and len(store.messages) > _WORTH_A_BAR) as report:
             for count in range(1, sweeps.max_iterations + 1):
                 if (change := sweep(float(sweeps.damping), maximum)) <= sweeps.tolerance:
                     break
                 report("Propagating", count / sweeps.max_iterations)
         if mild is not None:
-            np.log(mild.messages, out=mail.messages)
-            messages.add_up(graph, self.unary, mail)
+            np.log(mild.messages, out=store.messages)
+            messages.add_up(graph, self.unary, store)
         if not (converged := change <= sweeps.tolerance):
             warn(
                 f"Loopy propagation did not converge: after {count} sweeps a message still changed "

@@ -1,11 +1,13 @@
 """What inference on a graph returns."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
+from pymc_composite._support.labels import as_index
 from pymc_composite.graphs.variables import Registry
 
 _SHOWN = 10
@@ -68,13 +70,41 @@ class Marginals(Mapping):
             pairs = zip(states[:_SHOWN], values, strict=False)
             cells = (f"{state}: {value:.4g}" for state, value in pairs)
             text = f"shape {values.shape}" if values.ndim > 1 else ", ".join(cells)
-            lines.append(f"{key}  {text}" + ", ..." * (values.ndim == 1 and len(states) > _SHOWN))
-        more = len(self) - _SHOWN
-        return "\n".join(lines + [f"and {more} more"] * (more > 0))
+            is_cut = values.ndim == 1 and len(states) > _SHOWN
+            lines.append(f"{key}  {text}, ..." if is_cut else f"{key}  {text}")
+        if len(self) > _SHOWN:
+            lines.append(f"and {len(self) - _SHOWN} more")
+        return "\n".join(lines)
+
+    def rows(self) -> Iterator[tuple[Hashable, Hashable, float]]:
+        """Yield each variable, state and value. The members of an array are named by position."""
+        for key in self:
+            values, states = self[key], self._registry.find(key).states
+            for *at, state in np.ndindex(values.shape):
+                yield _member(key, at), states[state], values[*at, state]
+
+
+class _Verdict:
+    """What both kinds of result say of themselves."""
+
+    exact: bool
+    converged: bool
+
+    @property
+    def reliable(self) -> bool:
+        """Whether the answer is exact. An approximation never is reliable."""
+        return self.exact
+
+    @property
+    def doubts(self) -> tuple[str, ...]:
+        """Why it is not `reliable`, and the remedy."""
+        if not self.converged:
+            return ("Loopy propagation did not converge. Raise `max_iterations` or `damping`.",)
+        return () if self.exact else ("Loopy propagation is approximate, and its error unknown.",)
 
 
 @dataclass(frozen=True, eq=False)
-class Beliefs:
+class Beliefs(_Verdict):
     """Marginal probabilities, given the evidence.
 
     Attributes
@@ -109,6 +139,11 @@ class Beliefs:
     iterations: int
     joint: np.ndarray | None = None
 
+    def summary(self) -> pd.DataFrame:
+        """Tabulate the marginals, with a row for each state of each variable."""
+        table = pd.DataFrame(self.marginals.rows(), columns=["variable", "state", "probability"])
+        return table.set_index(["variable", "state"])
+
     def __repr__(self) -> str:
         settled = (
             f"{'converged' if self.converged else 'NOT converged'} after {self.iterations} sweeps"
@@ -117,7 +152,7 @@ class Beliefs:
         return f"log partition {self.log_partition:.4f} ({verdict})\n{self.marginals!r}"
 
 
-class BestState(dict):
+class BestState(_Verdict, dict):
     """The most probable joint state: a state for each variable, or an array of them, by name.
 
     Attributes
@@ -138,8 +173,18 @@ class BestState(dict):
     """
 
     log_score: float
-    exact: bool
-    converged: bool
+
+    def summary(self) -> pd.DataFrame:
+        """Tabulate the states, with a row for each variable."""
+        rows: dict[Hashable, Hashable] = {}
+        for name, states in self.items():
+            cells = np.ndenumerate(states) if isinstance(states, np.ndarray) else [((), states)]
+            rows |= {_member(name, at): state for at, state in cells}
+        return pd.DataFrame({"state": list(rows.values())}, as_index(rows).rename("variable"))
+
+
+def _member(name: Hashable, at: Sequence[int]) -> Hashable:
+    return f"{name}[{', '.join(map(str, at))}]" if at else name
 
 
 def beliefs(

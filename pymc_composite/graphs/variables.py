@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_composite.arrays import as_index, is_serial, require_unique
+from pymc_composite._support.labels import as_index, is_serial, require_unique, same_labels
 from pymc_composite.errors import listing
 
 
@@ -40,6 +40,10 @@ class Variables:
 
     def __repr__(self) -> str:
         return f"Variables({self.name!r}, shape={self.shape}, states={self.states})"
+
+
+# A variable by its name, an array of them or a slice of one, or a list of these.
+type Scope = Hashable | Variables | Sequence[Hashable | Variables]
 
 
 class Registry:
@@ -137,7 +141,7 @@ def are_states(labels: pd.Index | None, group: Variables) -> bool:
     if labels is None:
         return False
     serial = labels.dtype.kind in "iu" and is_serial(labels)
-    numbered = as_index(group.states).dtype.kind in "iu" and set(group.states) == set(labels)
+    numbered = as_index(group.states).dtype.kind in "iu" and same_labels(group.states, labels)
     return numbered or not serial
 
 

@@ -9,11 +9,10 @@ import pymc as pm
 from pymc.pytensorf import replace_vars_in_graphs
 from pytensor.graph.traversal import ancestors
 
+from pymc_composite._support.symbolic import current_value
 from pymc_composite.clues import BoundClue
-from pymc_composite.density import ModelParts, Outline
-from pymc_composite.density.structure import digest
+from pymc_composite.engine import ModelParts, Outline
 from pymc_composite.errors import listing
-from pymc_composite.symbolic import current_value
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ def _alike(ours: ModelParts, null: ModelParts, name: str) -> bool:
 def _as_written(parts: ModelParts, name: str) -> Hashable:
     variables = parts.free | parts.observed
     graphs = [group[name] for group in (variables, parts.potentials, parts.data) if name in group]
-    return _content(Outline(graphs, {rv: key for key, rv in variables.items() if key != name}))
+    return Outline(graphs, {rv: key for key, rv in variables.items() if key != name}).content
 
 
 def _as_logp(parts: ModelParts, name: str) -> Hashable:
@@ -92,8 +91,4 @@ def _as_logp(parts: ModelParts, name: str) -> Hashable:
     own = variables[name]
     (dist,) = replace_vars_in_graphs([own], {rv: x for rv, x in inputs.items() if rv is not own})
     named = {inputs[rv]: key for key, rv in variables.items()}
-    return _content(Outline([pm.logp(dist, parts.data.get(name, inputs[own]))], named))
-
-
-def _content(outline: Outline) -> Hashable:
-    return outline.key, tuple(map(digest, outline.values))
+    return Outline([pm.logp(dist, parts.data.get(name, inputs[own]))], named).content

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_composite.arrays import require_unique
+from pymc_composite._support.labels import require_unique
 from pymc_composite.errors import listing
 
 

@@ -11,9 +11,9 @@ from pymc.initial_point import make_initial_point_fn
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from pymc_composite.density.structure import Lifted, in_place_of
+from pymc_composite._support.symbolic import as_tensor, current_value, lowered, substitute
+from pymc_composite.engine import Lifted, in_place_of
 from pymc_composite.errors import listing
-from pymc_composite.symbolic import as_tensor, current_value, lowered, substitute
 
 _RECORDS = ("rvs_to_values", "rvs_to_transforms", "rvs_to_initial_values")
 

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
-from pytensor.gradient import disconnected_grad
 
+from pymc_composite._support.symbolic import building_many, substitute
+from pymc_composite._support.upstream import stop_gradient
 from pymc_composite.clues.axes import along_clue_axis, by_replicate_and_clue
-from pymc_composite.density import FlatModel, Objective, Program, compile_all, flatten
-from pymc_composite.density.structure import Lifted
 from pymc_composite.distributions.weighted import WeightedRV
-from pymc_composite.hypotheses.submodels import Family, SubModel
-from pymc_composite.symbolic import one_float_type, substitute
+from pymc_composite.engine import FlatModel, Lifted, Objective, Program, compile_all, flatten
+from pymc_composite.hypotheses.submodels import SubModel, Template
 
 # A sub-model, and the weights of each clue's members.
 type Request = tuple[SubModel, Mapping[str, np.ndarray]]
@@ -27,6 +26,7 @@ class Side:
 
     flat: FlatModel
     objective: Objective
+    start: np.ndarray
     arguments: list[np.ndarray]
     clues: list[str]  # whose weights fill the objective's slots after those of `flat`
 
@@ -34,16 +34,16 @@ class Side:
 def flatten_sides(
     requests: Mapping[Any, Request], *, likelihood_only: bool = False, given: Lifted | None = None
 ) -> dict[Any, Side | Exception]:
-    """Derive each family's log density once. A side that cannot be derived gives its error.
+    """Derive each template's log density once. A side that cannot be derived gives its error.
 
     The random variables that are `given` become the last slots of each flat model.
     """
-    keys_of: dict[Family, list[Hashable]] = defaultdict(list)
+    keys_of: dict[Template, list[Hashable]] = defaultdict(list)
     for key, (submodel, _) in requests.items():
-        keys_of[submodel.family].append(key)
+        keys_of[submodel.template].append(key)
     groups = list(keys_of.values())
     sides: dict[Hashable, Side | Exception] = {}
-    with one_float_type():
+    with building_many():
         while groups:
             keys = groups.pop(0)
             try:
@@ -71,19 +71,19 @@ def compile_sides(sides: Sequence[Side]) -> list[tuple[Program, list[np.ndarray]
 def _flatten_together(
     requests: Sequence[Request], likelihood_only: bool, given: Lifted | None
 ) -> list[Side]:
-    family = requests[0][0].family
-    lifted = family.outline.lift([submodel.variant for submodel, _ in requests])
+    template = requests[0][0].template
+    lifted = template.outline.lift([submodel.variant for submodel, _ in requests])
     if given is not None:
         lifted = Lifted(
             lifted.replacements | given.replacements,
             lifted.slots + given.slots,
             [arguments + given.arguments[0] for arguments in lifted.arguments],
         )
-    parts = family.parts.replaced(lifted.replacements)
+    parts = template.parts.replaced(lifted.replacements)
     observed, data = dict(parts.observed), dict(parts.data)
     tables, slots = {}, {}
-    for name, clue in family.clues.items():
-        size = len(family.agrees[name])
+    for name, clue in template.clues.items():
+        size = len(template.agrees[name])
         table = np.array([w[name] if w[name].any() else np.zeros(size) for _, w in requests])
         if not table.any():
             del observed[name], data[name]
@@ -101,7 +101,7 @@ def _flatten_together(
     log_likelihood = pt.zeros((), dtype="float64")
     for name, term in flat.terms.items():
         if name in slots:
-            sums = by_replicate_and_clue(term, family.clues[name].clue_axis).sum(axis=0)
+            sums = by_replicate_and_clue(term, template.clues[name].clue_axis).sum(axis=0)
             term = (slots[name] * sums).sum()
             if not tables[name].any(axis=1).all():
                 term = _only_if(pt.neq(slots[name], 0).any(), term, flat.position)
@@ -109,10 +109,15 @@ def _flatten_together(
     objective = Objective.of(
         flat, log_likelihood, list(slots.values()), likelihood_only=likelihood_only
     )
-    for arguments in lifted.arguments:
-        flat.start(arguments)  # refuses sub-models that differ in shape
     return [
-        Side(flat, objective, [*arguments, *(table[i] for table in tables.values())], list(tables))
+        # Finding the start also refuses sub-models that differ in shape.
+        Side(
+            flat,
+            objective,
+            flat.start(arguments),
+            [*arguments, *(table[i] for table in tables.values())],
+            list(tables),
+        )
         for i, arguments in enumerate(lifted.arguments)
     ]
 
@@ -121,5 +126,5 @@ def _only_if(
     wanted: pt.TensorVariable, term: pt.TensorVariable, position: pt.TensorVariable
 ) -> pt.TensorVariable:
     """Give `term` or else 0, keeping the NaN of an unwanted term out of the gradient too."""
-    gate = pt.switch(wanted, position, disconnected_grad(position))
+    gate = pt.switch(wanted, position, stop_gradient(position))
     return pt.switch(wanted, substitute([term], {position: gate})[0], 0.0)

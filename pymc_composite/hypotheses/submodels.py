@@ -3,29 +3,38 @@
 import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import pymc as pm
 from pytensor.graph.traversal import ancestors
 
+from pymc_composite._support.symbolic import (
+    building_many,
+    current_shape,
+    is_discrete,
+    random_ancestors,
+)
 from pymc_composite.clues import BoundClue, Clue, bind_clues, clue_list
 from pymc_composite.clues.axes import by_replicate_and_clue
-from pymc_composite.density import ModelParts, Outline, Variant
-from pymc_composite.density.normalization import improper_priors, log_normaliser
-from pymc_composite.density.structure import digest
-from pymc_composite.distributions.pool_weights import PoolWeights, pool_weights
 from pymc_composite.distributions.potential import require_free_names
+from pymc_composite.engine import (
+    ModelParts,
+    Outline,
+    Variant,
+    digest,
+    improper_priors,
+    log_normaliser,
+    require_known_initvals,
+)
 from pymc_composite.errors import CompositeWarning, listing, warn
 from pymc_composite.hypotheses.agreement import Scored, require_same_priors, require_same_training
 from pymc_composite.hypotheses.outside import Outside
-from pymc_composite.symbolic import current_shape, is_discrete, one_float_type, random_ancestors
-from pymc_composite.weights import ClueIndex, resolve_weights
+from pymc_composite.weights import ClueIndex
 
 
 @dataclass(frozen=True, eq=False)
-class Family:
+class Template:
     """Sub-models that differ only in constants, as the first of them has it."""
 
     parts: ModelParts  # the clues are among the observed variables, unweighted
@@ -39,7 +48,7 @@ class Family:
 class SubModel:
     """The model under one hypothesis."""
 
-    family: Family
+    template: Template
     variant: Variant
     coords: dict[str, Any]
     dims: dict[str, Any]
@@ -52,10 +61,12 @@ class SubModels:
     declare: Callable[[Any], Any]
     coords: Mapping[str, Any] | None
     allow_improper: Collection[str] | None  # None where the priors play no part
+    initvals: Mapping[str, Any]
     one_prior: bool = False  # whether the prior of ψ must be the same under every θ
     outside: Outside = field(default_factory=Outside)
     by_label: dict[Hashable, SubModel] = field(default_factory=dict)
-    _families: dict[Hashable, Family] = field(default_factory=dict)
+    _templates: dict[Hashable, Template] = field(default_factory=dict)
+    _value_names: set[str] = field(default_factory=set)
     _null: tuple[Hashable, ModelParts, dict[str, Scored]] | None = None
 
     def __post_init__(self) -> None:
@@ -66,7 +77,7 @@ class SubModels:
 
     def build(self, theta: Any) -> tuple[pm.Model, list[Clue]]:
         """Run the user's function in a model of its own."""
-        with one_float_type(), pm.Model(coords=self.coords, model=None) as model:
+        with building_many(), pm.Model(coords=self.coords, model=None) as model:
             clues = self.declare(theta)
             if clues is None:
                 raise TypeError("The function must return its clues, but returned None.")
@@ -75,7 +86,7 @@ class SubModels:
     def add(self, label: Hashable, model: pm.Model, declared: list[Clue]) -> None:
         """Check what `build` gave against the null, and file it under its structure."""
         self.outside.lend_to(model)
-        with one_float_type(), warnings.catch_warnings():
+        with building_many(), warnings.catch_warnings():
             if self._null is not None:
                 # Gaps were reported under the null. Any others are refused where they count.
                 warnings.simplefilter("ignore", CompositeWarning)
@@ -84,7 +95,9 @@ class SubModels:
         _refuse_outside_variables(model)
         lent = {rv.name for rv in self.outside.variables}
         allowed = None if self.allow_improper is None else {*self.allow_improper, *lent}
-        own = ModelParts.of(model, 0.0 if allowed is None else log_normaliser(model, allowed))
+        normaliser = 0.0 if allowed is None else log_normaliser(model, allowed)
+        own = ModelParts.of(model, normaliser, self.initvals)
+        self._value_names |= {value.name for value in model.value_vars}
         scored = {clue.name: Scored.of(clue) for clue in clues}
         self._null = self._null or (label, own, scored)
         null_label, null_parts, null_scored = self._null
@@ -103,63 +116,47 @@ class SubModels:
             (c.clue_axis, scored[c.name].layout, digest(scored[c.name].values)) for c in clues
         )
         key = outline.key, parts.key, data
-        if key not in self._families:
-            self._families[key] = Family(
+        if key not in self._templates:
+            self._templates[key] = Template(
                 parts,
                 outline,
                 {clue.name: clue for clue in clues},
                 {name: ours.matches(null_scored.get(name)) for name, ours in scored.items()},
                 {} if allowed is None else _reach_of_improper_priors(own, clues, lent),
             )
-        family = self._families[key]
-        variant = family.outline.variant(outline)
-        self.by_label[label] = SubModel(family, variant, model.coords, model.named_vars_to_dims)
+        template = self._templates[key]
+        variant = template.outline.variant(outline)
+        self.by_label[label] = SubModel(template, variant, model.coords, model.named_vars_to_dims)
 
     def clue_index(self) -> ClueIndex:
         """Index every clue, in the order of the sub-model that has the most."""
         members: dict[str, Any] = {}
-        for family in sorted(self._families.values(), key=lambda f: -len(f.clues)):
-            for name, clue in family.clues.items():
+        for template in sorted(self._templates.values(), key=lambda f: -len(f.clues)):
+            for name, clue in template.clues.items():
                 members.setdefault(name, clue.members)
         return ClueIndex(members.items())
 
-    def require_known_improper(self) -> None:
-        """Refuse a name in `allow_improper` that no sub-model declares."""
-        known = {name for family in self._families.values() for name in family.parts.free}
-        if unknown := sorted(set(self.allow_improper or ()) - known):
+    @property
+    def free_names(self) -> list[str]:
+        """The free variables of any sub-model."""
+        return list(
+            {name: 0 for template in self._templates.values() for name in template.parts.free}
+        )
+
+    def require_known_names(self) -> None:
+        """Refuse a name in `allow_improper` or `initvals` that no sub-model declares."""
+        require_known_initvals(self.initvals, [*self.free_names, *self._value_names])
+        if unknown := sorted(set(self.allow_improper or ()) - set(self.free_names)):
             raise ValueError(
                 f"`allow_improper` names {listing(unknown)}, but the function declares "
-                f"{listing(sorted(known))}."
+                f"{listing(sorted(self.free_names))}."
             )
-
-    def read_weights(
-        self,
-        weights: Any,
-        labels: list[Hashable],
-        null: int,
-        model: pm.Model | None,
-        *,
-        normalize: bool | None,
-        allow_negative: bool,
-    ) -> PoolWeights:
-        """Resolve a vector or a matrix, refusing negative weights if there is ψ to integrate."""
-        resolve = partial(
-            resolve_weights, hypotheses=labels, null=null, allow_negative=allow_negative
-        )
-        resolved = pool_weights(weights, self.clue_index(), normalize, model, resolve=resolve)
-        nuisance = [name for family in self._families.values() for name in family.parts.free]
-        if nuisance and (resolved.current < 0).any():
-            raise ValueError(
-                f"Negative weights cannot be used with the nuisance parameter {nuisance[0]!r}: the "
-                "integral over it may be infinite. Use weights of 0 or more."
-            )
-        return resolved
 
     def require_comparable(self, label: Hashable, weights: dict[str, np.ndarray]) -> None:
         """Refuse a ratio to the null that these weights would make meaningless."""
         assert self._null is not None
         pair = listing([label, self._null[0]])
-        top, bottom = self.by_label[label].family, self.by_label[self._null[0]].family
+        top, bottom = self.by_label[label].template, self.by_label[self._null[0]].template
         counted = {name: w != 0 for name, w in weights.items() if w.any()}
         for name, members in counted.items():
             agrees = top.agrees.get(name)

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_composite.arrays import (
-    as_floats,
+from pymc_composite._support.arrays import as_floats, unmasked
+from pymc_composite._support.labels import (
     as_index,
     axis_labels,
     label_order,
     require_unique,
-    unmasked,
+    row_labels,
 )
 from pymc_composite.errors import listing
 from pymc_composite.pooling import clue_and_hypothesis_last
@@ -135,9 +135,7 @@ def _per_case(given: Any, index: pd.Index | None, size: int, what: str) -> np.nd
     entries = as_index(given).to_numpy() if isinstance(given, list | tuple) else np.asarray(given)
     if entries.shape != (size,):
         raise ValueError(f"{what} has shape {entries.shape}. Give one for each of {size} cases.")
-    own = (
-        axis_labels(given)[0] if hasattr(given, "coords") or isinstance(given, pd.Series) else None
-    )
+    own = row_labels(given)
     if own is None or index is None or own.equals(index):
         return entries
     return entries[label_order(own, list(index), what)]

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from pymc_composite.arrays import as_index
+from pymc_composite._support.labels import as_index
 from pymc_composite.learning.cases import class_factors, read_sample_weight, row_chunks
 from pymc_composite.learning.columns import Columns
 from pymc_composite.learning.explanation import Explanation, explain
@@ -20,15 +21,17 @@ from pymc_composite.learning.learn_weights import learn_weights
 from pymc_composite.learning.novelty import Novelty
 from pymc_composite.learning.table import read_table, read_target
 from pymc_composite.pooling import log_posterior, pooled_log_likelihood
-from pymc_composite.priors import resolve_log_prior
 from pymc_composite.weights import (
     ClueIndex,
+    Prior,
     Projection,
+    Weights,
     as_learned,
     choose_null,
     is_learned,
     resolve_weights,
 )
+from pymc_composite.weights.priors import resolve_log_prior
 
 _NOVELTY_CASES = 5000  # enough for a quantile of 0.5%
 
@@ -96,18 +99,18 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
 
     def __init__(
         self,
-        weights: Any = "learned",
+        weights: Weights = "learned",
         null: Hashable = None,
         *,
         per_hypothesis: bool = True,
-        families: Any = None,
+        families: str | Sequence[str] | Mapping[Any, str] | None = None,
         smoothing: float = 1.0,
         held_out: bool = True,
         ridge: float | str | Sequence[float] = 1.0,
         lasso: float = 0.0,
         unit_sum: bool = False,
-        class_weight: Any = None,
-        prior: Any = None,
+        class_weight: str | Mapping[Any, float] | None = None,
+        prior: Prior = None,
         normalize: bool | None = None,
         progressbar: bool = True,
     ) -> None:
@@ -130,7 +133,9 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "CompositeClassifier":
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> "CompositeClassifier":
         """Fit each column's clue, and then the weights. A case counts `sample_weight` times."""
         # Everything is worked out on a copy, so that bad input leaves an earlier fit as it was.
         fitted = type(self)(**self.get_params(deep=False))
@@ -139,16 +144,16 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         self.__dict__.update(fitted.__dict__)
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         """Give the most probable class of each case."""
         best = self.predict_log_proba(X).argmax(axis=1)
         return self.classes_[best]
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """Give the probabilities of `classes_`, of shape (case, class)."""
         return np.exp(self.predict_log_proba(X))
 
-    def predict_log_proba(self, X: Any) -> np.ndarray:
+    def predict_log_proba(self, X: ArrayLike) -> np.ndarray:
         """Give their logs."""
 
         def pooled(rows: pd.DataFrame) -> np.ndarray:
@@ -160,20 +165,22 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         scores = self._in_chunks(X, pooled)
         return log_posterior(scores, resolve_log_prior(self.prior_, self.classes_.tolist()))
 
-    def log_likelihood(self, X: Any) -> xr.DataArray:
+    def log_likelihood(self, X: ArrayLike) -> xr.DataArray:
         """Give each clue's log-likelihood over (case, clue, hypothesis), as `pool` takes it."""
         table = self._read(X)
         coords = {"clue": as_index(self.families_), "hypothesis": self.classes_}
         values = self._columns.log_likelihood(table)
         return xr.DataArray(values, coords, ("case", "clue", "hypothesis"), "log_likelihood")
 
-    def fits_none(self, X: Any) -> np.ndarray:
+    def fits_none(self, X: ArrayLike) -> np.ndarray:
         """Flag the cases that are unusual in every class. Up to about 1% of ordinary ones are."""
         return self._in_chunks(
             X, lambda rows: self._novelty.fits_none(self._columns.log_typicality(rows))
         )
 
-    def explain(self, x: Any, between: Sequence[Hashable] | None = None) -> Explanation:
+    def explain(
+        self, x: ArrayLike | Mapping, between: Sequence[Hashable] | None = None
+    ) -> Explanation:
         """Split one case's log odds by clue, and say how typical each is of the winning class.
 
         Parameters
@@ -188,14 +195,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         Explanation
         """
         check_is_fitted(self)
-        x = x.to_series() if isinstance(x, xr.DataArray) and x.ndim == 1 else x
-        if isinstance(x, pd.Series | Mapping):
-            x = pd.DataFrame([dict(x)])
-            x = x[list(self.families_)] if set(x) == set(self.families_) else x
-        elif np.ndim(x) == 1:
-            x = x[None] if isinstance(x, np.ndarray) else [x]
-        if len(x) != 1:
-            raise ValueError(f"`explain` takes one case, not {len(x)}. Pass a single row.")
+        x = self._one_row(x)
         found = explain(
             self.log_likelihood(x)[0], self.weights_, between=between, prior=self.prior_
         )
@@ -271,6 +271,17 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         if values.shape[1:] > (1,) and named is None and not is_learned(self.weights):
             raise ValueError("A weight matrix has no column for the null. Name it with `null=`.")
         return as_learned(values, clues, labels, null)
+
+    def _one_row(self, x: Any) -> Any:
+        x = x.to_series() if isinstance(x, xr.DataArray) and x.ndim == 1 else x
+        if isinstance(x, pd.Series | Mapping):
+            x = pd.DataFrame([dict(x)])
+            x = x[list(self.families_)] if set(x) == set(self.families_) else x
+        elif np.ndim(x) == 1:
+            x = x[None] if isinstance(x, np.ndarray) else [x]
+        if len(x) != 1:
+            raise ValueError(f"`explain` takes one case, not {len(x)}. Pass a single row.")
+        return x
 
     def _read(self, X: Any) -> pd.DataFrame:
         check_is_fitted(self)

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
-from pymc_composite.arrays import as_index
+from pymc_composite._support.labels import as_index
 from pymc_composite.errors import listing
 from pymc_composite.pooling import log_posterior, pooled_log_likelihood, read_clues
-from pymc_composite.priors import resolve_log_prior
+from pymc_composite.weights import Prior, Weights
+from pymc_composite.weights.priors import resolve_log_prior
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +54,17 @@ class Explanation:
         """The prior's part plus the clues'."""
         return self.prior_log_odds + float(self.contributions.sum(skipna=False))
 
+    @property
+    def doubts(self) -> tuple[str, ...]:
+        """Each reason not to trust the odds."""
+        unusual = "This case is unusual under every hypothesis. Do not trust the odds."
+        return (unusual,) if self.fits_none else ()
+
+    @property
+    def reliable(self) -> bool:
+        """Whether nothing is in doubt."""
+        return not self.doubts
+
     def summary(self) -> pd.DataFrame:
         """Tabulate the clues, from the most in favour to the most against."""
         table = self.contributions.to_frame()
@@ -66,17 +79,15 @@ class Explanation:
             f"gives {self.prior_log_odds:.3g}",
             self.summary().to_string(float_format="{:.3g}".format, max_rows=40),
         ]
-        if self.fits_none:
-            lines.append("This case is unusual under every hypothesis. Do not trust the odds.")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.doubts])
 
 
 def explain(
-    log_likelihood: Any,
-    weights: Any = None,
+    log_likelihood: ArrayLike,
+    weights: Weights = None,
     *,
     between: Sequence[Hashable] | None = None,
-    prior: Any = None,
+    prior: Prior = None,
     null: Hashable = 0,
     normalize: bool | None = None,
     allow_negative: bool = False,

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy import special, stats
 
-from pymc_composite.arrays import as_floats
+from pymc_composite._support.arrays import as_floats
 from pymc_composite.errors import listing
 
 DEGREES_OF_FREEDOM = 5.0

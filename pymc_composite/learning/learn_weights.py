@@ -1,29 +1,30 @@
 """Learn the weights of a pool from labelled cases."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
-from pymc_composite.arrays import as_floats
+from pymc_composite._support.arrays import as_floats
+from pymc_composite._support.progress import staged_progress
 from pymc_composite.errors import listing, require_count, warn
 from pymc_composite.learning.cases import Cases, read_cases
 from pymc_composite.learning.cross_entropy import CrossEntropy
-from pymc_composite.learning.minimise import Objective, best_ridge, minimise
+from pymc_composite.learning.minimise import PenalisedLoss, best_ridge, minimise
 from pymc_composite.learning.selection import broadest_hypothesis, most_informative_clues
-from pymc_composite.priors import locate_null, resolve_log_prior
-from pymc_composite.progress import staged_progress
-from pymc_composite.weights import as_learned
+from pymc_composite.weights import Prior, as_learned
+from pymc_composite.weights.priors import locate_null, resolve_log_prior
 
 RIDGES = np.logspace(-2, 3, 11)
 _LONG = 2 * 10**7  # log-likelihoods, times the fits, from which learning takes seconds
 
 
 def learn_weights(
-    log_likelihood: Any,
-    labels: Any,
+    log_likelihood: ArrayLike,
+    labels: ArrayLike,
     *,
     per_hypothesis: bool = False,
     null: Hashable = None,
@@ -32,9 +33,9 @@ def learn_weights(
     lasso: float = 0.0,
     projection: bool = False,
     folds: int = 5,
-    prior: Any = None,
-    sample_weight: Any = None,
-    class_weight: Any = None,
+    prior: Prior = None,
+    sample_weight: ArrayLike | None = None,
+    class_weight: str | Mapping[Any, float] | None = None,
     clues: Sequence[Hashable] | None = None,
     hypotheses: Sequence[Hashable] | None = None,
     progressbar: bool = True,
@@ -118,7 +119,7 @@ def learn_weights(
     if projection and null_at is not None:
         weights = most_informative_clues(cases, null_at, entropy.bounds[1] > 0)
     else:
-        objective = Objective(entropy, cases.counts, ridges[0], float(lasso), bool(unit_sum))
+        objective = PenalisedLoss(entropy, cases.counts, ridges[0], float(lasso), bool(unit_sum))
         fits = 1 if len(ridges) == 1 else folds * len(ridges)
         with staged_progress(progressbar and cases.values.size * fits > _LONG) as report:
             if len(ridges) > 1:
@@ -161,7 +162,7 @@ def _log_prior(prior: Any, cases: Cases) -> np.ndarray:
     return log_prior
 
 
-def _check_result(objective: Objective, weights: np.ndarray) -> None:
+def _check_result(objective: PenalisedLoss, weights: np.ndarray) -> None:
     if not weights.any():
         warn(
             "Every learned weight is 0: no clue predicts the labels better than the prior does. "

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy import optimize
 
+from pymc_composite._support.progress import Report
 from pymc_composite.errors import warn
 from pymc_composite.learning.cross_entropy import CrossEntropy
-from pymc_composite.progress import Report
 
 # On the gradient of the mean loss, in units of its curvature. Sampling error is far larger.
 TOLERANCE = 1e-5
@@ -21,7 +21,7 @@ type Function = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 
 @dataclass(frozen=True, eq=False)
-class Objective:
+class PenalisedLoss:
     """The mean penalised loss, as a function of variables that need only bounds.
 
     They are the weights themselves. With `unit_sum`, each column of them is divided by its sum.
@@ -68,7 +68,7 @@ class Objective:
 
 
 def minimise(
-    objective: Objective, report: Report, start: np.ndarray | None = None, fine: bool = True
+    objective: PenalisedLoss, report: Report, start: np.ndarray | None = None, fine: bool = True
 ) -> np.ndarray:
     """Give the best weights. Each round of L-BFGS-B takes its units from where the last ended."""
     lower, upper = objective.entropy.bounds
@@ -92,7 +92,9 @@ def minimise(
     return objective.weights(point)
 
 
-def best_ridge(objective: Objective, ridges: Sequence[float], folds: int, report: Report) -> float:
+def best_ridge(
+    objective: PenalisedLoss, ridges: Sequence[float], folds: int, report: Report
+) -> float:
     """Give the ridge whose weights best predict held-out cases."""
     truth, counts = objective.entropy.cases.truth, objective.counts
     # Dealing each hypothesis's cases out in turn balances the folds, and needs no seed.

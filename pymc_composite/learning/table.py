@@ -8,7 +8,8 @@ import xarray as xr
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d, validate_data
 
-from pymc_composite.arrays import require_unique, unmasked
+from pymc_composite._support.arrays import unmasked
+from pymc_composite._support.labels import require_unique
 from pymc_composite.errors import listing
 
 

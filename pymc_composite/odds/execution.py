@@ -11,7 +11,7 @@ from functools import cache
 import loky
 from threadpoolctl import ThreadpoolController
 
-from pymc_composite.density import Density
+from pymc_composite.engine import Density
 from pymc_composite.evidence import Estimate, Settings, estimate
 
 # A new process takes several seconds to import PyMC and load the compiled code.

@@ -7,33 +7,33 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pymc as pm
+from pytensor.graph.basic import Variable
 
-from pymc_composite.density.normalization import name_set
+from pymc_composite._support.progress import staged_progress
+from pymc_composite._support.types import Hypotheses, Initvals, Seed
+from pymc_composite.engine import name_set, read_initvals, resolve_seed
 from pymc_composite.errors import listing, warn
 from pymc_composite.evidence import Settings, posterior_draws
-from pymc_composite.evidence.estimate import resolve_seed
-from pymc_composite.hypotheses import SubModels, read_hypotheses
+from pymc_composite.hypotheses import SubModels, read_hypotheses, read_problem
 from pymc_composite.odds.execution import Failure
-from pymc_composite.odds.plan import Plan, build_submodels, make_plan
+from pymc_composite.odds.plan import Plan, make_plan
 from pymc_composite.odds.ratios import Ratio, estimate_ratios
 from pymc_composite.odds.result import HypothesisOdds, Sides, describe
 from pymc_composite.odds.table import tabulate
-from pymc_composite.priors import single_log_prior
-from pymc_composite.progress import staged_progress
-from pymc_composite.weights import choose_null
+from pymc_composite.weights import Prior, Weights
+from pymc_composite.weights.priors import single_log_prior
 
 type Outcomes = dict[Hashable, Ratio | Failure]
 
 
 def hypothesis_odds(
     clues: Callable[[Any], Any],
-    hypotheses: Any,
+    hypotheses: Hypotheses,
     *,
     null: Hashable = None,
-    weights: Any = None,
+    weights: Weights | Variable = None,
     normalize: bool | None = None,
-    prior: Any = None,
+    prior: Prior = None,
     method: str = "bridge",
     coords: Mapping[str, Any] | None = None,
     allow_negative: bool = False,
@@ -47,7 +47,8 @@ def hypothesis_odds(
     keep_draws: bool = False,
     cores: int | None = None,
     executor: Executor | None = None,
-    random_seed: Any = None,
+    initvals: Initvals = None,
+    random_seed: Seed = None,
     progressbar: bool = True,
 ) -> HypothesisOdds:
     """Weigh each hypothesis against the null, with the nuisance parameters ψ integrated out.
@@ -91,6 +92,8 @@ def hypothesis_odds(
         Local processes. By default all cores are used, once the run proves long enough to pay.
     executor : concurrent.futures.Executor, optional
         Runs the integrals instead, such as Dask's ``client.get_executor()``.
+    initvals : mapping, optional
+        Where the search starts: values by variable name, as for `pm.sample`.
     random_seed : int or Generator, optional
         Fixes the result, whatever the number of workers.
     progressbar : bool, default True
@@ -125,40 +128,49 @@ def hypothesis_odds(
     """
     thetas = read_hypotheses(hypotheses)
     labels = list(thetas)
-    null_at = choose_null(null, labels, weights)
-    null, rivals = labels[null_at], labels[:null_at] + labels[null_at + 1 :]
     log_prior = single_log_prior(prior, labels)
-    seed = resolve_seed(random_seed)
-    settings = Settings(method, draws, tune, chains, max_iterations, target_mcse, max_draws, seed)
+    settings = Settings(
+        method=method,
+        draws=draws,
+        tune=tune,
+        chains=chains,
+        max_iterations=max_iterations,
+        target_mcse=target_mcse,
+        max_draws=max_draws,
+        seed=resolve_seed(random_seed),
+    )
     _check_workers(cores, executor)
     if keep_draws and method == "max":
         raise ValueError("`method='max'` has no posterior, and so no draws to keep.")
 
-    submodels = SubModels(clues, coords, None if method == "max" else name_set(allow_improper))
+    allowed = None if method == "max" else name_set(allow_improper)
     with staged_progress(progressbar) as report:
-        errors = build_submodels(submodels, thetas, null, report)
-        _raise_if_all_failed(errors, rivals)
-        report("Compiling", 0.0)
-        model = pm.Model.get_context(error_if_none=False)
-        resolved = submodels.read_weights(
-            weights, labels, null_at, model, normalize=normalize, allow_negative=allow_negative
+        problem = read_problem(
+            SubModels(clues, coords, allowed, read_initvals(initvals)),
+            thetas,
+            report,
+            null=null,
+            weights=weights,
+            normalize=normalize,
+            allow_negative=allow_negative,
         )
-        plan = make_plan(submodels, rivals, null, submodels.clue_index(), resolved.current, method)
-        errors |= plan.failures
-        _raise_if_all_failed(errors, rivals)
+        report("Compiling", 0.0)
+        plan, rivals = make_plan(problem, method), [labels[j] for j in problem.rivals]
+        if not plan.ratios:
+            raise next(iter(plan.failures.values()))
         keep = keep_draws and method in ("bridge", "smc")
         ratios = estimate_ratios(
             plan, settings, report, executor=executor, cores=cores, keep_draws=keep
         )
-        outcomes, interrupted = _collect(ratios, rivals, errors)
+        outcomes, interrupted = _collect(ratios, rivals, plan.failures)
 
-    sample = partial(_draws_of_sides, plan, outcomes, settings)
+    sides = partial(_draws_of_sides, plan, outcomes, settings)
     finished = [label for label in rivals if isinstance(outcomes[label], Ratio)]
     if not finished:
         notes = {label: x.reason for label, x in outcomes.items() if isinstance(x, Failure)}
         raise ValueError("\n".join(["No hypothesis could be weighed.", *describe(notes)]))
-    kept = {labels.index(label): sample(label) for label in finished} if keep_draws else {}
-    odds = HypothesisOdds(tabulate(labels, null_at, plan, outcomes, log_prior), kept, sample)
+    kept = {labels.index(label): sides(label) for label in finished} if keep_draws else {}
+    odds = HypothesisOdds(tabulate(labels, problem.null, plan, outcomes, log_prior), kept, sides)
     _warn_of_trouble(odds, outcomes, interrupted)
     return odds
 
@@ -171,11 +183,6 @@ def _check_workers(cores: int | None, executor: Executor | None) -> None:
         )
     if cores is not None and (executor or not isinstance(cores, int | np.integer) or cores < 1):
         raise ValueError("`cores` must be a whole number, 1 or more, and comes without `executor`.")
-
-
-def _raise_if_all_failed(errors: dict[Hashable, Exception], rivals: list[Hashable]) -> None:
-    if len(errors) == len(rivals):
-        raise next(iter(errors.values()))
 
 
 def _collect(
@@ -212,7 +219,7 @@ def _draws_of_sides(plan: Plan, outcomes: Outcomes, settings: Settings, label: H
 def _warn_of_trouble(odds: HypothesisOdds, outcomes: Outcomes, interrupted: bool) -> None:
     notes = odds.notes
     failed = {label: notes.pop(label) for label, x in outcomes.items() if isinstance(x, Failure)}
-    lines = ["The run was interrupted."] * interrupted
+    lines = ["The run was interrupted."] if interrupted else []
     if failed:
         lines.append(
             f"{len(failed)} of the hypotheses failed or did not finish, so all probabilities are "

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from pymc_composite._support.progress import Report
 from pymc_composite.evidence import Estimate, Settings, standard_error
 from pymc_composite.odds.execution import Failure, Outcome, run_all
 from pymc_composite.odds.plan import Integral, Plan
-from pymc_composite.progress import Report
 
 
 @dataclass(frozen=True)

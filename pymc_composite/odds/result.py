@@ -12,7 +12,8 @@ from pymc_composite.errors import listing
 from pymc_composite.evidence import APPROXIMATIONS, standard_error
 from pymc_composite.odds.table import from_stored, to_stored
 from pymc_composite.pooling import log_posterior
-from pymc_composite.priors import single_log_prior
+from pymc_composite.weights import Prior
+from pymc_composite.weights.priors import single_log_prior
 
 # The draws of the numerator and of the denominator.
 type Sides = tuple[xr.DataTree, xr.DataTree]
@@ -106,6 +107,11 @@ class HypothesisOdds:
         pairs = zip(self._labels, self._table["note"].values, strict=True)
         return {label: str(note) for label, note in pairs if note}
 
+    @property
+    def doubts(self) -> tuple[str, ...]:
+        """Each of the `notes`, after its hypothesis."""
+        return tuple(describe(self.notes, limit=len(self._labels)))
+
     def summary(self) -> pd.DataFrame:
         """Give a table with a row per hypothesis.
 
@@ -128,7 +134,7 @@ class HypothesisOdds:
         index = self._table.indexes["hypothesis"]
         return pd.DataFrame({column.name: column.values for column in columns}, index=index)
 
-    def with_prior(self, prior: Any) -> Self:
+    def with_prior(self, prior: Prior) -> Self:
         """Give the same odds under another prior, without sampling again.
 
         Parameters
@@ -169,7 +175,7 @@ class HypothesisOdds:
         sides = self._kept.get(self._labels.index(label))
         if sides is None and self._sample is None:
             raise ValueError(
-                "These odds were saved without draws. Run `hypothesis_odds` with `keep_draws=True`."
+                "These odds were saved without draws. Run `hypothesis_odds(keep_draws=True)`."
             )
         if sides is None:
             assert self._sample is not None
@@ -243,4 +249,6 @@ def describe(notes: Mapping[Hashable, str], limit: int = 3) -> list[str]:
     """Give a line for each of the first few notes, and name the other hypotheses."""
     labels = list(notes)
     lines = [f"{listing([label])}: {notes[label]}" for label in labels[:limit]]
-    return lines + [f"See `.notes` for {listing(labels[limit:])}."] * (len(labels) > limit)
+    if len(labels) > limit:
+        lines.append(f"See `.notes` for {listing(labels[limit:])}.")
+    return lines

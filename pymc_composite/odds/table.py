@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pymc_composite.arrays import as_index, storable_labels
+from pymc_composite._support.labels import as_index, storable_labels
 from pymc_composite.evidence import APPROXIMATIONS, BATCHES
 from pymc_composite.odds.execution import Failure
 from pymc_composite.odds.plan import Plan

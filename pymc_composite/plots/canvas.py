@@ -92,7 +92,8 @@ class Canvas:
             case "plotly":
                 return html.escape(label, quote=False).replace("$", "&#36;")
             case "bokeh":  # which has no escape, but looks for delimiters only at the very start
-                return "\N{ZERO WIDTH SPACE}" * label.startswith(("$$", r"\(", r"\[")) + label
+                if label.startswith(("$$", r"\(", r"\[")):
+                    return "\N{ZERO WIDTH SPACE}" + label
         return label
 
     def _label_rows(self, rows: list[str]) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from arviz_base.labels import BaseLabeller
 from arviz_plots import PlotCollection
 
 from pymc_composite.errors import require_count
@@ -19,7 +20,7 @@ def plot_contributions(
     max_clues: int = 30,
     plot_collection: PlotCollection | None = None,
     backend: str | None = None,
-    labeller: Any = None,
+    labeller: BaseLabeller | None = None,
     visuals: Visuals = None,
     **pc_kwargs: Any,
 ) -> PlotCollection:
@@ -86,7 +87,7 @@ def plot_contributions(
     if "typicality" in table:
         (winner,) = label_of(labeller, "hypothesis", [explanation.probability.idxmax()])
         title = f"under {shortened([winner], 30)[0]}"
-        title += "\nThe case fits no hypothesis." * bool(explanation.fits_none)
+        title += "\nThe case fits no hypothesis." if explanation.fits_none else ""
         canvas.draw("title", "title", 1, canvas.as_text(title), size=11)
         _draw_typicality(canvas, table["typicality"].to_numpy())
     return canvas.collection

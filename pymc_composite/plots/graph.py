@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,8 +10,11 @@ from pymc_composite.graphs import FactorGraph
 
 MAX_NODES = 400
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
-def plot_graph(graph: FactorGraph, *, ax: Any = None) -> Any:
+
+def plot_graph(graph: FactorGraph, *, ax: "Axes | None" = None) -> "Axes":
     """Draw variables as circles and factors as squares, in layers from the first variable.
 
     Parameters
@@ -42,8 +45,10 @@ def plot_graph(graph: FactorGraph, *, ax: Any = None) -> Any:
         ax.plot(*places[list(link)].T, color="0.6", linewidth=1, zorder=1)
     count = len(shaded)
     colours = ["0.8" if known else "white" for known in shaded]
-    ax.scatter(*places[:count].T, s=330, c=colours, edgecolors="black", zorder=2)
-    ax.scatter(*places[count:].T, s=70, c="black", marker="s", zorder=2)
+    ax.scatter(
+        places[:count].T[0], places[:count].T[1], s=330, c=colours, edgecolors="black", zorder=2
+    )
+    ax.scatter(places[count:].T[0], places[count:].T[1], s=70, c="black", marker="s", zorder=2)
     for i, (label, place) in enumerate(zip(labels, places, strict=True)):
         lift = (0, 12 if i < count else 7)
         ax.annotate(label, place, lift, textcoords="offset points", ha="center", parse_math=False)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from arviz_base.labels import BaseLabeller
 from arviz_plots import PlotCollection
 
 from pymc_composite.odds import HypothesisOdds
@@ -20,7 +21,7 @@ def plot_odds(
     sort: bool = False,
     plot_collection: PlotCollection | None = None,
     backend: str | None = None,
-    labeller: Any = None,
+    labeller: BaseLabeller | None = None,
     visuals: Visuals = None,
     **pc_kwargs: Any,
 ) -> PlotCollection:
@@ -75,7 +76,7 @@ def plot_odds(
         note = "failed" if np.isnan(x) else "ruled out" if x < 0 else "infinite"
         canvas.draw("note", "text", 0, middle, at, note, color="B2")
     name = "log Bayes factor" if column == "log_bayes_factor" else "log odds"
-    key = "\nhollow: approximate or in doubt" * bool(unsure.any())
+    key = "\nhollow: approximate or in doubt" if unsure.any() else ""
     canvas.draw("xlabel", "xlabel", 0, f"{name} against the null{key}")
 
     seen = p > np.nanmax(p, initial=0) / 1000
@@ -83,7 +84,9 @@ def plot_odds(
     low, high = np.clip([p - 2 * p_error, p + 2 * p_error], 0, 1)
     canvas.segments("error_bar", 1, low, high, y, color="B1", width=1.5)
     canvas.backend.xlim((0, 1.05 * (np.nanmax([p, high], initial=0) or 1)), canvas.targets[1])
-    canvas.draw("xlabel", "xlabel", 1, "probability" + " (unknown)" * bool(np.isnan(p).all()))
+    canvas.draw(
+        "xlabel", "xlabel", 1, "probability (unknown)" if np.isnan(p).all() else "probability"
+    )
     return canvas.collection
 
 

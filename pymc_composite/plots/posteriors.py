@@ -31,7 +31,7 @@ def plot_clues(
     ci_kind: str | None = None,
     plot_collection: PlotCollection | None = None,
     backend: str | None = None,
-    labeller: Any = None,
+    labeller: BaseLabeller | None = None,
     visuals: Visuals = None,
     **pc_kwargs: Any,
 ) -> PlotCollection:
@@ -74,7 +74,7 @@ def plot_clues(
     rows = ["(pool)", *label_of(labeller, "clue", own["own_clue"].values)]
     doubtful = ~posteriors["clue_stats"].to_dataset()["reliable"].sel(own_clue=own["own_clue"])
     rows = [
-        row + " (in doubt)" * bool(flag) for row, flag in zip(rows, [0, *doubtful], strict=True)
+        f"{row} (in doubt)" if flag else row for row, flag in zip(rows, [0, *doubtful], strict=True)
     ]
     fits = [pooled, *(own.isel(own_clue=i) for i in range(len(rows) - 1))]
     shared = (visuals, plot_collection, backend, pc_kwargs)
@@ -97,7 +97,7 @@ def plot_calibration(
     ci_kind: str | None = None,
     plot_collection: PlotCollection | None = None,
     backend: str | None = None,
-    labeller: Any = None,
+    labeller: BaseLabeller | None = None,
     visuals: Visuals = None,
     **pc_kwargs: Any,
 ) -> PlotCollection:
@@ -145,7 +145,9 @@ def plot_calibration(
     for panel, key in enumerate(rows_of.keys):
         known = godambe is not None and key in godambe.se
         band = godambe.estimate[key] + reach * godambe.se[key] if godambe and known else None
-        rows_of.draw(panel, [f"C{i}" for i in range(len(trees))], band, "; grey: sandwich" * known)
+        rows_of.draw(
+            panel, [f"C{i}" for i in range(len(trees))], band, "; grey: sandwich" if known else ""
+        )
     return rows_of.canvas.collection
 
 

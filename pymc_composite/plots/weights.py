@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from arviz_base.labels import BaseLabeller
 from arviz_plots import PlotCollection
+from numpy.typing import ArrayLike
 
-from pymc_composite.arrays import as_floats, axis_labels
+from pymc_composite._support.arrays import as_floats
+from pymc_composite._support.labels import axis_labels
 from pymc_composite.odds import HypothesisOdds
 from pymc_composite.plots.canvas import (
     CHARACTER_WIDTH,
@@ -25,11 +28,11 @@ MAX_CELLS = 10_000
 
 
 def plot_weights(
-    weights: Any,
+    weights: ArrayLike | Mapping,
     *,
     plot_collection: PlotCollection | None = None,
     backend: str | None = None,
-    labeller: Any = None,
+    labeller: BaseLabeller | None = None,
     visuals: Visuals = None,
     **pc_kwargs: Any,
 ) -> PlotCollection:

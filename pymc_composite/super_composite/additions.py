@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.distribution import _support_point
-from pymc.logprob.abstract import _logprob
 from pytensor.tensor.random.op import RandomVariable
 
-from pymc_composite.arrays import require_unique, storable_labels
+from pymc_composite._support.labels import require_unique, storable_labels
+from pymc_composite._support.upstream import register_logprob, register_support_point
 from pymc_composite.errors import listing
 from pymc_composite.hypotheses import SubModel
 
@@ -32,12 +31,12 @@ class WhitenedRV(RandomVariable):
         )
 
 
-@_logprob.register(WhitenedRV)
+@register_logprob(WhitenedRV)
 def _whitened_logprob(op: WhitenedRV, values: Any, *inputs: Any, **kwargs: Any) -> Any:
     return pt.zeros_like(values[0])
 
 
-@_support_point.register(WhitenedRV)
+@register_support_point(WhitenedRV)
 def _whitened_support_point(op: WhitenedRV, rv: Any, rng: Any, size: Any) -> Any:
     return pt.zeros(size)
 

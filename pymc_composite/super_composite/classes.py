@@ -9,13 +9,12 @@ import pandas as pd
 import pytensor.tensor as pt
 import xarray as xr
 
-from pymc_composite.arrays import axis_labels
+from pymc_composite._support.labels import aligned, row_labels
+from pymc_composite._support.symbolic import current_shape
 from pymc_composite.clues import BoundClue
-from pymc_composite.clues.alignment import reordering
 from pymc_composite.clues.axes import by_replicate_and_clue, replicate_axis
 from pymc_composite.errors import listing
-from pymc_composite.super_composite.problem import Problem
-from pymc_composite.symbolic import current_shape
+from pymc_composite.hypotheses import Problem
 
 
 @dataclass(frozen=True)
@@ -46,15 +45,7 @@ class Replicates:
                 f"{what} has {len(values)} rows, but the clues have {self.count} replicates. Give "
                 "one for each."
             )
-        labels = (
-            axis_labels(values)[0]
-            if isinstance(values, pd.Series | pd.DataFrame | xr.DataArray)
-            else None
-        )
-        order = None
-        if labels is not None and self.labels is not None:
-            order = reordering(what, labels, self.labels)
-        return np.arange(self.count) if order is None else order
+        return aligned(np.arange(self.count), row_labels(values), self.labels, what)
 
 
 def allowed_classes(observed: Any, problem: Problem, replicates: Replicates) -> np.ndarray:

@@ -6,25 +6,25 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from pymc_composite.density import Density
+from pymc_composite._support.progress import Report
+from pymc_composite._support.symbolic import current_shape, fixed_value
 from pymc_composite.errors import listing, warn
-from pymc_composite.evidence import Estimate, prepare
-from pymc_composite.hypotheses import Side, compile_sides, under
+from pymc_composite.evidence import Estimate
+from pymc_composite.hypotheses import Problem, Side, compile_sides, under
 from pymc_composite.pooling import log_posterior
-from pymc_composite.progress import Report
 from pymc_composite.super_composite.additions import Additions
 from pymc_composite.super_composite.maps import MAX_DISTANCE, Maps, fit_maps
-from pymc_composite.super_composite.problem import Problem
 from pymc_composite.super_composite.stacking import Stack
-from pymc_composite.symbolic import current_shape, fixed_value
 
 # Each side's map is a dense matrix.
 MAX_MAP_CELLS = 10**8
 
 
-def add_joint(problem: Problem, additions: Additions, report: Report) -> None:
+def add_joint(
+    problem: Problem, additions: Additions, log_prior: pt.TensorVariable, report: Report
+) -> None:
     """Add the density with θ summed out, and what the draws of θ and ψ are made from."""
-    _check(problem)
+    _check(problem, log_prior)
     name, m, rivals = additions.name, len(problem.labels), problem.rivals
     # With a matrix, every rival's numerator and then every rival's denominator.
     hypotheses = [*rivals, *[problem.null] * (m - 1)] if problem.has_matrix else list(range(m))
@@ -42,7 +42,7 @@ def add_joint(problem: Problem, additions: Additions, report: Report) -> None:
         _per_side(problem.live_weights(), m, pt),
     )
     common, scores = _scores(densities + maps.log_volumes, problem)
-    joint = scores + problem.log_prior
+    joint = scores + log_prior
     additions.potential("density", common + pt.logsumexp(joint))
 
     dim = additions.dim("hypothesis", problem.labels)
@@ -60,18 +60,18 @@ def add_joint(problem: Problem, additions: Additions, report: Report) -> None:
         )
 
     additions.constant("null", problem.null)
-    if (log_prior := fixed_value(problem.log_prior)) is not None:
-        additions.constant("log_prior", log_prior, dim)
+    if (fixed := fixed_value(log_prior)) is not None:
+        additions.constant("log_prior", fixed, dim)
     far = {hypotheses[i]: d for i, d in maps.distances.items() if d > MAX_DISTANCE}
     additions.constant("may_not_cross", int(bool(far)))
     if far:
         _warn_of_traps(problem, far)
 
 
-def _check(problem: Problem) -> None:
-    if problem.log_prior.ndim > 1:
+def _check(problem: Problem, log_prior: pt.TensorVariable) -> None:
+    if log_prior.ndim > 1:
         raise ValueError(
-            f"The prior has shape {current_shape(problem.log_prior)}. Give one probability per "
+            f"The prior has shape {current_shape(log_prior)}. Give one probability per "
             "hypothesis, or pass `per_replicate=True` for a θ per replicate."
         )
     if problem.has_matrix and problem.outside.free:
@@ -111,11 +111,9 @@ def _maps(
 def _require_possible(sides: list[Side], labels: list, problem: Problem) -> None:
     """With no ψ, refuse now what would otherwise show only as a sampler that cannot start."""
     values = []
-    for side, (program, arguments), label in zip(sides, compile_sides(sides), labels, strict=True):
-        value = prepare(program, side.flat, arguments, "bridge")
-        assert not isinstance(value, Density)
+    for (program, arguments), label in zip(compile_sides(sides), labels, strict=True):
         with under(label):
-            values.append(Estimate.exact(value).value)
+            values.append(Estimate.exact(program.exact(arguments)).value)
     scores = np.array(values)
     if problem.has_matrix:
         with np.errstate(invalid="ignore"):
@@ -158,7 +156,7 @@ def _warn_of_traps(problem: Problem, distances: dict[int, float]) -> None:
         if worst == np.inf
         else f"the posteriors lie {worst:.2g} standard deviations apart, above {MAX_DISTANCE:g}"
     )
-    advice = ", with any outside variables moved into the function" * bool(problem.outside.free)
+    advice = ", with any outside variables moved into the function" if problem.outside.free else ""
     labels = listing(problem.labels[j] for j in distances)
     warn(
         f"Chains may not cross to and from hypothesis {labels}: {cause}. The probabilities could "

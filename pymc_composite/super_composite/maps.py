@@ -12,21 +12,19 @@ from typing import Self
 import numpy as np
 from scipy import stats
 
-from pymc_composite.density import Density, Mode, find_mode
-from pymc_composite.evidence import Settings, nuts, prepare
-from pymc_composite.evidence.proposal import fit_normal
+from pymc_composite._support.progress import Report
+from pymc_composite.engine import Density, Mode, Sampling, find_mode, fit_normal, sample
 from pymc_composite.hypotheses import Side, compile_sides, under
-from pymc_composite.progress import Report
 
 # Distances between two sides, in standard deviations.
 _WORTH_REFITTING, MAX_DISTANCE = 1.5, 3.0
 # A hypothesis this far below the best, in logs, cannot sway the probabilities.
 _OUT_OF_CONTENTION = 20
-_PILOT = Settings.for_nuts(draws=500, tune=200, chains=2, seed=0)
+_PILOT = Sampling(draws=500, tune=200, chains=2, seed=0)
 
 
 @dataclass(frozen=True)
-class Fit:
+class NormalFit:
     """A normal fit to one side, over any outside variables and then ψ, with typical points."""
 
     density: Density
@@ -58,8 +56,7 @@ class Fit:
         """Fit to a pilot run of NUTS."""
         if self.sampled:
             return self
-        draws = nuts.sample(self.density, self.mode, _PILOT)[0].positions
-        points = draws.reshape(-1, self.density.size)
+        points = sample(self.density, _PILOT, self.mode).rows
         frame = self.mode.factor if self.mode.regular else np.eye(self.density.size)
         return type(self)(self.density, self.mode, *fit_normal(points, frame), points[::5], True)
 
@@ -110,7 +107,7 @@ def fit_maps(
         ):
             raise ValueError(
                 "The data are impossible under the null at every value of ψ that was tried. Check "
-                "the clues, set `initval`, or choose a `null` that allows the data."
+                "the clues, give `initvals`, or choose a `null` that allows the data."
             )
         best = int(masses.argmax())
         possible = {i: fit for i, fit in enumerate(fits) if fit is not None}
@@ -126,14 +123,12 @@ def fit_maps(
     return Maps(np.array([m[0] for m in maps]), np.array([m[1] for m in maps]), distances)
 
 
-def _fit_all(sides: Sequence[Side], labels: Sequence, report: Report) -> list[Fit | None]:
+def _fit_all(sides: Sequence[Side], labels: Sequence, report: Report) -> list[NormalFit | None]:
     fits = []
     for i, (side, (program, arguments)) in enumerate(zip(sides, compile_sides(sides), strict=True)):
         report("Fitting", i / len(sides))
         with under(labels[i]):
-            density = prepare(program, side.flat, arguments, "bridge")
-            assert isinstance(density, Density)
-            fits.append(Fit.of(density))
+            fits.append(NormalFit.of(program.density(side.start, arguments, searches=len(sides))))
     return fits
 
 
@@ -148,7 +143,7 @@ def _pairs_in_contention(masses: np.ndarray, partners: dict[int, int] | None) ->
     return close_pairs if len(close_pairs) + (floor < 0) > 1 else {}
 
 
-def _distance(one: Fit, other: Fit, outside: np.ndarray) -> float:
+def _distance(one: NormalFit, other: NormalFit, outside: np.ndarray) -> float:
     """Give the distance between two unit normals whose log ratio would behave as these sides' does.
 
     That log ratio has the distance as its spread, and its square as the gap between its means.

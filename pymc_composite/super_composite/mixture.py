@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 
-from pymc_composite.super_composite.problem import Problem
+from pymc_composite.hypotheses import Problem
 
 
 def mean_column(weights: Any) -> Any:

@@ -12,17 +12,23 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import graph_inputs
 
-from pymc_composite.arrays import as_floats, axis_labels
+from pymc_composite._support.arrays import as_floats
+from pymc_composite._support.labels import aligned, axis_labels, row_labels
+from pymc_composite._support.symbolic import (
+    as_tensor,
+    current_shape,
+    current_value,
+    is_discrete,
+    substitute,
+)
 from pymc_composite.clues import BoundClue
-from pymc_composite.clues.alignment import reordering
 from pymc_composite.clues.axes import replicate_axis
 from pymc_composite.clues.given_logp import GivenLogpRV
-from pymc_composite.density.structure import in_place_of
+from pymc_composite.engine import in_place_of
 from pymc_composite.errors import listing
+from pymc_composite.hypotheses import Problem
 from pymc_composite.super_composite.classes import Replicates
 from pymc_composite.super_composite.per_replicate import counted_clues
-from pymc_composite.super_composite.problem import Problem
-from pymc_composite.symbolic import as_tensor, current_shape, current_value, is_discrete, substitute
 
 
 @dataclass(frozen=True)
@@ -39,10 +45,10 @@ class NewData:
     has_gaps: bool
 
     @classmethod
-    def read(cls, given: Mapping[str, Any], problem: Problem) -> Self:
+    def read(cls, given: Any, problem: Problem) -> Self:
         """Check and align what the user gave."""
         null = problem.submodel(problem.null)
-        clues, counted = null.family.clues, counted_clues(problem)
+        clues, counted = null.template.clues, counted_clues(problem)
         shared = {v.name: v for v in problem.outside.data if isinstance(v, SharedVariable)}
         if not isinstance(given, Mapping | xr.Dataset | pd.DataFrame):
             raise TypeError("Give the new observations as a mapping from clue name to values.")
@@ -51,9 +57,9 @@ class NewData:
                 f"{listing(unknown)} is neither a clue ({listing(clues)}) nor a `pm.Data` of the "
                 "model."
             )
-        aligner = _Rows()
+        aligner = _NewRows()
         values = {
-            key: aligner.clue(clues[key], value) if key in clues else aligner.data(key, value)
+            key: aligner.clue(clues[key], value) if key in clues else aligner.data(str(key), value)
             for key, value in given.items()
         }
         if aligner.count is None:
@@ -141,7 +147,7 @@ class NewData:
         )
 
 
-class _Rows:
+class _NewRows:
     """Holds all the new arrays to one number and order of replicates."""
 
     def __init__(self) -> None:
@@ -167,14 +173,13 @@ class _Rows:
         for axis, (own, known) in enumerate(zip(labels, clue.labels, strict=True)):
             if axis != rows and own is not None:
                 order = pd.RangeIndex(len(own)) if known is None else known
-                values = _reordered(values, reordering(what, own, order), axis)
+                values = aligned(values, own, order, what, axis)
         return values if rows is None else self._rows(values, labels[rows], rows, what)
 
     def data(self, name: str, given: Any) -> np.ndarray:
         values = as_floats(given, f"The new {name!r}")
-        labels = axis_labels(given)[0] if values.ndim and not isinstance(given, list) else None
         if values.ndim and (self.count is None or len(values) == self.count):
-            return self._rows(values, labels, 0, f"The new {name!r}")
+            return self._rows(values, row_labels(given), 0, f"The new {name!r}")
         return values
 
     def _rows(
@@ -187,9 +192,7 @@ class _Rows:
                 "each the same rows, at least one, with NaN where it is missing."
             )
         self.labels = labels if self.labels is None else self.labels
-        if labels is None or self.labels is None:
-            return values
-        return _reordered(values, reordering(what, labels, self.labels), axis)
+        return aligned(values, labels, self.labels, what, axis)
 
 
 def _observations(clue: BoundClue, values: dict, data: dict, count: int) -> np.ndarray:
@@ -228,7 +231,3 @@ def _like(values: np.ndarray, variable: Variable) -> np.ndarray:
     """Restore an integer type, which an index needs, where that loses nothing."""
     whole = is_discrete(variable) and (values == values.round()).all()
     return values.astype(variable.dtype if variable.dtype == "bool" else int) if whole else values
-
-
-def _reordered(values: np.ndarray, order: np.ndarray | None, axis: int) -> np.ndarray:
-    return values if order is None else np.take(values, order, axis=axis)

@@ -7,28 +7,26 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
+from pymc_composite._support.progress import Report
+from pymc_composite._support.symbolic import interpreted, is_discrete
 from pymc_composite.clues import BoundClue, Clue
 from pymc_composite.clues.axes import by_replicate_and_clue
-from pymc_composite.density import Density, Objective, compile_all
-from pymc_composite.density.program import without_parameter_checks
 from pymc_composite.distributions import CompositePotential
 from pymc_composite.distributions.record import reserved_names
+from pymc_composite.engine import Density, Objective, compile_all, without_parameter_checks
 from pymc_composite.errors import listing
-from pymc_composite.hypotheses import Side
-from pymc_composite.progress import Report
+from pymc_composite.hypotheses import Problem, Side
 from pymc_composite.super_composite.additions import Additions
 from pymc_composite.super_composite.classes import Replicates, allowed_classes, prior_by_replicate
-from pymc_composite.super_composite.maps import Fit
+from pymc_composite.super_composite.maps import NormalFit
 from pymc_composite.super_composite.mixture import (
     class_probabilities,
     mean_column,
     mixture_terms,
     pooled_scores,
 )
-from pymc_composite.super_composite.problem import Problem
 from pymc_composite.super_composite.stacking import Stack
 from pymc_composite.super_composite.start import aligned_mode
-from pymc_composite.symbolic import interpreted, is_discrete
 
 
 def add_per_replicate(
@@ -36,6 +34,7 @@ def add_per_replicate(
     additions: Additions,
     observed: Any,
     prior: Any,
+    log_prior: pt.TensorVariable,
     report: Report,
 ) -> None:
     """Add ψ, the class probabilities, and the clues' mixtures as a pool."""
@@ -44,13 +43,13 @@ def add_per_replicate(
     clues = counted_clues(problem)
     replicates = Replicates.of(clues)
     allowed = allowed_classes(observed, problem, replicates)
-    problem = replace(problem, log_prior=prior_by_replicate(problem.log_prior, prior, replicates))
+    class_prior = prior_by_replicate(log_prior, prior, replicates)
 
     stack = _stack(problem, given=True)
     position = additions.whitened((stack.size,))
     log_volume = 0.0
     if stack.size:
-        centre, factor = _map(problem, stack, allowed, report)
+        centre, factor = _map(problem, stack, class_prior, allowed, report)
         position, log_volume = centre + pt.dot(factor, position), np.log(np.diag(factor)).sum()
     else:
         additions.free("placeholder", pm.Normal.dist())  # `pm.sample` needs something to sample
@@ -64,11 +63,11 @@ def add_per_replicate(
     for clue in clues:
         additions.coords |= {d: c for d, c in clue.new_dims.items() if d not in model.coords}
     dims = [rows, additions.dim("hypothesis", problem.labels)]
-    probabilities = class_probabilities(log_likelihood, problem.log_prior, problem)
+    probabilities = class_probabilities(log_likelihood, class_prior, problem)
     additions.deterministic(f"{name}_probability", probabilities, dims)
     additions.constant("null", problem.null)
 
-    terms = problem.clues.split(mixture_terms(log_likelihood, problem.log_prior, allowed).T)
+    terms = problem.clues.split(mixture_terms(log_likelihood, class_prior, allowed).T)
     shapes = {c.name: (replicates.count, len(c.members or [0])) for c in clues}
     mixtures = [
         _as_clue(c, pt.specify_shape(terms[c.name].T, shapes[c.name]), rows, additions)
@@ -86,7 +85,7 @@ def counted_clues(problem: Problem) -> list[BoundClue]:
     """List the null's clues that have a weight under any hypothesis."""
     weights = problem.clues.split(problem.weights.current)
     return [
-        c for c in problem.submodel(problem.null).family.clues.values() if weights[c.name].any()
+        c for c in problem.submodel(problem.null).template.clues.values() if weights[c.name].any()
     ]
 
 
@@ -104,7 +103,7 @@ def _check(problem: Problem) -> None:
     if (problem.weights.current < 0).any():
         raise ValueError("Negative weights cannot be used with `per_replicate=True`.")
     null = problem.submodel(problem.null)
-    if discrete := [k for k, rv in null.family.parts.free.items() if is_discrete(rv)]:
+    if discrete := [k for k, rv in null.template.parts.free.items() if is_discrete(rv)]:
         raise ValueError(
             f"{listing(discrete)} is discrete. With `per_replicate=True` only θ is summed out, so "
             "make it part of θ."
@@ -130,11 +129,13 @@ def _stack(problem: Problem, *, given: bool) -> Stack:
 def _graphs(stack: Stack, position: pt.TensorVariable, names: list[str]) -> tuple[Any, Any, dict]:
     """Give the log-likelihood by hypothesis, the log prior of ψ, and the variables in `names`."""
     problem = stack.problem
-    families = {id(s.flat): problem.submodel(j).family for j, s in enumerate(stack.sides)}
+    templates = {id(s.flat): problem.submodel(j).template for j, s in enumerate(stack.sides)}
 
     def table(side: Side) -> list[pt.TensorVariable]:
         terms = {name: side.flat.terms[name] for name in side.clues}
-        return without_parameter_checks([join_clues(terms, problem, families[id(side.flat)].clues)])
+        return without_parameter_checks(
+            [join_clues(terms, problem, templates[id(side.flat)].clues)]
+        )
 
     def shared(side: Side) -> list[pt.TensorVariable]:
         training = [t.sum() for name, t in side.flat.terms.items() if name not in side.clues]
@@ -146,29 +147,32 @@ def _graphs(stack: Stack, position: pt.TensorVariable, names: list[str]) -> tupl
 
 
 def _map(
-    problem: Problem, stack: Stack, allowed: np.ndarray, report: Report
+    problem: Problem,
+    stack: Stack,
+    class_prior: pt.TensorVariable,
+    allowed: np.ndarray,
+    report: Report,
 ) -> tuple[np.ndarray, np.ndarray]:
     whole = _stack(problem, given=False) if stack.given else stack
     side, outside = whole.sides[problem.null], problem.outside
     position = side.flat.position.type()
     log_likelihood, log_prior, natural = _graphs(whole, position, [rv.name for rv in outside.free])
-    class_prior = outside.given(problem.log_prior, natural)
+    class_prior = outside.given(class_prior, natural)
     classes = pt.matrix(dtype="bool", shape=allowed.shape)
     shares = pt.vector(dtype="float64", shape=allowed.shape[:1])
     weights = shares[:, None] * mean_column(problem.weights.current)
     terms = mixture_terms(log_likelihood, class_prior, classes)
     target = log_prior + pt.switch(weights > 0, weights * terms, 0.0).sum()
-    ((program, more),) = compile_all([Objective(position, [classes, shares], target, log_prior)])
-    start = side.flat.start(side.arguments[: len(side.flat.slots)])
+    ((program, _),) = compile_all([Objective(position, [classes, shares], target, log_prior)])
 
     def bind(*arguments: np.ndarray) -> Density:
-        return program.density(start, [*arguments, *more])
+        return program.density(side.start, arguments, searches=10)
 
     column = pt.constant(mean_column(problem.weights.current))
     scores = interpreted([position], [pooled_scores(log_likelihood, column, problem.null)])
     with np.errstate(all="ignore"):
         mode = aligned_mode(bind, lambda at: scores(at)[0], allowed, report)
-        fit = Fit.at(replace(bind(allowed, np.ones(len(allowed))), start=mode.position), mode)
+        fit = NormalFit.at(replace(bind(allowed, np.ones(len(allowed))), start=mode.position), mode)
     return fit.map_given(fit.mean[: whole.size - stack.size])
 
 

@@ -5,33 +5,35 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
+from numpy.typing import ArrayLike
 from pymc.distributions.shape_utils import change_dist_size
 
+from pymc_composite._support.symbolic import lowered, unchecked, vectorized
+from pymc_composite._support.types import TensorLike
 from pymc_composite.clues.missing import observed_tensor
-from pymc_composite.density.program import without_parameter_checks
-from pymc_composite.density.structure import in_place_of
 from pymc_composite.distributions.weighted import weighted_logp
-from pymc_composite.draws import evaluate_draws
-from pymc_composite.hypotheses.submodels import Family
+from pymc_composite.engine import evaluate_draws, in_place_of, without_parameter_checks
+from pymc_composite.hypotheses import Problem
+from pymc_composite.hypotheses.submodels import Template
 from pymc_composite.super_composite.classes import prior_by_replicate
+from pymc_composite.super_composite.embedding import symbolic_log_prior
 from pymc_composite.super_composite.mixture import class_probabilities
 from pymc_composite.super_composite.new_data import NewData
 from pymc_composite.super_composite.per_replicate import join_clues
-from pymc_composite.super_composite.problem import Problem, symbolic_log_prior
 from pymc_composite.super_composite.summary import locate
-from pymc_composite.symbolic import lowered, unchecked, vectorized
 
 
 def predict(
     idata: xr.DataTree,
-    observations: Mapping[str, Any],
+    observations: Mapping[str, ArrayLike] | pd.DataFrame | xr.Dataset,
     model: pm.Model | None = None,
     *,
     name: str | None = None,
-    prior: Any = None,
+    prior: TensorLike | Mapping[Any, TensorLike] | None = None,
     progressbar: bool = True,
 ) -> xr.DataArray:
     """Give the class probabilities of new replicates, at every draw of ψ.
@@ -84,12 +86,12 @@ def predict(
         )
     new = NewData.read(observations, problem)
     prefix = name[: name.rfind("::") + 2] if "::" in name else ""
-    free = problem.submodel(problem.null).family.parts.free
+    free = problem.submodel(problem.null).template.parts.free
     outside = {rv.name for rv in problem.outside.free}
     inputs = {key: pt.tensor(dtype=rv.dtype, shape=rv.type.shape) for key, rv in free.items()}
 
     if prior is None:
-        log_prior = new.for_prior(problem.log_prior)
+        log_prior = new.for_prior(model[f"{name}_probability"].tag.log_prior)
     else:
         log_prior = symbolic_log_prior(prior, problem.labels, model)
     log_prior = prior_by_replicate(log_prior, prior, new.replicates)
@@ -114,26 +116,26 @@ def predict(
 
 def _log_likelihood(problem: Problem, new: NewData, inputs: dict) -> pt.TensorVariable:
     """Give a graph of shape (hypothesis, replicate, clue)."""
-    groups: dict[Family, list[int]] = defaultdict(list)
+    groups: dict[Template, list[int]] = defaultdict(list)
     for j in range(len(problem.labels)):
-        groups[problem.submodel(j).family].append(j)
+        groups[problem.submodel(j).template].append(j)
     blocks = []
-    for family, members in groups.items():
-        lifted = family.outline.lift([problem.submodel(j).variant for j in members])
-        given = {rv: in_place_of(rv, inputs[key]) for key, rv in family.parts.free.items()}
+    for template, members in groups.items():
+        lifted = template.outline.lift([problem.submodel(j).variant for j in members])
+        given = {rv: in_place_of(rv, inputs[key]) for key, rv in template.parts.free.items()}
         given |= {
-            rv: family.parts.data[k]
-            for k, rv in family.parts.observed.items()
-            if k not in family.clues
+            rv: template.parts.data[k]
+            for k, rv in template.parts.observed.items()
+            if k not in template.clues
         }
         terms = {}
         for key, values in new.observed.items():
-            clue = family.clues[key]
+            clue = template.clues[key]
             dist = new.for_clue(clue, lifted.replacements | given, list(inputs.values()))
             support = dist.owner.op.ndim_supp
             dist = change_dist_size(dist, values.shape[: values.ndim - support])
             terms[key] = weighted_logp(dist, observed_tensor(key, values, dist.dtype), 1.0, support)
-        table = lowered([join_clues(terms, problem, family.clues)])
+        table = lowered([join_clues(terms, problem, template.clues)])
         if new.has_gaps:
             table = unchecked(table)
         columns = zip(*lifted.arguments, strict=True)

@@ -9,9 +9,8 @@ from typing import Self
 import numpy as np
 import pytensor.tensor as pt
 
-from pymc_composite.hypotheses import Side, flatten_sides, under
-from pymc_composite.super_composite.problem import Problem
-from pymc_composite.symbolic import as_tensor, substitute, vectorized
+from pymc_composite._support.symbolic import as_tensor, substitute, vectorized
+from pymc_composite.hypotheses import Problem, Side, flatten_sides, under
 
 
 @dataclass(frozen=True)
@@ -59,9 +58,7 @@ class Stack:
         found = []
         for side in {id(side.flat): side for side in self.sides}.values():
             own = side.arguments[: len(side.flat.slots)]
-            values = (
-                side.flat.constrain(side.flat.start(own)[None], own) if side.flat.natural else {}
-            )
+            values = side.flat.constrain(side.start[None], own) if side.flat.natural else {}
             found.append({name: value.shape[1:] for name, value in values.items()})
         return {k: v for k, v in found[0].items() if all(other.get(k) == v for other in found)}
 

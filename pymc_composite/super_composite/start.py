@@ -8,10 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_composite.density import Density, Mode, find_mode
-from pymc_composite.density.mode import finite_start, prior_scales
-from pymc_composite.density.optimise import climb
-from pymc_composite.progress import Report
+from pymc_composite._support.progress import Report
+from pymc_composite.engine import ROUGH, Density, Mode, bfgs, find_mode, finite_start
 
 _RANDOM_STARTS, _RELABELLINGS, _SHARES = 8, 15, 4
 
@@ -28,11 +26,10 @@ def aligned_mode(
     """Climb from the known labels and, if a class has none, from random labellings too."""
     rng, everyone = np.random.default_rng(0), np.ones(len(allowed))
     density = bind(allowed, everyone)
-    start = finite_start(density, rng)
-    covariance = np.diag(prior_scales(density, start) ** 2)
+    start, scales = finite_start(density, rng)
 
     def ascend(classes: np.ndarray, weights: np.ndarray, position: np.ndarray) -> np.ndarray:
-        return climb(bind(classes, weights), position, covariance, 1e-2).position
+        return bfgs(bind(classes, weights), position, np.diag(scales), ROUGH).position
 
     def relabel(merit: np.ndarray) -> np.ndarray:
         """One hard label serves all of a replicate's clues, which is what aligns them."""

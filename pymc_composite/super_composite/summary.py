@@ -10,8 +10,8 @@ from arviz_stats.base import array_stats
 from scipy.special import logsumexp
 
 from pymc_composite.distributions.record import constants_of
+from pymc_composite.engine import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, pareto_k
 from pymc_composite.errors import listing, warn
-from pymc_composite.evidence.checks import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, pareto_k
 
 _NEGLIGIBLE = 1e-3
 

@@ -1,17 +1,24 @@
 """The super composite evidence as part of a PyMC model (Figures 4 and 5, and section 6)."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import pymc as pm
+from pytensor.graph.basic import Variable
 
-from pymc_composite.density.normalization import name_set
-from pymc_composite.hypotheses import SubModels
-from pymc_composite.progress import staged_progress
+from pymc_composite._support.progress import staged_progress
+from pymc_composite._support.types import Hypotheses, Initvals, TensorLike
+from pymc_composite.engine import name_set, read_initvals
+from pymc_composite.hypotheses import SubModels, read_hypotheses, read_problem
 from pymc_composite.super_composite.additions import Additions
+from pymc_composite.super_composite.embedding import (
+    coords_of,
+    require_same_nuisance,
+    symbolic_log_prior,
+)
 from pymc_composite.super_composite.joint import add_joint
 from pymc_composite.super_composite.per_replicate import add_per_replicate
-from pymc_composite.super_composite.problem import coords_of, read_problem
+from pymc_composite.weights import Weights
 
 
 class SuperCompositeEvidence:
@@ -36,6 +43,8 @@ class SuperCompositeEvidence:
         mixture, and ``{name}_probability`` is equation 1 or 7 for each replicate.
     observed : sequence or Series, optional
         With `per_replicate`, the labels that are known, and None or NaN for the rest.
+    initvals : mapping, optional
+        Where the fits of ψ start: values by variable name.
     progressbar : bool, default True
         Show the progress of the fits that set up the sampler's coordinates.
 
@@ -68,16 +77,17 @@ class SuperCompositeEvidence:
         cls,
         name: str,
         clues: Callable[[Any], Any],
-        hypotheses: Any,
+        hypotheses: Hypotheses,
         *,
         null: Hashable = None,
-        weights: Any = None,
+        weights: Weights | Variable = None,
         normalize: bool | None = None,
-        prior: Any = None,
+        prior: TensorLike | Mapping[Any, TensorLike] | None = None,
         per_replicate: bool = False,
-        observed: Any = None,
+        observed: Iterable[Hashable] | None = None,
         allow_negative: bool = False,
         allow_improper: str | Iterable[str] | None = None,
+        initvals: Initvals = None,
         progressbar: bool = True,
     ) -> Any:
         """Register the variables with the enclosing model."""
@@ -86,26 +96,27 @@ class SuperCompositeEvidence:
             raise TypeError(f"The first argument is a name, without '/', not {name!r}.")
         if observed is not None and not per_replicate:
             raise ValueError("`observed` holds a label per replicate. Pass `per_replicate=True`.")
-        additions = Additions(model, name)
+        additions, thetas = Additions(model, name), read_hypotheses(hypotheses)
+        log_prior = symbolic_log_prior(prior, list(thetas), model)
+        allowed, starts = name_set(allow_improper), read_initvals(initvals)
         with staged_progress(progressbar) as report:
             problem = read_problem(
-                SubModels(clues, coords_of(model), name_set(allow_improper), per_replicate),
-                hypotheses,
-                model,
+                SubModels(clues, coords_of(model), allowed, starts, one_prior=per_replicate),
+                thetas,
                 report,
                 null=null,
                 weights=weights,
                 normalize=normalize,
-                prior=prior,
                 allow_negative=allow_negative,
-                per_replicate=per_replicate,
+                inside=(model, [log_prior] if per_replicate else []),
             )
+            require_same_nuisance(problem)
             if per_replicate:
-                add_per_replicate(problem, additions, observed, prior, report)
+                add_per_replicate(problem, additions, observed, prior, log_prior, report)
             else:
-                add_joint(problem, additions, report)
+                add_joint(problem, additions, log_prior, report)
         additions.register()
         probability = model[f"{name}_probability"]
         if per_replicate:
-            probability.tag.problem = problem  # for `predict`
+            probability.tag.problem, probability.tag.log_prior = problem, log_prior  # for `predict`
         return probability

@@ -1,17 +1,23 @@
-"""Weights in every form that users write them, resolved to arrays in clue order."""
+"""Weights and priors in every form that users write them, resolved to arrays in order."""
 
 from pymc_composite.weights.index import ClueIndex
 from pymc_composite.weights.learned import as_learned, choose_null, is_learned
-from pymc_composite.weights.matrix import Projection, resolve_weights
+from pymc_composite.weights.matrix import Projection, Weights, resolve_weights
+from pymc_composite.weights.priors import Prior, locate_null, resolve_log_prior, single_log_prior
 from pymc_composite.weights.vector import UNIT_SUM_TOLERANCE, resolve_vector
 
 __all__ = [
     "UNIT_SUM_TOLERANCE",
     "ClueIndex",
+    "Prior",
     "Projection",
+    "Weights",
     "as_learned",
     "choose_null",
     "is_learned",
+    "locate_null",
+    "resolve_log_prior",
     "resolve_vector",
     "resolve_weights",
+    "single_log_prior",
 ]

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from pymc_composite.arrays import require_unique
+from pymc_composite._support.labels import require_unique
 from pymc_composite.errors import listing
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pymc_composite.arrays import as_index
+from pymc_composite._support.labels import as_index
 from pymc_composite.errors import listing
-from pymc_composite.priors import locate_null
+from pymc_composite.weights.priors import locate_null
 
 
 def as_learned(

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
-from pymc_composite.arrays import as_floats, axis_labels, label_order
+from pymc_composite._support.arrays import as_floats
+from pymc_composite._support.labels import axis_labels, label_order, same_labels
 from pymc_composite.errors import listing
 from pymc_composite.weights.index import ClueIndex
 from pymc_composite.weights.learned import is_learned, without_serial_labels
@@ -35,6 +37,10 @@ class Projection:
     """
 
     clues: Mapping[Any, Hashable] | Sequence[Hashable]
+
+
+# One weight for each clue, or a column of them for each rival of the null.
+type Weights = ArrayLike | Mapping[Any, ArrayLike | Mapping] | Projection | None
 
 
 def resolve_weights(
@@ -141,5 +147,5 @@ def _is_keyed_by_hypothesis(
 def _has_hypotheses_as_rows(weights: Any, rivals: Sequence[Hashable]) -> bool:
     if isinstance(weights, xr.DataArray) and {"clue", "hypothesis"} & set(weights.dims):
         return weights.dims[0] == "hypothesis" or weights.dims[1] == "clue"
-    rows, columns = (axis is not None and set(axis) == set(rivals) for axis in axis_labels(weights))
+    rows, columns = (same_labels(axis, rivals) for axis in axis_labels(weights))
     return rows and not columns

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_composite.arrays import as_floats, axis_labels
+from pymc_composite._support.arrays import as_floats
+from pymc_composite._support.labels import axis_labels
 from pymc_composite.errors import listing
 from pymc_composite.weights.index import ClueIndex
 from pymc_composite.weights.learned import is_learned
@@ -45,8 +46,8 @@ def resolve_vector(
     if not allow_negative and (vector < 0).any():
         raise ValueError(
             f"{what} are negative for clue {culprits(vector < 0)}, which rewards a bad fit. Use "
-            "weights of 0 or more. `allow_negative=True` exists only where there is no nuisance "
-            "parameter."
+            "weights of 0 or more. Only with no nuisance parameter can they be allowed, as by "
+            "`pool(allow_negative=True)`."
         )
     if not (learned or vector.any()):
         raise ValueError(
@@ -83,7 +84,7 @@ def align_vector(weights: Any, clues: ClueIndex, what: str = "The weights") -> n
     if values.shape != (n,):
         raise ValueError(
             f"{what} have shape {values.shape}, but the clues {listing(clues.labels)} need shape "
-            f"{(n,)}. Give one weight per clue; `clue_axis` makes each column a clue of its own."
+            f"{(n,)}. Give one weight per clue; `Clue(clue_axis=...)` makes each column a clue."
         )
     return values
 

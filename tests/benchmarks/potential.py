@@ -1,5 +1,6 @@
 """`CompositePotential` beside a hand-vectorised `pm.Potential`, and how it scales."""
 
+import sys
 import tracemalloc
 
 import numpy as np
@@ -46,6 +47,9 @@ def main():
     seconds = side_by_side(calls)
     for kind, time in seconds.items():
         print(f"  {kind:16} {time * 1e6:7.0f} us  {time / seconds['by hand']:.2f}x")
+
+    if sys.argv[1:] == ["gradient"]:
+        return
 
     print("Building and compiling at 50 replicates, without the disk cache")
     with pytensor.config.change_flags(numba__cache=False):

@@ -1,0 +1,1 @@
+"""Plumbing that every layer shares. Import from its modules: some of them need no PyMC."""

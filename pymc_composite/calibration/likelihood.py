@@ -1,0 +1,186 @@
+"""The likelihood of a model, as a function of the parameters that reach it."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.replace import vectorize_graph
+
+from pymc_composite._support.symbolic import interpreted, is_discrete, substitute
+from pymc_composite._support.types import Initvals, Potentials
+from pymc_composite.calibration.changing_data import ChangingData
+from pymc_composite.distributions.calibrated import refuse_calibrated
+from pymc_composite.distributions.record import read_records
+from pymc_composite.engine import (
+    Density,
+    Kernel,
+    Maximum,
+    ModelParts,
+    Objective,
+    Program,
+    element_labels,
+    find_maximum,
+    flatten,
+    in_place_of,
+    program_of,
+    read_initvals,
+    without_parameter_checks,
+)
+from pymc_composite.errors import listing
+
+# Values for the slots, or None for the model's own data.
+type Arguments = Sequence[np.ndarray] | None
+
+
+class Likelihood:
+    """Graphs of `position`, which is unconstrained and leaves out any hyperparameters.
+
+    The prior counts only by where it is zero. The `pm.Data` that `example` names are slots.
+    """
+
+    def __init__(
+        self, model: pm.Model, potentials: Potentials, initvals: Initvals, example: Any = None
+    ) -> None:
+        refuse_calibrated(model, "Use the model that it was made from.")
+        self.model = model
+        self.data = ChangingData.of(model, {} if example is None else example)
+        self.slots = list(self.data.slots.values())
+        parts = ModelParts.of(model, initvals=read_initvals(initvals, model))
+        _require_plain(parts)
+        counted = [*parts.observed, *_read_potentials(model, potentials)]
+        changing = {v: in_place_of(v, slot) for v, slot in self.data.slots.items()}
+        self.flat = flat = flatten(parts.frozen(changing), self.slots, self.data.current)
+        self.names = flat.parameters_of(counted)
+        if not self.names:
+            raise ValueError("No data bear on any parameter. Add observed variables or clues.")
+
+        # Where the position lies in that of the whole model.
+        self.active = np.concatenate([flat.spans[name] for name in self.names])
+        self.whole_start = flat.start(self.data.current)
+        self.position = pt.vector("position", shape=self.active.shape, dtype="float64")
+        self.terms = dict(zip(counted, self._own([flat.terms[k] for k in counted]), strict=True))
+
+    @cached_property
+    def clue_axes(self) -> dict[str, int | None]:
+        """The axis of each array of terms that lists clues."""
+        known = {k: axis for pool in read_records(self.model) for k, axis in pool.clue_axes.items()}
+        return {name: known.get(name) for name in self.terms}
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each array of terms, under the model's own data."""
+        return {k: v.shape for k, v in self.terms_at(self.whole_start[self.active]).items()}
+
+    @cached_property
+    def labels(self) -> pd.Index:
+        """Names for the parameters on their natural scale."""
+        values = self.constrain(self.whole_start[self.active][None])
+        return element_labels(self.model, {name: v.shape[1:] for name, v in values.items()})
+
+    def terms_at(self, position: np.ndarray, arguments: Arguments = None) -> dict[str, np.ndarray]:
+        """Give each array of terms."""
+        return dict(zip(self.terms, self._terms(position, *self._given(arguments)), strict=True))
+
+    def density(self, arguments: Arguments = None, searches: float = 1) -> Density:
+        """Give the log-likelihood. `searches` is about how often it will be maximised."""
+        start = self.whole_start[self.active]
+        return self._program.density(start, self._given(arguments), searches=searches)
+
+    def constrain(
+        self, positions: np.ndarray, arguments: Arguments = None
+    ) -> dict[str, np.ndarray]:
+        """Give each parameter on its natural scale, at each row of `positions`."""
+        values = self._constrain(positions, *self._given(arguments))
+        return dict(zip(self.names, values, strict=True))
+
+    def natural(self, positions: np.ndarray, arguments: Arguments = None) -> np.ndarray:
+        """Give rows of the same values, in the order of `labels`."""
+        values = self.constrain(positions, arguments).values()
+        return np.hstack([v.reshape(len(positions), -1) for v in values])
+
+    def natural_frame(
+        self, position: np.ndarray, frame: np.ndarray, arguments: Arguments = None
+    ) -> np.ndarray:
+        """Give the derivatives of the natural values along each axis of `frame`."""
+        return self._jacobian(position, *self._given(arguments))[0] @ frame
+
+    def names_of(self, coordinates: np.ndarray) -> str:
+        """Name, for a message, the parameters that the flagged coordinates stand for."""
+        origin, axes = np.zeros(len(self.active)), np.eye(len(self.active))[:, coordinates]
+        return listing(self.labels[self.natural_frame(origin, axes).any(axis=1)])
+
+    def maximum(self, arguments: Arguments = None, searches: float = 1) -> Maximum:
+        """Give the highest point, and refuse one that is no proper peak."""
+        best = find_maximum(self.density(arguments, searches))
+        if fault := best.fault(self.names_of):
+            raise ValueError(fault)
+        return best
+
+    @cached_property
+    def _natural(self) -> list[pt.TensorVariable]:
+        return self._own([self.flat.natural[name] for name in self.names])
+
+    def _given(self, arguments: Arguments) -> Sequence[np.ndarray]:
+        return self.data.current if arguments is None else arguments
+
+    @cached_property
+    def _terms(self) -> Any:
+        terms = without_parameter_checks(list(self.terms.values()))
+        return Kernel([self.position, *self.slots], terms).interpreted
+
+    @cached_property
+    def _constrain(self) -> Any:
+        rows = pt.matrix(shape=(None, len(self.active)), dtype="float64")
+        stacked = vectorize_graph(self._natural, {self.position: rows})
+        return interpreted([rows, *self.slots], stacked)
+
+    @cached_property
+    def _jacobian(self) -> Any:
+        row = pt.concatenate([graph.ravel() for graph in self._natural])
+        jacobian = pt.jacobian(row, self.position, vectorize=True)
+        return interpreted([self.position, *self.slots], [jacobian])
+
+    @cached_property
+    def _program(self) -> Program:
+        total = pt.sum([self.flat.terms[name].sum() for name in self.terms])
+        whole = Objective.of(self.flat, total, likelihood_only=True)
+        graphs = self._own([whole.target, whole.log_prior])
+        return program_of(Objective(self.position, self.slots, *graphs))
+
+    def _own(self, graphs: list[pt.TensorVariable]) -> list[pt.TensorVariable]:
+        whole = self.position
+        if len(self.active) < len(self.whole_start):
+            whole = pt.constant(self.whole_start)[self.active].set(self.position)
+        return substitute(graphs, {self.flat.position: whole})
+
+
+def _read_potentials(model: pm.Model, roles: Any) -> list[str]:
+    """Name the potentials that are part of the likelihood."""
+    names = [potential.name for potential in model.potentials]
+    given = dict.fromkeys(names, roles) if isinstance(roles, str) else roles or {}
+    valid = isinstance(given, Mapping) and set(given.values()) <= {"prior", "likelihood"}
+    if not valid or set(given) != set(names):
+        raise ValueError(
+            "A `pm.Potential` could be prior or likelihood, and the model has "
+            f"{listing(names) or 'none'}. Pass `potentials='prior'` or `'likelihood'`, or a "
+            "mapping from each name to one of these."
+        )
+    return [name for name in names if given[name] == "likelihood"]
+
+
+def _require_plain(parts: ModelParts) -> None:
+    gaps = [name for name in parts.free if name.endswith("_unobserved")]
+    if imputed := [name.removesuffix("_unobserved") for name in gaps]:
+        raise ValueError(
+            f"PyMC imputes the missing values of {listing(imputed)}, which makes them parameters. "
+            "Declare it as a `Clue`, whose missing terms drop out."
+        )
+    if discrete := [name for name, rv in parts.free.items() if is_discrete(rv)]:
+        raise ValueError(
+            f"{listing(discrete)} is discrete, so the likelihood has no derivative in it. Sum it "
+            "out with `pm.Mixture`, or fix it with `pm.do`."
+        )

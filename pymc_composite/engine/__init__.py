@@ -1,0 +1,94 @@
+"""A model as a log density of one unconstrained vector, and all that is done with one.
+
+There is one way each to compile, maximise, measure curvature, sample, label draws and cache.
+Other packages import from this module alone.
+"""
+
+from pymc_composite.engine.cache import clear_caches, remembered
+from pymc_composite.engine.chains import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, Chains, pareto_k
+from pymc_composite.engine.curvature import (
+    conditional_scales,
+    curvature,
+    slopes_along,
+    step_lengths,
+)
+from pymc_composite.engine.draws import (
+    draws_of,
+    element_labels,
+    evaluate_draws,
+    label_draws,
+    read_chains,
+)
+from pymc_composite.engine.flat import FlatModel, flatten
+from pymc_composite.engine.kernel import Kernel
+from pymc_composite.engine.maximum import Maximum
+from pymc_composite.engine.mode import EXACT, Mode, find_maximum, find_mode, finite_start, mode_near
+from pymc_composite.engine.normalization import improper_priors, log_normaliser, name_set
+from pymc_composite.engine.nuts import Sampling, sample
+from pymc_composite.engine.optimiser import FINE, ROUGH, Penalised, bfgs
+from pymc_composite.engine.parts import ModelParts, read_initvals, require_known_initvals
+from pymc_composite.engine.program import (
+    Density,
+    Objective,
+    Program,
+    compile_all,
+    program_of,
+    without_parameter_checks,
+)
+from pymc_composite.engine.proposal import fit_normal
+from pymc_composite.engine.seeds import resolve_seed
+from pymc_composite.engine.structure import Lifted, Outline, Variant, digest, in_place_of
+
+__all__ = [
+    "EXACT",
+    "FINE",
+    "MAX_PARETO_K",
+    "MAX_R_HAT",
+    "MIN_ESS",
+    "ROUGH",
+    "Chains",
+    "Density",
+    "FlatModel",
+    "Kernel",
+    "Lifted",
+    "Maximum",
+    "Mode",
+    "ModelParts",
+    "Objective",
+    "Outline",
+    "Penalised",
+    "Program",
+    "Sampling",
+    "Variant",
+    "bfgs",
+    "clear_caches",
+    "compile_all",
+    "conditional_scales",
+    "curvature",
+    "digest",
+    "draws_of",
+    "element_labels",
+    "evaluate_draws",
+    "find_maximum",
+    "find_mode",
+    "finite_start",
+    "fit_normal",
+    "flatten",
+    "improper_priors",
+    "in_place_of",
+    "label_draws",
+    "log_normaliser",
+    "mode_near",
+    "name_set",
+    "pareto_k",
+    "program_of",
+    "read_chains",
+    "read_initvals",
+    "remembered",
+    "require_known_initvals",
+    "resolve_seed",
+    "sample",
+    "slopes_along",
+    "step_lengths",
+    "without_parameter_checks",
+]

@@ -1,0 +1,124 @@
+"""The one measure of curvature: differences of the gradient, along the axes of a frame.
+
+A *frame* is a matrix whose columns are steps. At a peak, the frame that makes the curvature the
+identity is a square root of the covariance. Kept in that form, nothing depends on the units of the
+parameters, and nearly collinear ones cost half as many digits as they would in a Hessian.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+# Differences are taken across this share of a standard deviation.
+STEP = 1e-3
+# Beyond this ratio of a parameter's error to its error given the others, rounding decides both.
+MAX_INFLATION = 1e10
+_MAX_ZOOM, _MAX_PASSES = 1e4, 7
+
+
+class Surface(Protocol):
+    """A function to be maximised."""
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        """Give the value at each point along the last axis."""
+
+    def with_gradient(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        """Give the value and the gradient at one point."""
+
+
+@dataclass(frozen=True)
+class Whitening:
+    """A frame along whose axes the curvature is 1, or else -1 or too small to measure."""
+
+    frame: np.ndarray
+    definite: bool  # it is 1 along every axis
+
+
+def height_unit(value: float) -> float:
+    """Give the fall that counts as large: 1, unless `value` is far smaller or its rounding near."""
+    size = abs(value)
+    return min(max(1.0, 1e-7 * size), size) if 1e-14 < size < np.inf else 1.0
+
+
+def slopes_along(
+    function: Callable[[np.ndarray], np.ndarray], at: np.ndarray, frame: np.ndarray, step: float
+) -> np.ndarray:
+    """Differentiate `function` along each axis of `frame`, which become its last axis."""
+    moves = np.ascontiguousarray(step * frame.T)
+    return np.stack([function(at + m) - function(at - m) for m in moves], axis=-1) / (2 * step)
+
+
+def curvature(surface: Surface, at: np.ndarray, frame: np.ndarray, step: float) -> np.ndarray:
+    """Give minus the Hessian in the coordinates of `frame`. It has NaN beside zero density."""
+
+    def gradient(point: np.ndarray) -> np.ndarray:
+        value, slope = surface.with_gradient(point)
+        return slope if np.isfinite(value) else slope * np.nan
+
+    matrix = -frame.T @ slopes_along(gradient, at, frame, step)
+    return (matrix + matrix.T) / 2
+
+
+def whiten(surface: Surface, at: np.ndarray, frame: np.ndarray, step: float) -> Whitening:
+    """Measure the curvature in `frame`, and again in the frame that it gives, until they agree."""
+    for done in range(_MAX_PASSES):
+        matrix = curvature(surface, at, frame, step)
+        if (blocked := ~np.isfinite(np.diag(matrix))).any() or not np.isfinite(matrix).all():
+            frame = frame * np.where(blocked | ~blocked.any(), 1e-3, 1)
+            continue
+        # At a unit diagonal, the smallest eigenvalues keep their digits.
+        lengths = np.maximum(np.sqrt(abs(np.diag(matrix))), 1 / _MAX_ZOOM)
+        values, axes = np.linalg.eigh(matrix / np.outer(lengths, lengths))
+        zoom = (axes / np.maximum(np.sqrt(abs(values)), 1 / _MAX_ZOOM)) / lengths[:, None]
+        turn, sizes, _ = np.linalg.svd(zoom)
+        agrees = (abs(np.log(sizes)) < 1).all()
+        # Along a curved ridge the curvature grows with the step, and whole corrections overshoot.
+        power = 1.0 if agrees or done < _MAX_PASSES - 3 else 0.5
+        frame = frame @ (turn * np.minimum(sizes, _MAX_ZOOM) ** power)
+        if inflation(frame).max() > MAX_INFLATION:
+            break
+        if agrees:
+            return Whitening(frame, bool(values[0] > 0))
+    return Whitening(frame, False)
+
+
+def conditional_scales(frame: np.ndarray) -> np.ndarray:
+    """Give the standard deviation of each coordinate, given all the others."""
+    rows = np.linalg.norm(frame, axis=1)
+    return rows / inflation(frame)
+
+
+def inflation(frame: np.ndarray) -> np.ndarray:
+    """Give each coordinate's standard deviation over that given all the others."""
+    try:
+        inverse = np.linalg.inv(frame / np.linalg.norm(frame, axis=1, keepdims=True))
+    except np.linalg.LinAlgError:
+        return np.full(len(frame), 1e16)
+    return np.linalg.norm(inverse, axis=0)
+
+
+def lower_triangular(frame: np.ndarray) -> np.ndarray:
+    """Rotate a frame into the Cholesky factor of its covariance."""
+    upper = np.linalg.qr(frame.T, mode="r")
+    return upper.T * np.sign(np.diag(upper))
+
+
+def step_lengths(
+    values: Callable[[np.ndarray], np.ndarray], at: np.ndarray, axes: np.ndarray, fall: float
+) -> np.ndarray:
+    """Find the multiple of each row of `axes` over which a function bends by about `fall`."""
+    lengths, level = np.ones(len(axes)), values(at)
+    pending = np.arange(len(axes) if np.isfinite(level) else 0)
+    for _ in range(16):
+        if not pending.size:
+            break
+        steps = lengths[pending, None] * axes[pending]
+        ratio = abs(level - values(np.stack([at + steps, at - steps])).mean(axis=0)) / fall
+        ratio = np.where(np.isnan(ratio), np.inf, ratio)
+        # A flat function has no scale to find.
+        wrong = (ratio > 4) | ((ratio > 0) & (ratio < 1 / 4))
+        pending = pending[wrong]
+        lengths[pending] *= np.clip(ratio[wrong] ** -0.5, 0.1, 30)
+    return lengths

@@ -1,0 +1,143 @@
+"""Between the engine's arrays and ArviZ's labelled draws, in both directions."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+from arviz_base import dict_to_dataset
+from pytensor.graph.basic import Variable
+
+from pymc_composite._support.labels import as_index, is_shuffled, label_order
+from pymc_composite._support.progress import staged_progress
+from pymc_composite._support.symbolic import current_shape, lowered, substitute
+from pymc_composite.engine.chains import Chains
+from pymc_composite.engine.flat import FlatModel
+from pymc_composite.engine.kernel import Kernel, repays_compiling
+from pymc_composite.engine.program import without_parameter_checks
+from pymc_composite.engine.structure import Outline
+from pymc_composite.errors import listing, warn
+
+_MIN_DRAWS, _MIN_CHAIN = 128, 16
+
+
+def element_labels(model: pm.Model, shapes: Mapping[str, tuple[int, ...]]) -> pd.Index:
+    """Label the elements of variables as `az.summary` does."""
+    labels = []
+    for name, shape in shapes.items():
+        dims = model.named_vars_to_dims.get(name) or [None] * len(shape)
+        axes = [model.coords.get(dim) or range(n) for dim, n in zip(dims, shape, strict=True)]
+        cells = (", ".join(map(str, cell)) for cell in itertools.product(*axes))
+        labels += [f"{name}[{cell}]" for cell in cells] if shape else [name]
+    return pd.Index(labels)
+
+
+def label_draws(
+    values: Mapping[str, np.ndarray],
+    chains: int,
+    coords: Mapping[str, Any],
+    dims: Mapping[str, Any],
+) -> xr.Dataset:
+    """Label each variable's draws, given with their chains end to end, for ArviZ."""
+    return dict_to_dataset(
+        {name: draws.reshape(chains, -1, *draws.shape[1:]) for name, draws in values.items()},
+        coords={dim: as_index(labels) for dim, labels in coords.items() if labels is not None},
+        dims={
+            name: [dim or f"{name}_dim_{i}" for i, dim in enumerate(own)]
+            for name, own in dims.items()
+        },
+        sample_dims=["chain", "draw"],
+    )
+
+
+def read_chains(idata: xr.DataTree, model: pm.Model, flat: FlatModel) -> Chains:
+    """Bring draws that the user already has into the unconstrained space."""
+    free = flat.parts.free
+    values = dict(zip(free, draws_of(idata, model, list(free.values())), strict=True))
+    chains, length = idata["posterior"].sizes["chain"], idata["posterior"].sizes["draw"]
+    if chains * length < _MIN_DRAWS or length < _MIN_CHAIN:
+        raise ValueError(
+            f"There are {chains} chains of {length} draws. It takes {_MIN_DRAWS} draws in all, "
+            f"and {_MIN_CHAIN} in each chain."
+        )
+    positions = flat.unconstrain(values)
+    if not np.isfinite(positions).all():
+        raise ValueError(
+            "Some draws are NaN, or lie on or outside the limits of their variable. Pass this "
+            "model's own draws, in full precision."
+        )
+    stats = {}
+    if "sample_stats" in idata and "diverging" in idata["sample_stats"]:
+        stats["diverging"] = idata["sample_stats"]["diverging"].to_numpy().astype(bool)
+    return Chains(positions.reshape(chains, length, -1), stats)
+
+
+def draws_of(
+    idata: xr.DataTree, model: pm.Model, variables: Sequence[Variable]
+) -> list[np.ndarray]:
+    """Give each variable's draws in the order of the model's coords, with the chains end to end."""
+    posterior = idata["posterior"].to_dataset()
+    if absent := [rv.name for rv in variables if rv.name not in posterior]:
+        raise ValueError(
+            f"The draws lack {listing(absent)}. Pass the model that was sampled, and keep all its "
+            "free variables in `pm.sample(var_names=...)`."
+        )
+    # A model nested in the sampled one has the same data, and finds all its variables here.
+    known = {*model.root.named_vars, *(value.name for value in model.root.value_vars)}
+    if foreign := [name for name in posterior.data_vars if name not in known]:
+        warn(
+            f"The draws hold {listing(foreign)}, which the model does not. Unless you added that "
+            "after sampling, they are another model's: pass the one that was sampled."
+        )
+    return [_values(posterior[rv.name], model, rv) for rv in variables]
+
+
+def evaluate_draws(
+    idata: xr.DataTree,
+    model: pm.Model,
+    inputs: dict[Any, Any],
+    outputs: Sequence[Any],
+    progressbar: bool,
+) -> list[np.ndarray]:
+    """Evaluate `outputs` at every draw. `inputs` maps free variables to their stand-ins."""
+    columns = zip(draws_of(idata, model, list(inputs)), inputs, strict=True)
+    draws = [np.array(values, rv.dtype, order="C") for values, rv in columns]
+    shape = idata["posterior"].sizes["chain"], idata["posterior"].sizes["draw"]
+    count = math.prod(shape)
+    results: list[np.ndarray] = []
+    with staged_progress(progressbar) as report:
+        graphs = without_parameter_checks(lowered(outputs))
+        outline = Outline(graphs)
+        graphs = substitute(graphs, outline.lift([{}]).replacements)
+        kernel = Kernel(list(inputs.values()), graphs)
+        cells = max((value.size for value in outline.values), default=1)
+        function = kernel.compiled if repays_compiling(count, cells) else kernel.interpreted
+        for i in range(count):
+            report("Computing", i / count)
+            values = function(*(draw[i, ...] for draw in draws))
+            results = results or [np.empty((count, *value.shape)) for value in values]
+            for result, value in zip(results, values, strict=True):
+                result[i] = value
+    return [result.reshape(shape + result.shape[1:]) for result in results]
+
+
+def _values(draws: xr.DataArray, model: pm.Model, rv: Variable) -> np.ndarray:
+    name = str(draws.name)
+    dims = [dim for dim in model.named_vars_to_dims.get(name, ()) if dim in draws.dims]
+    ordered = dims if len(dims) == draws.ndim - 2 else [...]
+    draws = draws.transpose("chain", "draw", *ordered)
+    for dim in dims:
+        wanted, labels = model.coords.get(dim), draws.indexes.get(dim)
+        if labels is not None and labels.is_unique and is_shuffled(labels, wanted):
+            draws = draws.isel({dim: label_order(labels, wanted, name)})
+    expected = current_shape(rv)
+    if draws.shape[2:] != expected:
+        raise ValueError(
+            f"The draws of {name!r} have shape {draws.shape[2:]}, but the model's has {expected}. "
+            "Pass the model that was sampled, and all of its draws."
+        )
+    return draws.to_numpy().reshape(math.prod(draws.shape[:2]), *expected)

@@ -1,0 +1,119 @@
+"""The one way from a graph to a function: by NumPy or, where that repays its wait, by Numba."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, Self
+
+import cloudpickle
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.compile.mode import optdb
+from pytensor.graph.basic import Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.elemwise import Elemwise
+
+from pymc_composite._support.symbolic import substitute
+from pymc_composite._support.upstream import numba_function
+from pymc_composite.engine.cache import remembered
+from pymc_composite.engine.interpreter import can_interpret, interpreter
+from pymc_composite.engine.structure import Outline
+
+# The rewrites that make a graph stable and short, without those that tie it to one backend.
+_SIMPLIFY = RewriteDatabaseQuery(
+    include=["fast_run"],
+    exclude=["cxx_only", "BlasOpt", "scan", "local_pow_to_nested_squaring"],
+    position_cutoff=48,
+)
+# In nanoseconds for each node of a graph: what Numba takes to compile it, on average over a cold
+# and a warm disk cache, and what a NumPy call costs beyond about 1 for each cell of its arrays.
+_COMPILING, _CALLING = 3e7, 2e3
+_STRUCTURAL = (0, 1, -1, 2, 0.5, -0.5, np.inf, -np.inf)
+
+
+def repays_compiling(calls: float, cells: int) -> bool:
+    """Tell whether NumPy would take longer over these `calls`, on arrays of so many `cells`.
+
+    No clock and no cache has a say. The two round differently, and one seed must give one answer.
+    """
+    return calls * (_CALLING + cells) > _COMPILING
+
+
+class Kernel:
+    """A function of C-ordered, writable arrays. It can be sent to another process."""
+
+    def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
+        graph = FunctionGraph(list(inputs), list(outputs), clone=True)
+        optdb.query(_SIMPLIFY).rewrite(graph)
+        self._inputs, self._outputs, self._token = graph.inputs, graph.outputs, uuid.uuid4()
+
+    def output(self, index: int) -> Self:
+        """Give a kernel that computes only one of the outputs."""
+        part = object.__new__(type(self))
+        part._inputs, part._outputs = self._inputs, [self._outputs[index]]
+        part._token = uuid.uuid4()
+        return part
+
+    @cached_property
+    def is_interpretable(self) -> bool:
+        """Whether NumPy can run it without a loop in Python."""
+        return can_interpret(self._outputs)
+
+    @cached_property
+    def interpreted(self) -> Callable[..., Sequence[np.ndarray]]:
+        """The function in NumPy, or in Numba if it is not interpretable."""
+        if not self.is_interpretable:
+            return self.compiled
+        return interpreter(self._inputs, self._outputs)
+
+    @cached_property
+    def compiled(self) -> Callable[..., Sequence[np.ndarray]]:
+        """The function in Numba. Graphs that differ only in their data share the machine code."""
+        function, data = self._linked
+        return partial(numba_function(function), *data)
+
+    @cached_property
+    def _linked(self) -> tuple[Any, list[np.ndarray]]:
+        slots = {constant: constant.type() for constant in _data_in(self._outputs)}
+        inputs, outputs = [*slots.values(), *self._inputs], substitute(self._outputs, slots)
+        link = partial(pytensor.function, inputs, outputs, mode="NUMBA", on_unused_input="ignore")
+        function = remembered(Outline.of_function(inputs, outputs).content, _in_order(link))
+        return function, [np.array(constant.data, order="C") for constant in slots]
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        # Every worker must round alike, so the graph travels after all its rewriting.
+        return cloudpickle.dumps((self._inputs, self._outputs, self._linked))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (self._token, self._pickled)
+
+
+def _received(token: uuid.UUID, pickled: bytes) -> Kernel:
+    def load() -> Kernel:
+        kernel = object.__new__(Kernel)
+        kernel._inputs, kernel._outputs, kernel._linked = cloudpickle.loads(pickled)
+        kernel._token, kernel._pickled = token, pickled
+        return kernel
+
+    return remembered(token, _in_order(load), 2 * len(pickled))
+
+
+def _in_order[T](link: Callable[[], T]) -> Callable[[], T]:
+    """Forbid Numba to reorder arithmetic, which it does differently afresh and from its cache."""
+    return pytensor.config.change_flags(numba__fastmath=False)(link)
+
+
+def _data_in(outputs: Sequence[Variable]) -> list[Variable]:
+    """List the constants that may come from the data, and are not shapes or part of a formula."""
+    found: dict[Variable, None] = {}
+    for node in toposort(outputs):
+        for constant in (x for x in node.inputs if isinstance(x, pt.TensorConstant)):
+            value = constant.data
+            is_arithmetic = isinstance(node.op, Elemwise) or value.dtype.kind == "f"
+            if (is_arithmetic or value.size > 4) and not (value.size == 1 and value in _STRUCTURAL):
+                found[constant] = None
+    return list(found)

@@ -1,0 +1,145 @@
+"""Searches from several starts: for a likelihood's maximum, and for a posterior's modes."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pymc_composite.engine.curvature import (
+    STEP,
+    Surface,
+    height_unit,
+    lower_triangular,
+    step_lengths,
+)
+from pymc_composite.engine.maximum import Maximum, maximum_near
+from pymc_composite.engine.optimiser import FINE, ROUGH, Iterate, Penalised, bfgs, polish
+from pymc_composite.engine.program import Density
+
+# Another mode matters if it may hold this share of the mass, beyond a valley this deep in logs.
+_RIVAL_SHARE, _VALLEY = 1e-3, 2.0
+# The gain at which the curvature is measured: for a proposal, and for a result in its own right.
+NEAR, EXACT = 1e-7, 1e-15
+
+
+@dataclass(frozen=True)
+class Mode:
+    """The best point found, and a Laplace fit around it."""
+
+    position: np.ndarray
+    value: float
+    factor: np.ndarray  # lower Cholesky factor of the covariance, or else the prior's scales
+    peaked: bool  # the curvature is negative in every direction
+    regular: bool = False  # and the density falls roughly as the fit says
+    rival: float | None = None  # the log of a second mode's mass relative to this one's
+
+    @property
+    def log_mass(self) -> float:
+        """Laplace's approximation to the log of the integral."""
+        return self.value + np.log(np.sqrt(2 * np.pi) * np.diag(self.factor)).sum()
+
+
+@np.errstate(all="ignore")
+def find_maximum(
+    density: Density, rng: np.random.Generator | None = None, pairs: int = 1
+) -> Maximum:
+    """Give the highest point of a likelihood, which no prior keeps from running off."""
+    ends, _ = _search(density, rng or np.random.default_rng(0), pairs, EXACT, pulled=True)
+    return max(
+        ends, key=lambda end: end.value + 1e-3 * height_unit(end.value) * (end.shape == "peak")
+    )
+
+
+@np.errstate(all="ignore")
+def find_mode(
+    density: Density, rng: np.random.Generator, pairs: int = 1, tolerance: float = NEAR
+) -> Mode:
+    """Give the mode of a posterior that has most mass around it."""
+    ends, scales = _search(density, rng, pairs, tolerance, pulled=False)
+    modes = [
+        Mode(end.position, end.value, lower_triangular(end.frame), True)
+        if end.shape == "peak"
+        else Mode(end.position, end.value, np.diag(scales), False)
+        for end in ends
+    ]
+    best = max(modes, key=lambda m: (m.peaked, m.log_mass if m.peaked else m.value))
+    shares = [
+        m.log_mass - best.log_mass if m.peaked and best.peaked else m.value - best.value
+        for m in modes
+        if m is not best and _lie_apart(density, best, m)
+    ]
+    rival = max((share for share in shares if share > np.log(_RIVAL_SHARE)), default=None)
+    # A climb that got higher and found no peak has run down a funnel, or up to a wall.
+    is_top = all(m.peaked or m.value < best.value + 1 for m in modes)
+    return replace(best, regular=best.peaked and is_top and _is_bell(density, best), rival=rival)
+
+
+def mode_near(density: Density, position: np.ndarray, rng: np.random.Generator, pairs: int) -> Mode:
+    """Give the mode above `position`, with the best one elsewhere as its rival."""
+    own = find_mode(replace(density, start=position), rng, pairs=0)
+    best = find_mode(density, rng, pairs)
+    if own.peaked and best.peaked and _lie_apart(density, own, best):
+        share = best.log_mass - own.log_mass
+        return replace(own, rival=share if share > np.log(_RIVAL_SHARE) else None)
+    return replace(own, rival=best.rival)
+
+
+def finite_start(density: Density, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Give the nearest point to the initial one that has any density, and the prior's scales."""
+
+    def with_scales(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return point, step_lengths(density.log_prior, point, np.eye(density.size), fall=0.5)
+
+    start, scales = with_scales(density.start)
+    if np.isfinite(at_start := density(start)):
+        return start, scales
+    for reach in 2.0 ** np.arange(-2, 8):
+        points = start + reach * scales * rng.standard_normal((256, density.size))
+        values = density(points)
+        if np.isfinite(values).any():
+            return with_scales(points[np.argmax(np.where(np.isfinite(values), values, -np.inf))])
+    raise ValueError(
+        f"The log density is {at_start} at the initial point, and is not finite at any point tried "
+        "around it. Check the parameters and the data with `model.debug()`, or give `initvals`."
+    )
+
+
+def _search(
+    density: Density, rng: np.random.Generator, pairs: int, tolerance: float, *, pulled: bool
+) -> tuple[list[Maximum], np.ndarray]:
+    """Climb from the initial point, and from `pairs` of opposite points across the prior."""
+    start, scales = finite_start(density, rng)
+    unit = min(1.0, height_unit(float(density(start))))
+    guess = np.diag(scales / unit**0.5)
+    rough: Surface = Penalised(density, start, scales, unit) if pulled else density
+
+    def finish(end: Iterate) -> Maximum:
+        if pulled and end.gain > ROUGH**3:  # the pull stays until the rest has settled
+            end, _ = polish(rough, end, ROUGH, STEP)
+        return maximum_near(density, end, tolerance)
+
+    first = finish(bfgs(rough, start, guess, FINE))
+    peaked = first.shape == "peak"
+    frame = first.frame if peaked else guess
+    whiten = np.linalg.inv(frame) / height_unit(first.value) ** 0.5
+
+    def is_home(position: np.ndarray) -> bool:
+        offset = whiten @ (position - first.position)
+        return peaked and offset @ offset < max(1, offset.size / 4)
+
+    jumps = scales * rng.standard_normal((pairs, density.size))
+    others = np.concatenate([start + jumps, start - jumps])
+    if first.shape == "boundary":  # which may be a plateau that a peak lies short of
+        others = np.vstack([others, np.where(first.culprits, start, first.position)])
+    ends = (bfgs(rough, x, frame, FINE, is_home) for x in others[np.isfinite(density(others))])
+    rest = [finish(end) for end in ends if not is_home(end.position)]
+    return [first, *rest], scales
+
+
+def _is_bell(density: Density, mode: Mode) -> bool:
+    falls = mode.value - density(mode.position + np.stack([mode.factor.T, -mode.factor.T]))
+    return bool(((falls > 0.05) & (falls < 10)).all())
+
+
+def _lie_apart(density: Density, one: Mode, other: Mode) -> bool:
+    between = np.linspace(one.position, other.position, 33)
+    return not density(between).min() > min(one.value, other.value) - _VALLEY

@@ -1,0 +1,101 @@
+"""The one sampler: NUTS on a compiled density, through nutpie."""
+
+from dataclasses import dataclass, replace
+from itertools import count
+
+import numpy as np
+
+from pymc_composite._support.progress import Report, silent
+from pymc_composite._support.upstream import nutpie_chains
+from pymc_composite.engine.chains import Chains
+from pymc_composite.engine.mode import Mode, find_mode
+from pymc_composite.engine.program import Density
+from pymc_composite.engine.seeds import stream_seed
+from pymc_composite.errors import require_count
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How much to sample, and from which seed."""
+
+    draws: int
+    tune: int
+    chains: int
+    seed: int
+    round: int = 0
+    report: Report = silent
+
+    def __post_init__(self) -> None:
+        for name, floor in {"draws": 64, "tune": 10, "chains": 1}.items():
+            require_count(getattr(self, name), name, floor)
+
+    def stream_seed(self, stream: str) -> int:
+        """Give the seed of one use of random numbers."""
+        return stream_seed(self.seed, self.round, stream)
+
+    def rng(self, stream: str) -> np.random.Generator:
+        """Give the generator of one use of random numbers."""
+        return np.random.default_rng(self.stream_seed(stream))
+
+
+@np.errstate(all="ignore")
+def sample(density: Density, sampling: Sampling, mode: Mode | None = None) -> Chains:
+    """Draw from `density`, in the coordinates of the Laplace fit at its `mode`.
+
+    Where that fit is good, it makes the posterior nearly a standard normal, so short tuning and
+    long steps serve. Otherwise, or if those chains are in doubt, NUTS runs with care.
+    """
+    mode = mode or find_mode(density, sampling.rng("mode"))
+    centre, factor = mode.position, mode.factor
+    if mode.regular:
+        chains = _run(density, centre, factor, sampling, target_accept=0.65)
+        if not chains.doubts():
+            return chains
+    else:
+        # An irregular mode may lie in the neck of a funnel, far from the mass.
+        centre = density.start if np.isfinite(density(density.start)) else centre
+        factor = np.eye(density.size)
+    longer = replace(sampling, tune=max(sampling.tune, 1000), draws=max(sampling.draws, 1000))
+    return _run(density, centre, factor, longer, target_accept=0.95)
+
+
+def _run(
+    density: Density,
+    centre: np.ndarray,
+    factor: np.ndarray,
+    sampling: Sampling,
+    target_accept: float,
+) -> Chains:
+    assert density.gradient is not None
+    evaluate, arguments = density.gradient.compiled, density.arguments
+    steps, total = count(1), sampling.chains * (sampling.tune + sampling.draws)
+
+    @np.errstate(all="ignore")  # nutpie's thread does not inherit the caller's setting
+    def log_density(z: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = evaluate(centre + factor.dot(z), *arguments)
+        return float(value), gradient.dot(factor)
+
+    def report() -> None:
+        if not (done := next(steps)) % 50:
+            sampling.report("NUTS", done / total)
+
+    def initial_point(seed: int) -> np.ndarray:
+        z = np.random.default_rng(seed).uniform(-2, 2, density.size)
+        for _ in range(40):
+            if np.isfinite(log_density(z)[0]):
+                break
+            z = z / 2
+        return z
+
+    whitened, stats = nutpie_chains(
+        log_density,
+        initial_point,
+        density.size,
+        report,
+        draws=sampling.draws,
+        tune=sampling.tune,
+        chains=sampling.chains,
+        seed=sampling.stream_seed("nuts"),
+        target_accept=target_accept,
+    )
+    return Chains(centre + whitened @ factor.T, stats)

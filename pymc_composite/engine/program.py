@@ -1,0 +1,210 @@
+"""Compile log densities, once for all those that share a structure."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.logprob.utils import CheckParameterValue
+from pymc.pytensorf import rewrite_pregrad
+from pytensor.gradient import NullTypeGradError
+from pytensor.graph.replace import vectorize_graph
+from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
+from pytensor.graph.rewriting.utils import rewrite_graph
+
+from pymc_composite._support.symbolic import interpreted, substitute
+from pymc_composite.engine.cache import remembered
+from pymc_composite.engine.flat import FlatModel
+from pymc_composite.engine.kernel import Kernel, repays_compiling
+from pymc_composite.engine.structure import Outline
+
+# Points are evaluated in blocks of about this many array cells.
+_CELLS_PER_BLOCK = 2**18
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The log of what is to be integrated or maximised, as a graph of `position` and `slots`."""
+
+    position: pt.TensorVariable
+    slots: list[pt.TensorVariable]
+    target: pt.TensorVariable
+    log_prior: pt.TensorVariable
+
+    @classmethod
+    def of(
+        cls,
+        flat: FlatModel,
+        log_likelihood: pt.TensorVariable | None = None,
+        more_slots: Sequence[pt.TensorVariable] = (),
+        *,
+        likelihood_only: bool = False,
+    ) -> Self:
+        """Give the joint density, or the likelihood, with the discrete variables eliminated."""
+        if log_likelihood is None:
+            log_likelihood = sum((term.sum() for term in flat.terms.values()), pt.zeros(()))
+        # With nothing to vary, an invalid parameter is the user's slip and not a zero density.
+        log_prior, log_likelihood = without_parameter_checks(
+            [flat.log_prior, log_likelihood], -np.inf if flat.parts.free else np.nan
+        )
+        inside = log_likelihood if likelihood_only else log_prior + log_likelihood
+        target = pt.switch(pt.isneginf(log_prior), -np.inf, inside)
+        if flat.states:
+            states = {value: pt.constant(table) for value, table in flat.states.items()}
+            target, log_prior = vectorize_graph([target, log_prior], states)
+            target = target.max() if likelihood_only else pt.logsumexp(target)
+            log_prior = pt.logsumexp(log_prior)
+        return cls(flat.position, [*flat.slots, *more_slots], target.astype("float64"), log_prior)
+
+
+@dataclass(frozen=True)
+class Density:
+    """An objective with its slots filled in. It can be sent to another process."""
+
+    start: np.ndarray
+    arguments: tuple[np.ndarray, ...]
+    batches: tuple[Kernel, Kernel]  # of the objective, and of the log prior
+    block: int
+    gradient: Kernel | None
+    # Whether Numba serves the batches, and the gradient for searches. It always serves NUTS.
+    compiles_batches: bool
+    compiles_gradient: bool
+    prior_points: np.ndarray | None = None
+
+    @property
+    def size(self) -> int:
+        """The number of continuous parameters."""
+        return self.start.size
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        """Give the objective at each point along the last axis."""
+        return self._evaluate(points, self.batches[0], self.compiles_batches)
+
+    def log_prior(self, points: np.ndarray) -> np.ndarray:
+        """Give the log prior at each point along the last axis."""
+        return self._evaluate(points, self.batches[1], compiled=False)
+
+    def with_gradient(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        """Give the objective and its gradient at one point."""
+        assert self.gradient is not None
+        function = self.gradient.compiled if self.compiles_gradient else self.gradient.interpreted
+        value, gradient = function(point, *self.arguments)
+        return float(value), gradient
+
+    def _evaluate(self, points: np.ndarray, kernel: Kernel, compiled: bool) -> np.ndarray:
+        rows = points.reshape(-1, self.size)
+        function, values = kernel.compiled if compiled else kernel.interpreted, np.empty(len(rows))
+        # NumPy loops fastest along the points, and Numba would compile again for another order.
+        order: Any = "C" if compiled or not kernel.is_interpretable else "F"
+        for at in range(0, len(rows), self.block):
+            block = np.array(rows[at : at + self.block], float, order=order)
+            values[at : at + self.block] = function(block, *self.arguments)[0]
+        return values.reshape(points.shape[:-1])
+
+
+class Program:
+    """The functions of one objective, each derived when first needed."""
+
+    def __init__(self, objective: Objective, largest_constant: int) -> None:
+        self.position, self.slots = objective.position, objective.slots
+        self.outputs = rewrite_pregrad([objective.target, objective.log_prior])
+        self.largest_constant = largest_constant
+
+    def exact(self, arguments: Sequence[np.ndarray]) -> float:
+        """Give the value of an objective that has no parameter to vary."""
+        return float(self._exact(np.empty(0), *arguments)[0])
+
+    def density(
+        self,
+        start: np.ndarray,
+        arguments: Sequence[np.ndarray] = (),
+        *,
+        gradient: bool = True,
+        searches: float = 1,
+        sampled: bool = False,
+    ) -> Density:
+        """Fill in the slots. `searches` is about how many modes this program will have to find.
+
+        A density that is to be `sampled` is compiled in any case, so searches may as well use that.
+        """
+        cells = max(self.largest_constant, *(array.size for array in (start, *arguments)))
+        return Density(
+            start,
+            tuple(arguments),
+            self._batches,
+            min(max(_CELLS_PER_BLOCK // cells, 1), 1024),
+            self._gradient if gradient else None,
+            repays_compiling(50 * searches, 20 * cells),
+            sampled or repays_compiling(searches * (100 + 15 * start.size), cells),
+        )
+
+    @cached_property
+    def _exact(self) -> Callable:
+        return interpreted([self.position, *self.slots], self.outputs[:1])
+
+    @cached_property
+    def _batches(self) -> tuple[Kernel, Kernel]:
+        rows = pt.matrix(shape=(None, *self.position.type.shape), dtype="float64")
+        both = Kernel([rows, *self.slots], vectorize_graph(self.outputs, {self.position: rows}))
+        return both.output(0), both.output(1)
+
+    @cached_property
+    def _gradient(self) -> Kernel:
+        target = self.outputs[0]
+        try:
+            gradient = pt.grad(target, self.position, disconnected_inputs="ignore")
+        except (NotImplementedError, NullTypeGradError) as error:
+            raise ValueError(
+                f"The log density has no gradient ({error}). Write it from functions that have "
+                "one. Only `log_evidence(method='smc')`, `log_evidence(idata=...)` and "
+                "`hypothesis_odds(method='smc')` do without."
+            ) from error
+        return Kernel([self.position, *self.slots], [target, gradient])
+
+
+def compile_all(objectives: Sequence[Objective]) -> list[tuple[Program, list[np.ndarray]]]:
+    """Give each objective a program, and the arguments that follow those of its own slots."""
+    groups: dict[Hashable, list[tuple[int, Outline]]] = defaultdict(list)
+    for i, objective in enumerate(objectives):
+        outline = _outline(objective)
+        groups[outline.key].append((i, outline))
+
+    programs = {}
+    for members in groups.values():
+        first, template = members[0]
+        lifted = template.lift([template.variant(outline) for _, outline in members])
+        old = objectives[first]
+        outputs = substitute([old.target, old.log_prior], lifted.replacements)
+        program = program_of(Objective(old.position, old.slots + lifted.slots, *outputs))
+        for (i, _), arguments in zip(members, lifted.arguments, strict=True):
+            programs[i] = program, arguments
+    return [programs[i] for i in range(len(objectives))]
+
+
+def program_of(objective: Objective) -> Program:
+    """Give the program of one objective. An equal one has the same."""
+    outline = _outline(objective)
+    largest = max((value.size for value in outline.values), default=1)
+    nbytes = 3 * sum(value.nbytes for value in outline.values)  # rewriting derives more
+    return remembered((Program, outline.content), lambda: Program(objective, largest), nbytes)
+
+
+def _outline(objective: Objective) -> Outline:
+    inputs = [objective.position, *objective.slots]
+    return Outline.of_function(inputs, [objective.target, objective.log_prior])
+
+
+def without_parameter_checks(graphs: list, invalid: float = -np.inf) -> list:
+    """Turn the checks into switches. A check would fail a whole block for one bad point."""
+
+    @node_rewriter([CheckParameterValue])
+    def to_switch(fgraph: object, node: pt.TensorVariable) -> list | None:
+        if not node.op.can_be_replaced_by_ninf:
+            return None
+        logp, *conditions = node.inputs
+        return [pt.switch(pt.all(conditions), logp, invalid).astype(logp.dtype)]
+
+    return rewrite_graph(graphs, include=[], custom_rewrite=dfs_rewriter(to_switch), clone=True)

@@ -1,0 +1,128 @@
+"""The user's hypotheses, read and checked once for the odds and for `SuperCompositeEvidence`."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.raise_op import CheckAndRaise
+
+from pymc_composite._support.progress import Report
+from pymc_composite.clues import Clue
+from pymc_composite.distributions.pool_weights import PoolWeights, pool_weights
+from pymc_composite.hypotheses.labels import under
+from pymc_composite.hypotheses.outside import Outside
+from pymc_composite.hypotheses.submodels import SubModel, SubModels
+from pymc_composite.weights import ClueIndex, choose_null, resolve_weights
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Hypotheses are known by their position in `labels`."""
+
+    labels: list[Hashable]
+    null: int
+    submodels: SubModels
+    clues: ClueIndex
+    weights: PoolWeights  # a vector, or a column per rival
+    failures: dict[Hashable, Exception]  # of the user's function, where those were tolerated
+
+    @property
+    def rivals(self) -> list[int]:
+        """The hypotheses other than the null."""
+        return [j for j in range(len(self.labels)) if j != self.null]
+
+    @property
+    def outside(self) -> Outside:
+        """The variables of the enclosing model that take part."""
+        return self.submodels.outside
+
+    @property
+    def has_matrix(self) -> bool:
+        """Whether each rival has its own weights."""
+        return self.weights.current.ndim == 2
+
+    def submodel(self, position: int) -> SubModel:
+        """Give the model under one hypothesis."""
+        return self.submodels.by_label[self.labels[position]]
+
+    def nuisance(self, position: int) -> dict[str, Variable]:
+        """Give the free variables that the function declares under one hypothesis."""
+        free = self.submodel(position).template.parts.free
+        return {name: rv for name, rv in free.items() if rv not in self.outside.free}
+
+    def live_weights(self) -> pt.TensorVariable:
+        """Give the weights as a tensor, which follows `pm.set_data`."""
+        weights, dropped = pt.as_tensor(self.weights.values), self.weights.current == 0
+        if isinstance(self.weights.values, np.ndarray) or not dropped.any():
+            return weights
+        message = "A weight that was 0 when the model was built must stay 0. Build it again."
+        return CheckAndRaise(ValueError, message)(weights, pt.all(pt.eq(weights * dropped, 0)))
+
+
+def read_problem(
+    submodels: SubModels,
+    thetas: dict[Hashable, Any],
+    report: Report,
+    *,
+    null: Hashable,
+    weights: Any,
+    normalize: bool | None,
+    allow_negative: bool,
+    inside: tuple[pm.Model, list[Variable]] | None = None,
+) -> Problem:
+    """Run the user's function under every hypothesis, the null first, and resolve the weights.
+
+    Hypotheses that live `inside` a model may use its variables, as may the graphs given with it,
+    and must all be built. Otherwise each stands alone, and a rival may fail without the others.
+    """
+    labels = list(thetas)
+    null_at = choose_null(null, labels, weights)
+    failures: dict[Hashable, Exception] = {}
+
+    def build_each() -> Iterator[tuple[Hashable, pm.Model, list[Clue]]]:
+        for i, label in enumerate(dict.fromkeys([labels[null_at], *labels])):
+            report("Building", i / len(labels))
+            try:
+                with under(label):
+                    built = submodels.build(thetas[label])
+            except Exception as error:
+                if inside or not i:
+                    raise
+                failures[label] = error.with_traceback(None) if failures else error
+            else:
+                yield label, *built
+
+    each: Iterable[tuple[Hashable, pm.Model, list[Clue]]] = build_each()
+    if inside:
+        each = list(each)
+        graphs = [graph for _, model, clues in each for graph in _graphs(model, clues)]
+        submodels.outside = Outside.reached_by(graphs + inside[1], inside[0])
+    for label, model, clues in each:
+        with under(label):
+            submodels.add(label, model, clues)
+    if len(failures) == len(labels) - 1:
+        raise next(iter(failures.values()))
+    if not failures:
+        submodels.require_known_names()
+
+    index, enclosing = submodels.clue_index(), pm.Model.get_context(error_if_none=False)
+    resolve = partial(
+        resolve_weights, hypotheses=labels, null=null_at, allow_negative=allow_negative
+    )
+    resolved = pool_weights(weights, index, normalize, enclosing, resolve=resolve)
+    if submodels.free_names and (resolved.current < 0).any():
+        raise ValueError(
+            "Negative weights cannot be used with the nuisance parameter "
+            f"{submodels.free_names[0]!r}: the integral over it may be infinite. Use weights of 0 "
+            "or more."
+        )
+    return Problem(labels, null_at, submodels, index, resolved, failures)
+
+
+def _graphs(model: pm.Model, clues: list[Clue]) -> list[Variable]:
+    return [*model.basic_RVs, *model.potentials, *model.deterministics, *(c.dist for c in clues)]

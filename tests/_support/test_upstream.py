@@ -1,0 +1,103 @@
+"""Each private name of another library still does what this one relies on."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from pymc.distributions.distribution import support_point
+from pymc.distributions.shape_utils import change_dist_size
+from pytensor.graph.replace import vectorize_graph
+from pytensor.tensor.random.op import RandomVariable
+
+from pymc_composite._support import upstream
+from tests.helpers import QUICK, assert_moments
+
+
+def test_pymc_consults_what_is_registered():
+    class OwnRV(RandomVariable):
+        name, signature, dtype = "own", "->()", "float64"
+
+    upstream.register_logprob(OwnRV)(lambda op, values, *inputs, **_: 2 * values[0])
+    upstream.register_support_point(OwnRV)(lambda op, rv, *inputs: pt.constant(7.0))
+    upstream.register_resize(OwnRV)(lambda op, rv, new_size, expand: pt.zeros(new_size) + 5)
+    _, rv = OwnRV()(rng=pt.random.shared_rng(seed=0), return_next_rng=True)
+    assert pm.logp(rv, 3.0).eval(mode=QUICK) == 6
+    assert support_point(rv).eval(mode=QUICK) == 7
+    assert change_dist_size(rv, (2,)).eval(mode=QUICK).tolist() == [5, 5]
+
+
+def test_a_stopped_gradient_is_vectorised_without_a_loop():
+    x, rows = pt.vector(), pt.matrix()
+    stacked = vectorize_graph(upstream.stop_gradient(x), {x: rows})
+    assert stacked.owner.op == upstream.stop_gradient
+    assert pt.grad((stacked * rows).sum(), rows).eval({rows: [[3.0]]}, mode=QUICK) == 3
+
+
+def test_the_default_transform_is_the_one_that_a_model_chooses():
+    with pm.Model() as model:
+        variables = pm.Normal("free"), pm.HalfNormal("positive"), pm.Beta("share", 1, 1)
+    for rv in variables:
+        assert upstream.default_transform(rv) is model.rvs_to_transforms[rv]
+
+
+def test_a_variable_prints_as_a_registered_one_does():
+    with pm.Model():
+        registered = pm.Normal("x", 1, 2)
+    ours = pm.Normal.dist(1, 2)
+    ours.name = "x"
+    upstream.print_as_distribution(ours)
+    assert (ours.str_repr(), ours._repr_latex_()) == (
+        registered.str_repr(),
+        registered._repr_latex_(),
+    )
+
+
+def test_the_bare_numba_function():
+    x, y = pt.vectors("xy")
+    function = upstream.numba_function(pytensor.function([x, y], [x - y, y], mode="NUMBA"))
+    assert [v.tolist() for v in function(np.array([3.0]), np.array([1.0]))] == [[2], [1]]
+
+
+def test_nutpie_gives_its_draws_and_tells_a_wall_from_a_divergence():
+    def half_normal(x):
+        return (-(x[0] ** 2) / 2 if x[0] > 0 else -np.inf), -x
+
+    calls = []
+    options = {"draws": 1500, "tune": 200, "chains": 2, "seed": 0}
+    draws, stats = upstream.nutpie_chains(
+        half_normal, lambda seed: np.ones(1), 1, lambda: calls.append(1), **options
+    )
+    assert_moments(draws[..., 0], np.sqrt(2 / np.pi), 1 - 2 / np.pi)
+    assert len(calls) == 2 * 1700
+    assert {stat.shape for stat in stats.values()} == {(2, 1500)}
+    np.testing.assert_allclose(stats["lp"], -(draws[..., 0] ** 2) / 2)
+    assert stats["at_wall"].any()
+    assert (stats["at_wall"] == stats["diverging"]).all()
+
+
+@pytest.mark.slow
+def test_importing_changes_nothing_for_other_users():
+    script = """
+import sys, pymc, pytensor
+from pytensor.compile.mode import optdb
+
+def state():
+    modules = [m for k, m in list(sys.modules.items()) if k.startswith(("pymc.", "pytensor."))]
+    items = [x for m in modules for x in vars(m).values() if type(x).__name__ == "function"]
+    found = {(id(f), cls): rule for f in items for cls, rule in getattr(f, "registry", {}).items()}
+    theirs = {key: rule for key, rule in found.items() if "pymc_composite" not in key[1].__module__}
+    return theirs, str(pytensor.config), sorted(optdb.__position__)
+
+import pytensor.xtensor, nutpie
+before = state()
+import pymc_composite
+after = state()
+assert before[1:] == after[1:]
+assert not [r for r in after[0].values() if "pymc_composite" in str(getattr(r, "__module__", ""))]
+assert all(after[0][key] is rule for key, rule in before[0].items())
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

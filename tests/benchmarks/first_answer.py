@@ -1,0 +1,99 @@
+"""The wait for a first answer, from empty caches, beside that of a baseline commit.
+
+Each task runs in a fresh process with an empty folder for compiled code. The demo is timed from
+outside, as `make demo` would be. The others are timed after their imports.
+
+    python -m tests.benchmarks.first_answer [TASK ...]
+"""
+
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+BASELINE = "dbf0de7"
+ROOT = Path(__file__).parents[2]
+
+
+def readme_model():
+    import numpy as np
+    import pymc as pm
+
+    import pymc_composite as pmc
+
+    rng = np.random.default_rng(0)
+    readings = 37.4 + rng.normal(0, 0.5, (40, 1)) + rng.normal(0, 0.1, (40, 3))
+    with pm.Model() as model:
+        mu, sigma = pm.Normal("mu", 37, 2), pm.HalfNormal("sigma", 1)
+        clue = pmc.Clue("readings", pm.Normal.dist(mu, sigma), readings, clue_axis=1)
+        pmc.CompositePotential("pool", clue)
+    return model
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+
+
+def run(task):
+    """Do one task in this process, and give its seconds."""
+    import pymc as pm
+
+    import pymc_composite as pmc
+
+    name, _, variant = task.partition(":")
+    if name == "penguins":
+        script = example("penguins")
+        known = script["penguins"].groupby("species").sample(5, random_state=0).index
+        labels = script["species"].where(script["penguins"].index.isin(known))
+        start = time.perf_counter()
+        script["class_probabilities"](script["pairs_of_measures"], labels)
+        return time.perf_counter() - start
+    model = readme_model() if name == "readme" else example("epilepsy")["epilepsy_model"](1.0)
+    start = time.perf_counter()
+    model = pmc.calibrate(model, progressbar=False) if variant == "calibrated" else model
+    pm.sample(model=model, chains=4, random_seed=0, quiet=True)
+    return time.perf_counter() - start
+
+
+def from_empty_caches(task, source):
+    with tempfile.TemporaryDirectory() as cache:
+        flags = {"PYTENSOR_FLAGS": f"base_compiledir={cache}", "NUMBA_CACHE_DIR": cache}
+        options = {"env": os.environ | flags | {"PYTHONPATH": str(source)}, "cwd": cache}
+
+        def python(*arguments):
+            command = [sys.executable, *arguments]
+            return subprocess.run(command, check=True, stdout=subprocess.PIPE, **options).stdout
+
+        if task != "demo":
+            return float(python(__file__, "--run", task).splitlines()[-1])
+        start = time.perf_counter()
+        for name in "epilepsy", "diabetes":
+            python(ROOT / "examples" / f"{name}.py")
+        return time.perf_counter() - start
+
+
+def main(tasks):
+    with tempfile.TemporaryDirectory() as baseline:
+        archive = subprocess.check_output(["git", "archive", BASELINE, "pymc_composite"], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", baseline], input=archive, check=True)
+        for task in tasks:
+            if task in ("demo", "penguins"):
+                then, now = (from_empty_caches(task, source) for source in (baseline, ROOT))
+                print(f"{task}: {now:.1f} s, {now / then:.2f}x the {then:.1f} s of {BASELINE}")
+            else:
+                plain = from_empty_caches(task, ROOT)
+                now, then = (from_empty_caches(f"{task}:calibrated", s) for s in (ROOT, baseline))
+                print(
+                    f"{task}: calibrated {now:.1f} s, {now / plain:.2f}x the plain {plain:.1f} s "
+                    f"({BASELINE}: {then / plain:.2f}x)"
+                )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--run"]:
+        print(run(sys.argv[2]))
+    else:
+        main(sys.argv[1:] or ["readme", "epilepsy", "demo", "penguins"])
