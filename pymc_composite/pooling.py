@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
-from scipy.special import log_softmax
 
 from pymc_composite._support.arrays import as_floats
 from pymc_composite._support.labels import axis_labels, is_serial, require_unique
@@ -185,7 +184,9 @@ def log_posterior(log_odds: np.ndarray, log_prior: np.ndarray) -> np.ndarray:
             f"The data{_first_case(impossible)} are impossible under every hypothesis that the "
             "prior allows. Check the clues' likelihoods, or give the offending clue weight 0."
         )
-    return log_softmax(joint, axis=-1)
+    # SciPy's `log_softmax` may first import JAX, which takes longer than all the rest.
+    joint = joint - joint.max(axis=-1, keepdims=True)
+    return joint - np.log(np.exp(joint).sum(axis=-1, keepdims=True))
 
 
 def _weighted_sum(

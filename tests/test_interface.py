@@ -24,7 +24,7 @@ def public_functions():
         members = vars(item) if inspect.isclass(item) else {name: item}
         for key in members:
             member = getattr(item, key) if inspect.isclass(item) else item
-            if inspect.isroutine(member) and (key[0] != "_" or key in ("__init__", "__new__")):
+            if callable(member) and (key[0] != "_" or key in ("__init__", "__new__")):
                 yield member
 
 

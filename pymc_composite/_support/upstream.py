@@ -1,17 +1,18 @@
-"""Every private or undocumented name of PyMC, PyTensor and nutpie that this library touches.
+"""Every private or undocumented name of PyMC, PyTensor, Numba and nutpie that this library touches.
 
 Each has a test in `tests/_support/test_upstream.py`, which fails if its library changes.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import MethodType
 from typing import Any
 
 import numpy as np
 import nutpie
-from nutpie.compiled_pyfunc import from_pyfunc
+from numba.extending import intrinsic
+from nutpie.compile_pymc import CompiledPyMCModel
 from pymc.distributions.distribution import _support_point
 from pymc.distributions.shape_utils import _change_dist_size
 from pymc.distributions.transforms import _default_transform
@@ -52,23 +53,58 @@ def numba_function(function: Any) -> Callable[..., Any]:
     return function.vm.jit_fn
 
 
+def array_table(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Lay out the descriptions of `arrays` as Numba does in memory, with no owner for the data."""
+    fields = ((0, 0, x.size, x.itemsize, x.ctypes.data, *x.shape, *x.strides) for x in arrays)
+    return np.array([field for array in fields for field in array], np.intp)
+
+
+def table_reader(kind: Any) -> Callable:
+    """Give a Numba function from the address of an `array_table` to its arrays, of type `kind`.
+
+    It compiles far sooner than a call of `numba.carray` for each array would.
+    """
+
+    def load(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(builder.bitcast(values[0], context.get_value_type(kind).as_pointer()))
+
+    return intrinsic(lambda typing_context, address: (kind(address), load))
+
+
+# What a C function returns to nutpie at zero density, and after any other fault.
+AT_WALL, FAULTY = 4, 3
+_WALL_MESSAGE = f"Logp function returned error code: {AT_WALL}"
+
+
 def nutpie_chains(
-    log_density: Callable[[np.ndarray], tuple[float, np.ndarray]],
+    log_density: Any,
+    expand: Any,
+    user_data: np.ndarray,
     initial_point: Callable[[int], np.ndarray],
     size: int,
-    on_draw: Callable[[], None],
+    report: Callable[[float], None] | None,
     **options: Any,
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Run nutpie on a Python function. Give the draws, and their statistics under ArviZ's names."""
+    """Run nutpie on two Numba `cfunc`. Give the draws, and their statistics under ArviZ's names.
 
-    def record(position: np.ndarray) -> dict[str, np.ndarray]:
-        on_draw()
-        return {"position": position}
-
-    outputs = [np.dtype(float)], [(size,)], ["position"]
-    model = from_pyfunc(
-        size, lambda: log_density, lambda *_: record, *outputs, make_initial_point_fn=initial_point
+    A Python function would cost it three times as much to call as a small density takes.
+    """
+    model = CompiledPyMCModel(
+        compiled_logp_func=log_density,
+        compiled_expand_func=expand,
+        user_data=user_data,
+        initial_point_func=initial_point,
+        shape_info=(["position"], [slice(0, size)], [(size,)]),
+        n_expanded=size,
+        _n_dim=size,
+        _shapes={"position": (size,)},
+        **{name: {} for name in ("dims", "_coords", "shared_data", "shared_var_keys")},
+        **dict.fromkeys(("logp_func", "expand_func")),
     )
+    if report is not None:
+        options["progress_callback"] = lambda chains: report(
+            np.mean([chain.finished_draws / chain.total_draws for chain in chains])
+        )
     # A blocking call would swallow Ctrl-C, and hand back short chains as if they were whole.
     sampler = nutpie.sample(
         model, cores=1, progress_bar=False, blocking=False, return_raw_trace=True, **options
@@ -87,5 +123,5 @@ def nutpie_chains(
     }
     stats |= {"lp": column(reports, "logp"), "tree_depth": column(reports, "depth")}
     # A step into zero density is turned back, and biases nothing.
-    stats["at_wall"] = column(reports, "divergence_message") == "Bad logp value: -inf"
+    stats["at_wall"] = column(reports, "divergence_message") == _WALL_MESSAGE
     return column(chains, "position"), stats

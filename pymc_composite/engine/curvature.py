@@ -47,7 +47,8 @@ def slopes_along(
 ) -> np.ndarray:
     """Differentiate `function` along each axis of `frame`, which become its last axis."""
     moves = np.ascontiguousarray(step * frame.T)
-    return np.stack([function(at + m) - function(at - m) for m in moves], axis=-1) / (2 * step)
+    above, below = (np.array([function(x) for x in points]) for points in (at + moves, at - moves))
+    return np.moveaxis(above - below, 0, -1) / (2 * step)
 
 
 def curvature(surface: Surface, at: np.ndarray, frame: np.ndarray, step: float) -> np.ndarray:
@@ -55,7 +56,7 @@ def curvature(surface: Surface, at: np.ndarray, frame: np.ndarray, step: float) 
 
     def gradient(point: np.ndarray) -> np.ndarray:
         value, slope = surface.with_gradient(point)
-        return slope if np.isfinite(value) else slope * np.nan
+        return slope if abs(value) < np.inf else slope * np.nan
 
     matrix = -frame.T @ slopes_along(gradient, at, frame, step)
     return (matrix + matrix.T) / 2
@@ -109,16 +110,18 @@ def step_lengths(
     values: Callable[[np.ndarray], np.ndarray], at: np.ndarray, axes: np.ndarray, fall: float
 ) -> np.ndarray:
     """Find the multiple of each row of `axes` over which a function bends by about `fall`."""
-    lengths, level = np.ones(len(axes)), values(at)
-    pending = np.arange(len(axes) if np.isfinite(level) else 0)
+    lengths, pending = np.ones(len(axes)), np.arange(len(axes))
     for _ in range(16):
-        if not pending.size:
-            break
         steps = lengths[pending, None] * axes[pending]
-        ratio = abs(level - values(np.stack([at + steps, at - steps])).mean(axis=0)) / fall
+        found = values(at + np.vstack([0 * at, steps, -steps]))
+        if not np.isfinite(found[0]):
+            break
+        ratio = abs(found[0] - found[1:].reshape(2, -1).mean(axis=0)) / fall
         ratio = np.where(np.isnan(ratio), np.inf, ratio)
         # A flat function has no scale to find.
         wrong = (ratio > 4) | ((ratio > 0) & (ratio < 1 / 4))
         pending = pending[wrong]
         lengths[pending] *= np.clip(ratio[wrong] ** -0.5, 0.1, 30)
+        if not pending.size:
+            break
     return lengths

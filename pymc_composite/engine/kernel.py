@@ -9,9 +9,11 @@ import cloudpickle
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from pytensor import scalar
 from pytensor.compile.mode import optdb
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.elemwise import Elemwise
@@ -72,15 +74,20 @@ class Kernel:
     @cached_property
     def compiled(self) -> Callable[..., Sequence[np.ndarray]]:
         """The function in Numba. Graphs that differ only in their data share the machine code."""
-        function, data = self._linked
-        return partial(numba_function(function), *data)
+        function, data = self.numba_form
+        return partial(function, *data)
+
+    @property
+    def numba_form(self) -> tuple[Callable, list[np.ndarray]]:
+        """Numba's own function, and the data that go before its other arguments."""
+        return numba_function(self._linked[0]), self._linked[1]
 
     @cached_property
     def _linked(self) -> tuple[Any, list[np.ndarray]]:
         slots = {constant: constant.type() for constant in _data_in(self._outputs)}
         inputs, outputs = [*slots.values(), *self._inputs], substitute(self._outputs, slots)
-        link = partial(pytensor.function, inputs, outputs, mode="NUMBA", on_unused_input="ignore")
-        function = remembered(Outline.of_function(inputs, outputs).content, _in_order(link))
+        link = _in_order(lambda: _numba_function(inputs, outputs))
+        function = remembered(Outline.of_function(inputs, outputs).content, link)
         return function, [np.array(constant.data, order="C") for constant in slots]
 
     @cached_property
@@ -100,6 +107,24 @@ def _received(token: uuid.UUID, pickled: bytes) -> Kernel:
         return kernel
 
     return remembered(token, _in_order(load), 2 * len(pickled))
+
+
+def _numba_function(inputs: list[Variable], outputs: list[Variable]) -> Any:
+    graph = FunctionGraph(inputs, outputs, clone=True)
+    dfs_rewriter(_log1p_by_log).rewrite(graph)
+    return pytensor.function(graph.inputs, graph.outputs, mode="NUMBA", on_unused_input="ignore")
+
+
+@node_rewriter([pt.log1p])
+def _log1p_by_log(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """Use a plain logarithm, at half the cost, and put back what rounding took from 1 + x."""
+    if node.inputs[0].dtype != "float64":
+        return None
+    x = scalar.float64()
+    rounded = 1 + x
+    lost = scalar.switch(abs(x) < 1, (x - (rounded - 1)) / rounded, 0.0)
+    # As one operation, so that PyTensor does not turn it back.
+    return [Elemwise(scalar.Composite([x], [scalar.log(rounded) + lost]))(*node.inputs)]
 
 
 def _in_order[T](link: Callable[[], T]) -> Callable[[], T]:

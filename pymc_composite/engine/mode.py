@@ -108,7 +108,7 @@ def _search(
 ) -> tuple[list[Maximum], np.ndarray]:
     """Climb from the initial point, and from `pairs` of opposite points across the prior."""
     start, scales = finite_start(density, rng)
-    unit = min(1.0, height_unit(float(density(start))))
+    unit = min(1.0, height_unit(density.with_gradient(start)[0]))
     guess = np.diag(scales / unit**0.5)
     rough: Surface = Penalised(density, start, scales, unit) if pulled else density
 

@@ -1,12 +1,13 @@
 """The one sampler: NUTS on a compiled density, through nutpie."""
 
 from dataclasses import dataclass, replace
-from itertools import count
+from functools import partial
 
 import numpy as np
 
 from pymc_composite._support.progress import Report, silent
 from pymc_composite._support.upstream import nutpie_chains
+from pymc_composite.engine.callback import copy_callback, whitened_callback
 from pymc_composite.engine.chains import Chains
 from pymc_composite.engine.mode import Mode, find_mode
 from pymc_composite.engine.program import Density
@@ -67,31 +68,26 @@ def _run(
     target_accept: float,
 ) -> Chains:
     assert density.gradient is not None
-    evaluate, arguments = density.gradient.compiled, density.arguments
-    steps, total = count(1), sampling.chains * (sampling.tune + sampling.draws)
-
-    @np.errstate(all="ignore")  # nutpie's thread does not inherit the caller's setting
-    def log_density(z: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = evaluate(centre + factor.dot(z), *arguments)
-        return float(value), gradient.dot(factor)
-
-    def report() -> None:
-        if not (done := next(steps)) % 50:
-            sampling.report("NUTS", done / total)
+    log_density, table, _kept_alive = whitened_callback(
+        density.gradient, centre, factor, density.arguments
+    )
+    evaluate = density.gradient.compiled
 
     def initial_point(seed: int) -> np.ndarray:
         z = np.random.default_rng(seed).uniform(-2, 2, density.size)
         for _ in range(40):
-            if np.isfinite(log_density(z)[0]):
+            if np.isfinite(evaluate(centre + factor @ z, *density.arguments)[0]):
                 break
             z = z / 2
         return z
 
     whitened, stats = nutpie_chains(
         log_density,
+        copy_callback(),
+        table,
         initial_point,
         density.size,
-        report,
+        None if sampling.report is silent else partial(sampling.report, "NUTS"),
         draws=sampling.draws,
         tune=sampling.tune,
         chains=sampling.chains,

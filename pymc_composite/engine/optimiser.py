@@ -163,7 +163,8 @@ def _line_search(
 
 def _is_clear_of_rounding(surface: Surface, here: Iterate, there: Iterate) -> bool:
     """Tell whether the formulas still hold their digits, where a step may have cost them."""
-    size = abs(there.position)
+    if (size := abs(there.position)).max() < _NOISY_FROM:
+        return True
     grown = (
         (size > _NOISY_FROM) & (size < _NOISY_TO + 5) & (size // 0.5 > abs(here.position) // 0.5)
     )

@@ -40,7 +40,7 @@ class _Sample:
         values, undefined = checks.split_undefined(density(positions))
         log_weights = values - heavy_tailed_log_density(points) + np.log(np.diag(factor)).sum()
         # Far out in the proposal's tails, a NaN is only an overflow.
-        near = (points**2).sum(axis=-1) < chdtri(density.size, 1e-6)
+        near = undefined.any() and (points**2).sum(axis=-1) < chdtri(density.size, 1e-6)
         return cls(positions, log_weights, int((undefined & near).sum()))
 
     @cached_property

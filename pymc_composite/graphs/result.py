@@ -173,6 +173,8 @@ class BestState(_Verdict, dict):
     """
 
     log_score: float
+    exact: bool
+    converged: bool
 
     def summary(self) -> pd.DataFrame:
         """Tabulate the states, with a row for each variable."""

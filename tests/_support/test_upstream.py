@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numba
 import numpy as np
 import pymc as pm
 import pytensor
@@ -14,6 +15,8 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.tensor.random.op import RandomVariable
 
 from pymc_composite._support import upstream
+from pymc_composite.engine import Kernel
+from pymc_composite.engine.callback import copy_callback, whitened_callback
 from tests.helpers import QUICK, assert_moments
 
 
@@ -62,17 +65,29 @@ def test_the_bare_numba_function():
     assert [v.tolist() for v in function(np.array([3.0]), np.array([1.0]))] == [[2], [1]]
 
 
-def test_nutpie_gives_its_draws_and_tells_a_wall_from_a_divergence():
-    def half_normal(x):
-        return (-(x[0] ** 2) / 2 if x[0] > 0 else -np.inf), -x
+def test_numba_reads_arrays_from_a_table():
+    arrays = np.arange(6.0).reshape(2, 3), np.array(7, "int8"), np.array([False, True])
+    read, table = upstream.table_reader(numba.typeof(arrays)), upstream.array_table(arrays)
 
-    calls = []
+    @numba.cfunc(numba.float64(numba.types.voidptr))
+    def total(address):
+        matrix, number, flags = read(address)
+        return matrix[1, 1] + 10 * number[()] + 100 * flags[1] + 1000 * matrix.shape[1]
+
+    assert total.ctypes(table.ctypes.data) == 3174
+
+
+def test_nutpie_gives_its_draws_and_tells_a_wall_from_a_divergence():
+    x, shares = pt.vector(shape=(1,)), []
+    half_normal = Kernel([x], [pt.switch(x[0] > 0, -(x[0] ** 2) / 2, -np.inf), -x])
+    centre, factor = np.zeros(1), np.eye(1)
+    log_density, table, _kept_alive = whitened_callback(half_normal, centre, factor, ())
     options = {"draws": 1500, "tune": 200, "chains": 2, "seed": 0}
     draws, stats = upstream.nutpie_chains(
-        half_normal, lambda seed: np.ones(1), 1, lambda: calls.append(1), **options
+        log_density, copy_callback(), table, lambda seed: np.ones(1), 1, shares.append, **options
     )
     assert_moments(draws[..., 0], np.sqrt(2 / np.pi), 1 - 2 / np.pi)
-    assert len(calls) == 2 * 1700
+    assert max(shares) == 1
     assert {stat.shape for stat in stats.values()} == {(2, 1500)}
     np.testing.assert_allclose(stats["lp"], -(draws[..., 0] ** 2) / 2)
     assert stats["at_wall"].any()

@@ -39,6 +39,14 @@ def test_numpy_runs_the_graph(name):
     assert (given == X).all()
 
 
+def test_the_quicker_log1p_loses_no_digits():
+    x, values = pt.vector(), np.r_[-1, -1 + 1e-9, -0.3, -1e-300, 0, 1e-17, 3e-9, 0.7, 1e300, np.inf]
+    with np.errstate(divide="ignore"):
+        assert_allclose(
+            Kernel([x], [pt.log1p(x)]).compiled(values)[0], np.log1p(values), rtol=1e-15
+        )
+
+
 def test_a_loop_is_compiled_instead():
     x = pt.vector(shape=(3,))
     sums = pytensor.scan(lambda a, total: total + a, [x], [pt.zeros(())], return_updates=False)
