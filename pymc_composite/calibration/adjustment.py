@@ -46,7 +46,7 @@ class Adjustment(NamedTuple):
         new = cloudpickle.loads(cloudpickle.dumps(likelihood.model))
         counted = [new[name] for name in likelihood.terms]
         observations = [new.rvs_to_values[rv] for rv in new.observed_RVs]
-        holds = _data_are_unchanged(counted + observations if guarded else [])
+        holds = _data_are_unchanged(counted + observations if guarded else [], new)
         # Other observed variables stand for their data, and are not to be copied.
         kept = {rv: rv for rv in new.basic_RVs}
         kept |= {} if self.stretch is None else self._stretched(new, likelihood)
@@ -97,10 +97,11 @@ class Adjustment(NamedTuple):
         return moved
 
 
-def _data_are_unchanged(graphs: list[Variable]) -> pt.TensorVariable:
+def _data_are_unchanged(graphs: list[Variable], model: pm.Model) -> pt.TensorVariable:
     """Compare the `pm.Data` with what they are now. `pm.set_data` may even resize them."""
     flags = [pt.constant(np.True_)]
-    for root in graph_inputs(graphs):
+    # A dim's length changes only along with some data.
+    for root in (x for x in graph_inputs(graphs) if x not in model.dim_lengths.values()):
         if isinstance(root, SharedVariable) and root.name and hasattr(root, "dtype"):
             now = as_tensor(root)
             then = np.array(current_value(now))

@@ -130,7 +130,7 @@ class Likelihood:
     @cached_property
     def _terms(self) -> Any:
         terms = without_parameter_checks(list(self.terms.values()))
-        return Kernel([self.position, *self.slots], terms).interpreted
+        return Kernel([self.position, *self.slots], terms).function()
 
     @cached_property
     def _constrain(self) -> Any:

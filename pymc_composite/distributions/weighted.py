@@ -162,7 +162,7 @@ def _filled(dist: Any, value: Any, missing: np.ndarray, ndim_supp: int) -> pt.Te
         if is_shared and not missing.all(axis).any():
             first = np.take_along_axis(data, missing.argmin(axis, keepdims=True), axis)
             return pt.constant(np.where(missing, first, data))
-    return pt.switch(pt.shape_padright(missing, ndim_supp), _typical(dist), value)
+    return pt.switch(pt.shape_padright(missing, ndim_supp), _typical(dist), np.nan_to_num(data))
 
 
 def _first_where(value: pt.TensorVariable, flags: pt.TensorVariable, ndim: int) -> Any:

@@ -115,7 +115,7 @@ def evaluate_draws(
         graphs = substitute(graphs, outline.lift([{}]).replacements)
         kernel = Kernel(list(inputs.values()), graphs)
         cells = max((value.size for value in outline.values), default=1)
-        function = kernel.compiled if repays_compiling(count, cells) else kernel.interpreted
+        function = kernel.function(repays_compiling(count, cells + kernel.loop_cost))
         for i in range(count):
             report("Computing", i / count)
             values = function(*(draw[i, ...] for draw in draws))

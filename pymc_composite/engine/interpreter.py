@@ -4,6 +4,7 @@ PyTensor's own Python backend spends several times as long on checks as on arith
 its values in storage that threads cannot share.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -32,24 +33,28 @@ _UFUNCS: dict[type, Callable[..., Any]] = {
 }
 
 
-def can_interpret(outputs: Sequence[Variable]) -> bool:
-    """Tell whether NumPy has every operation, so that none would be a loop in Python."""
+def python_steps(outputs: Sequence[Variable]) -> float:
+    """Count the turns of the loops in Python that a call would take: infinity if it cannot run."""
 
-    def is_quick(node: Apply) -> bool:
-        op = node.op
+    def steps(node: Apply) -> float:
+        op = node.op.core_op if isinstance(node.op, Blockwise) else node.op
         if (inner := _inner_graph(node)) is not None:
-            return can_interpret(inner[1])
+            return python_steps(inner[1])
         if isinstance(op, Elemwise):
-            return _ufunc(op) is not None
-        if isinstance(op, Blockwise):
-            return bool(op.gufunc_spec or getattr(op.core_op, "gufunc_spec", None))
-        return not isinstance(op, HasInnerGraph) and type(op).perform is not Op.perform
+            return 0 if _ufunc(op) else np.inf
+        if isinstance(op, HasInnerGraph) or type(op).perform is Op.perform:
+            return np.inf
+        if op is node.op or node.op.gufunc_spec or getattr(op, "gufunc_spec", None):
+            return 0
+        batch = node.outputs[0].type.shape[: node.op.batch_ndim(node)]
+        # An axis of unknown length holds either points or data that may be resized.
+        return math.prod(length or 10 for length in batch)
 
-    return all(map(is_quick, toposort(outputs)))
+    return sum(map(steps, toposort(outputs)))
 
 
 def interpreter(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Callable[..., list]:
-    """Make the function of a graph that `can_interpret` has passed."""
+    """Make the function of a graph whose `python_steps` are finite."""
     nodes = list(toposort(outputs))
     variables = [*inputs, *(v for node in nodes for v in (*node.inputs, *node.outputs)), *outputs]
     place = {variable: i for i, variable in enumerate(dict.fromkeys(variables))}
@@ -111,6 +116,8 @@ def _operation(node: Apply) -> Callable[..., Sequence]:
     if isinstance(op, CAReduce):
         total = partial(op.ufunc.reduce, axis=op.axis, dtype=op.acc_dtype or dtype)
         return lambda x: [np.asarray(total(x), dtype)]
+    if isinstance(op, Blockwise):
+        op.prepare_node(node, None, None, impl="py")
 
     def perform(*xs: Any) -> list:
         storage: list[list] = [[None] for _ in node.outputs]

@@ -21,7 +21,7 @@ from pytensor.tensor.elemwise import Elemwise
 from pymc_composite._support.symbolic import substitute
 from pymc_composite._support.upstream import numba_function
 from pymc_composite.engine.cache import remembered
-from pymc_composite.engine.interpreter import can_interpret, interpreter
+from pymc_composite.engine.interpreter import interpreter, python_steps
 from pymc_composite.engine.structure import Outline
 
 # The rewrites that make a graph stable and short, without those that tie it to one backend.
@@ -33,10 +33,11 @@ _SIMPLIFY = RewriteDatabaseQuery(
 # In nanoseconds for each node of a graph: what Numba takes to compile it, on average over a cold
 # and a warm disk cache, and what a NumPy call costs beyond about 1 for each cell of its arrays.
 _COMPILING, _CALLING = 3e7, 2e3
+_CELLS_PER_STEP = 100  # a turn of a loop in Python, spread over the nodes of a typical graph
 _STRUCTURAL = (0, 1, -1, 2, 0.5, -0.5, np.inf, -np.inf)
 
 
-def repays_compiling(calls: float, cells: int) -> bool:
+def repays_compiling(calls: float, cells: float) -> bool:
     """Tell whether NumPy would take longer over these `calls`, on arrays of so many `cells`.
 
     No clock and no cache has a say. The two round differently, and one seed must give one answer.
@@ -60,26 +61,33 @@ class Kernel:
         return part
 
     @cached_property
-    def is_interpretable(self) -> bool:
-        """Whether NumPy can run it without a loop in Python."""
-        return can_interpret(self._outputs)
+    def loop_cost(self) -> float:
+        """What the loops that NumPy leaves to Python cost, as a number of cells."""
+        return _CELLS_PER_STEP * python_steps(self._outputs)
+
+    def uses_numba(self, compiled: bool) -> bool:
+        """Tell whether Numba was asked for, or is needed since NumPy lacks an operation."""
+        return compiled or self.loop_cost == np.inf
+
+    def function(self, compiled: bool = False) -> Callable[..., Sequence[np.ndarray]]:
+        """Give the function, in Numba if it is to be `compiled` and otherwise in NumPy."""
+        return self._compiled if self.uses_numba(compiled) else self._interpreted
 
     @cached_property
-    def interpreted(self) -> Callable[..., Sequence[np.ndarray]]:
-        """The function in NumPy, or in Numba if it is not interpretable."""
-        if not self.is_interpretable:
-            return self.compiled
+    def _interpreted(self) -> Callable[..., Sequence[np.ndarray]]:
         return interpreter(self._inputs, self._outputs)
 
     @cached_property
-    def compiled(self) -> Callable[..., Sequence[np.ndarray]]:
-        """The function in Numba. Graphs that differ only in their data share the machine code."""
+    def _compiled(self) -> Callable[..., Sequence[np.ndarray]]:
         function, data = self.numba_form
         return partial(function, *data)
 
     @property
     def numba_form(self) -> tuple[Callable, list[np.ndarray]]:
-        """Numba's own function, and the data that go before its other arguments."""
+        """Numba's own function, and the data that go before its other arguments.
+
+        Graphs that differ only in their data share the function.
+        """
         return numba_function(self._linked[0]), self._linked[1]
 
     @cached_property

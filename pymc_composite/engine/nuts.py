@@ -71,7 +71,7 @@ def _run(
     log_density, table, _kept_alive = whitened_callback(
         density.gradient, centre, factor, density.arguments
     )
-    evaluate = density.gradient.compiled
+    evaluate = density.gradient.function(compiled=True)
 
     def initial_point(seed: int) -> np.ndarray:
         z = np.random.default_rng(seed).uniform(-2, 2, density.size)

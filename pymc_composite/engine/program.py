@@ -90,15 +90,14 @@ class Density:
     def with_gradient(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         """Give the objective and its gradient at one point."""
         assert self.gradient is not None
-        function = self.gradient.compiled if self.compiles_gradient else self.gradient.interpreted
-        value, gradient = function(point, *self.arguments)
+        value, gradient = self.gradient.function(self.compiles_gradient)(point, *self.arguments)
         return float(value), gradient
 
     def _evaluate(self, points: np.ndarray, kernel: Kernel, compiled: bool) -> np.ndarray:
         rows = points.reshape(-1, self.size)
-        function, values = kernel.compiled if compiled else kernel.interpreted, np.empty(len(rows))
+        function, values = kernel.function(compiled), np.empty(len(rows))
         # NumPy loops fastest along the points, and Numba would compile again for another order.
-        order: Any = "C" if compiled or not kernel.is_interpretable else "F"
+        order: Any = "C" if kernel.uses_numba(compiled) else "F"
         for at in range(0, len(rows), self.block):
             block = np.array(rows[at : at + self.block], float, order=order)
             values[at : at + self.block] = function(block, *self.arguments)[0]
@@ -124,21 +123,26 @@ class Program:
         *,
         gradient: bool = True,
         searches: float = 1,
+        points: float = 100,
         sampled: bool = False,
     ) -> Density:
-        """Fill in the slots. `searches` is about how many modes this program will have to find.
+        """Fill in the slots, and decide what to compile from the work that the program faces.
 
-        A density that is to be `sampled` is compiled in any case, so searches may as well use that.
+        That is about `searches` searches for a mode, each followed by the density at some `points`.
+        One that is to be `sampled` is compiled in any case, so its searches may as well use that.
         """
         cells = max(self.largest_constant, *(array.size for array in (start, *arguments)))
+        kernel = self._gradient if gradient else None
+        for_batches, for_gradient = self._batches[0].loop_cost, kernel.loop_cost if kernel else 0
         return Density(
             start,
             tuple(arguments),
             self._batches,
             min(max(_CELLS_PER_BLOCK // cells, 1), 1024),
-            self._gradient if gradient else None,
-            repays_compiling(50 * searches, 20 * cells),
-            sampled or repays_compiling(searches * (100 + 15 * start.size), cells),
+            kernel,
+            # On many points at once NumPy is little slower than Numba.
+            repays_compiling(8 * searches, points / 8 * (0.3 * cells + for_batches)),
+            sampled or repays_compiling(searches * (100 + 15 * start.size), cells + for_gradient),
         )
 
     @cached_property

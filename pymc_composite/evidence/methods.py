@@ -36,9 +36,9 @@ def prepare(
     if not flat.shapes:
         return program.exact(arguments)
     if method == "smc":
-        density = program.density(start, arguments, gradient=False)
+        density = program.density(start, arguments, gradient=False, searches=count, points=2e5)
         return replace(density, prior_points=flat.prior_points(arguments[: len(flat.slots)], 100))
-    return program.density(start, arguments, searches=count, sampled=method == "bridge")
+    return program.density(start, arguments, searches=count, points=2e3, sampled=method == "bridge")
 
 
 def estimate(density: Density | float, settings: Settings) -> Estimate:

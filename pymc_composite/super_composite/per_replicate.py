@@ -166,7 +166,7 @@ def _map(
     ((program, _),) = compile_all([Objective(position, [classes, shares], target, log_prior)])
 
     def bind(*arguments: np.ndarray) -> Density:
-        return program.density(side.start, arguments, searches=10)
+        return program.density(side.start, arguments, searches=3)
 
     column = pt.constant(mean_column(problem.weights.current))
     scores = interpreted([position], [pooled_scores(log_likelihood, column, problem.null)])

@@ -26,6 +26,8 @@ GRAPHS = {
     "small integers": (lambda x: pt.log(SMALL * (x > 0) + 1.0), np.log(SMALL * (X > 0) + 1.0)),
     "clip and fill": (lambda x: pt.clip(x, -1, 1) + pt.ones_like(x), np.clip(X, -1, 1) + 1),
     "indexing": (lambda x: x[:, [0, 0]].inc(1.0).sum(0), X.sum(0) + np.array([4, 0, 0])),
+    "a batch": (lambda x: pt.linalg.det(x[..., None] * np.eye(3)[::-1]), -X.prod(axis=1)),
+    "a loop over rows": (pt.vectorize(lambda row: row[row.argmin()], "(n)->()"), X.min(axis=1)),
     "a cube": (lambda x: x**3 @ x.T, X**3 @ X.T),
 }
 
@@ -34,8 +36,8 @@ GRAPHS = {
 def test_numpy_runs_the_graph(name):
     x, (graph, expected) = pt.matrix(shape=X.shape), GRAPHS[name]
     made, given = Kernel([x], [graph(x)]), X.copy()
-    assert made.is_interpretable
-    assert_allclose(made.interpreted(given)[0], expected, rtol=1e-6, atol=1e-300)
+    assert not made.uses_numba(compiled=False)
+    assert_allclose(made.function()(given)[0], expected, rtol=1e-6, atol=1e-300)
     assert (given == X).all()
 
 
@@ -43,7 +45,7 @@ def test_the_quicker_log1p_loses_no_digits():
     x, values = pt.vector(), np.r_[-1, -1 + 1e-9, -0.3, -1e-300, 0, 1e-17, 3e-9, 0.7, 1e300, np.inf]
     with np.errstate(divide="ignore"):
         assert_allclose(
-            Kernel([x], [pt.log1p(x)]).compiled(values)[0], np.log1p(values), rtol=1e-15
+            Kernel([x], [pt.log1p(x)]).function(True)(values)[0], np.log1p(values), rtol=1e-15
         )
 
 
@@ -51,15 +53,15 @@ def test_a_loop_is_compiled_instead():
     x = pt.vector(shape=(3,))
     sums = pytensor.scan(lambda a, total: total + a, [x], [pt.zeros(())], return_updates=False)
     made = Kernel([x], [sums])
-    assert not made.is_interpretable
-    assert made.interpreted(np.arange(3.0))[0].tolist() == [0, 1, 3]
+    assert made.uses_numba(compiled=False)
+    assert made.function()(np.arange(3.0))[0].tolist() == [0, 1, 3]
 
 
 def test_a_kernel_serves_threads_and_survives_a_pickle():
     x, data = pt.vector(shape=(3,)), np.array([0.3, 1.7, 2.9])
     made = cloudpickle.loads(cloudpickle.dumps(Kernel([x], [pt.exp(x * data).sum()])))
     points = np.random.default_rng(0).normal(size=(200, 3))
-    for function in made.interpreted, made.compiled:
+    for function in map(made.function, [False, True]):
         with ThreadPoolExecutor(4) as threads:
             values = [value for (value,) in threads.map(function, points)]
         assert_allclose(values, np.exp(points * data).sum(axis=1))
