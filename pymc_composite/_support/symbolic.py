@@ -80,6 +80,11 @@ def vectorized(
     ]
 
 
+def carrying(value: Any, records: Iterable[Variable]) -> pt.TensorVariable:
+    """Give `value` with `records` among its ancestors, so that pruning a model keeps them."""
+    return pt.add(value, *(0 * record.sum() for record in records))
+
+
 def building_many() -> AbstractContextManager:
     """Set PyTensor up for building many graphs that are then to be compared.
 

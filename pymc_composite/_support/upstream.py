@@ -3,6 +3,7 @@
 Each has a test in `tests/_support/test_upstream.py`, which fails if its library changes.
 """
 
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,6 +15,8 @@ import nutpie
 from numba.extending import intrinsic
 from nutpie.compile_pymc import CompiledPyMCModel
 from pymc.distributions.distribution import _support_point
+from pymc.distributions.mixture import _HurdleRV
+from pymc.distributions.multivariate import _LKJCholeskyCovRV
 from pymc.distributions.shape_utils import _change_dist_size
 from pymc.distributions.transforms import _default_transform
 from pymc.logprob.abstract import _logprob
@@ -26,6 +29,8 @@ from pytensor.graph.replace import _vectorize_node
 register_logprob = _logprob.register
 register_resize = _change_dist_size.register
 register_support_point = _support_point.register
+
+HurdleRV, LKJCholeskyCovRV = _HurdleRV, _LKJCholeskyCovRV
 
 
 class StopGradient(DisconnectedGrad):
@@ -40,6 +45,16 @@ def default_transform(rv: Variable) -> Any:
     """Give the transform that PyMC would choose for `rv`, or None."""
     with warnings.catch_warnings(action="ignore"):
         return _default_transform(rv.owner.op, rv)
+
+
+def pymc_logprob(op_class: type) -> Callable[..., Variable]:
+    """Give the function that PyMC has registered as a distribution's log density."""
+    return _logprob.dispatch(op_class)
+
+
+def custom_dist_function(op: Any) -> Callable[..., Variable]:
+    """Give the `dist` that the user passed to `pm.CustomDist`, which only a closure holds."""
+    return inspect.getclosurevars(_change_dist_size.dispatch(type(op))).nonlocals["dist"]
 
 
 def print_as_distribution(variable: Variable) -> None:

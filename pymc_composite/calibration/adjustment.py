@@ -12,7 +12,8 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import graph_inputs
 
-from pymc_composite._support.symbolic import as_tensor, current_value, substitute
+from pymc_composite._support.repairs import repaired
+from pymc_composite._support.symbolic import as_tensor, carrying, current_value, substitute
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.sandwich import Sandwich
 from pymc_composite.distributions.calibrated import CalibratedRV, checked_power
@@ -40,10 +41,16 @@ class Adjustment(NamedTuple):
             return cls(np.array(sandwich.magnitude))
         return cls(np.array(1.0), sandwich.position, sandwich.curvature_map)
 
-    def applied_to(self, likelihood: Likelihood, *, guarded: bool) -> pm.Model:
-        """Copy the likelihood's model, and adjust it. If `guarded`, it refuses changes of data."""
+    def applied_to(self, likelihood: Likelihood, record: Variable | None = None) -> pm.Model:
+        """Copy the likelihood's model, and adjust it.
+
+        With a `record` the copy is for a user: it bears that, and refuses any change of its data.
+        """
         # PyMC's own `clone_model` refuses initial values and nested models.
         new = cloudpickle.loads(cloudpickle.dumps(likelihood.model))
+        guarded, power = record is not None, pt.as_tensor(self.power)
+        if record is not None:
+            power = carrying(power, [new.register_data_var(record)])
         counted = [new[name] for name in likelihood.terms]
         observations = [new.rvs_to_values[rv] for rv in new.observed_RVs]
         holds = _data_are_unchanged(counted + observations if guarded else [], new)
@@ -53,13 +60,15 @@ class Adjustment(NamedTuple):
         for variable in counted:
             plain = variable.owner.clone().outputs[variable.index]
             plain.name = None
+            (plain,) = repaired([plain], blockers=new.basic_RVs)
             (scored,) = substitute([plain], kept)
             if variable in new.observed_RVs:
                 # Resizing gives each its own random generator.
                 plain, scored = (change_dist_size(d, (), expand=True) for d in (plain, scored))
-                _redefine(variable, CalibratedRV.rv_op(plain, scored, self.power, holds))
+                fitted = current_value(new.rvs_to_values[variable]) if guarded else np.empty(0)
+                _redefine(variable, CalibratedRV.rv_op(plain, scored, power, holds, fitted))
             else:
-                scored = (checked_power(self.power, holds) * scored).astype(scored.dtype)
+                scored = (checked_power(power, holds) * scored).astype(scored.dtype)
                 _redefine(variable, scored.copy())
         return new
 

@@ -6,6 +6,7 @@ import pytensor.tensor as pt
 from pymc_composite._support.types import Clusters, Initvals, Potentials, Seed
 from pymc_composite.calibration.adjustment import METHODS, Adjustment
 from pymc_composite.calibration.godambe import Neighbours, Simulate, analyse
+from pymc_composite.calibration.result import Godambe
 from pymc_composite.distributions.record import CURVATURE, MAGNITUDE
 from pymc_composite.errors import listing
 
@@ -95,10 +96,27 @@ def calibrate(
         progressbar=progressbar,
     )
     adjustment = Adjustment.of(method, analysis.sandwich)
-    new = adjustment.applied_to(analysis.likelihood, guarded=True)
     if method == "magnitude":
-        new.register_data_var(pt.constant(adjustment.power, name=MAGNITUDE))
+        record = pt.constant(adjustment.power, name=MAGNITUDE)
     else:
-        new.register_data_var(pt.constant(adjustment.stretch, name=CURVATURE))
-    new.godambe = analysis.result
-    return new
+        record = pt.constant(adjustment.stretch, name=CURVATURE)
+    record.tag.godambe = analysis.result
+    new = adjustment.applied_to(analysis.likelihood, record)
+    return _with_godambe(new, analysis.result)
+
+
+class CalibratedModel(pm.Model):
+    """A model whose copies keep its sandwich errors."""
+
+    godambe: Godambe
+
+    def copy(self) -> pm.Model:
+        """Copy the model, as `pm.Model.copy` does."""
+        return _with_godambe(super().copy(), self.godambe)
+
+
+def _with_godambe(model: pm.Model, fit: Godambe) -> pm.Model:
+    if type(model) is pm.Model:
+        model.__class__ = CalibratedModel
+    model.godambe = fit
+    return model

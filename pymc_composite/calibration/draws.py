@@ -12,7 +12,7 @@ from pymc_composite._support.types import Clusters
 from pymc_composite.calibration.godambe import analyse
 from pymc_composite.distributions.calibrated import calibration_of
 from pymc_composite.distributions.record import OPEN_FACED, constants_of, require_same_data
-from pymc_composite.engine import draws_of, element_labels, label_draws, read_chains
+from pymc_composite.engine import draws_of, element_labels, label_draws, read_chains, with_chains
 from pymc_composite.errors import listing, warn
 
 # At this factor too narrow, a 95% interval covers 88% of the time.
@@ -20,6 +20,7 @@ MAX_FACTOR = 1.25
 _KEPT_GROUPS = ("sample_stats", "observed_data", "prior", "prior_predictive")
 
 
+@with_chains
 def check_calibration(
     idata: xr.DataTree, model: pm.Model | None = None, *, clusters: Clusters = None, **options: Any
 ) -> pd.DataFrame:
@@ -59,15 +60,15 @@ def check_calibration(
     free = {rv.name: rv for rv in model.free_RVs}
     require_same_data(idata, model)
     values = dict(zip(free, draws_of(idata, model, list(free.values())), strict=True))
-    if not calibration_of(model):
+    if not (record := calibration_of(model)):
         fit = analyse(model, clusters=clusters, **options).result
-    elif not hasattr(model, "godambe"):
-        raise ValueError(
-            "This copy of a calibrated model has lost its sandwich errors. Pass the model that "
-            "`pmc.calibrate` returned, or the plain one."
-        )
     elif clusters is None and set(options) <= {"progressbar"}:
-        fit = model.godambe
+        fit = model[record].tag.godambe
+        if absent := [name for name in fit.se.index if name.partition("[")[0] not in free]:
+            raise ValueError(
+                f"The model was calibrated with {listing(absent)} free, so its sandwich errors no "
+                "longer apply. Change the plain model first, and calibrate that."
+            )
     else:
         raise ValueError("A calibrated model has its own sandwich errors. Leave out the options.")
     labels = element_labels(model, {name: v.shape[1:] for name, v in values.items()})
@@ -91,6 +92,7 @@ def check_calibration(
     return table
 
 
+@with_chains
 def open_faced_sandwich(
     idata: xr.DataTree, model: pm.Model | None = None, *, clusters: Clusters = None, **options: Any
 ) -> xr.DataTree:

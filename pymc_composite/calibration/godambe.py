@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 from numpy.typing import ArrayLike
+from pymc.backends.arviz import find_observations
 from scipy import sparse
 
 from pymc_composite._support.progress import staged_progress
@@ -18,6 +19,8 @@ from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.result import Godambe
 from pymc_composite.calibration.sandwich import Sandwich
 from pymc_composite.calibration.units import Units
+from pymc_composite.clues.axes import along_clue_axis
+from pymc_composite.clues.given_logp import is_given_logp
 from pymc_composite.distributions.record import read_records
 from pymc_composite.errors import listing, require_count, warn
 
@@ -219,6 +222,8 @@ def _on_natural_scale(likelihood: Likelihood, sandwich: Sandwich, value: float) 
         _total_weight(likelihood, sandwich.position),
         spread.cluster_terms,
         spread.cluster_labels,
+        _checksum(likelihood),
+        {label: w for pool in read_records(likelihood.model) for label, w in pool.weights.items()},
     )
 
 
@@ -229,3 +234,18 @@ def _total_weight(likelihood: Likelihood, position: np.ndarray) -> float:
     means = {name: w.sum() / max(np.count_nonzero(w), 1) for name, w in weights.items()}
     terms = likelihood.terms_at(position)
     return sum(means.get(name, 1.0) * np.count_nonzero(terms[name]) for name in terms)
+
+
+def _checksum(likelihood: Likelihood) -> float | None:
+    """Sum a hash of each observation times its weight, so that order and layout do not matter."""
+    model, total = likelihood.model, 0.0
+    pools = {name: pool for pool in read_records(model) for name in pool.clue_axes}
+    observations = find_observations(model)
+    for name, axis in likelihood.clue_axes.items():
+        if name not in observations or is_given_logp(model[name]):
+            return None
+        values = np.ma.filled(np.ma.asarray(observations[name], dtype=float), np.nan) + 0.0
+        hashes = pd.util.hash_array(values.ravel()).reshape(values.shape) / 2**64
+        weights = pools[name].weights_of(name).to_numpy() if name in pools else np.ones(1)
+        total += (along_clue_axis(weights, values.ndim, axis) * hashes)[~np.isnan(values)].sum()
+    return total

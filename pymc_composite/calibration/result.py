@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pymc_composite._support.labels import aligned, same_labels
-from pymc_composite.errors import warn
+from pymc_composite.errors import listing, warn
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +67,9 @@ class Godambe:
     _total_weight: float = field(repr=False)
     _cluster_terms: np.ndarray | None = field(repr=False)
     _cluster_labels: pd.Index | None = field(repr=False)
+    # A weighted checksum of the observations, where they can be seen, and each clue's weight.
+    _checksum: float | None = field(default=None, repr=False)
+    _weights: dict | None = field(default=None, repr=False)
 
     @property
     def clic(self) -> float:
@@ -109,7 +112,7 @@ def compare_clic(fits: Mapping[str, Godambe]) -> pd.DataFrame:
     Warns
     -----
     CompositeWarning
-        If the fits' weights, summed over the terms that are not missing, differ.
+        If the fits do not score the same observations under the same weights.
 
     References
     ----------
@@ -129,10 +132,17 @@ def compare_clic(fits: Mapping[str, Godambe]) -> pd.DataFrame:
     if not (isinstance(fits, Mapping) and fits) or {type(f) for f in fits.values()} != {Godambe}:
         raise TypeError("Give a mapping from each model's name to its result from `pmc.godambe`.")
     totals = {name: float(fit._total_weight) for name, fit in fits.items()}
+    first = next(iter(fits))
     if not np.allclose(list(totals.values()), max(totals.values())):
         warn(
             f"The fits' weights, summed over their terms, differ: {totals}. CLIC compares only "
             "likelihoods of the same clues, with the same gaps, under the same weights."
+        )
+    elif unlike := [name for name, fit in fits.items() if not _scores_alike(fit, fits[first])]:
+        warn(
+            f"The fits {listing([first, *unlike])} score different observations, or give them "
+            "different weights. CLIC compares only likelihoods of the same clues, in the same "
+            "units, under the same weights."
         )
     best, rows = min(fits.values(), key=lambda fit: fit.clic), {}
     for name, fit in fits.items():
@@ -145,6 +155,15 @@ def compare_clic(fits: Mapping[str, Godambe]) -> pd.DataFrame:
             "reliable": fit.reliable,
         }
     return pd.DataFrame(list(rows.values()), index=list(rows)).sort_values("clic", kind="stable")
+
+
+def _scores_alike(one: Godambe, other: Godambe) -> bool:
+    ours, theirs = one._weights or {}, other._weights or {}
+    if ours.keys() == theirs.keys() and not np.allclose([ours[k] - theirs[k] for k in ours], 0):
+        return False
+    if one._checksum is None or other._checksum is None:
+        return True
+    return bool(abs(one._checksum - other._checksum) <= 1e-9 * one._total_weight)
 
 
 def _difference_se(fit: Godambe, best: Godambe) -> float:

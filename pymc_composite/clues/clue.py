@@ -13,6 +13,7 @@ from pytensor.graph.basic import Variable
 
 from pymc_composite._support.arrays import as_floats
 from pymc_composite._support.labels import axis_labels
+from pymc_composite._support.repairs import repaired_dist
 from pymc_composite._support.symbolic import (
     as_tensor,
     current_shape,
@@ -101,7 +102,7 @@ class Clue:
         """Make a clue from an elementwise log density, for a model that PyMC has no name for.
 
         Such a clue cannot be simulated: its predictive draws are NaN, and its entry in
-        ``observed_data`` is a placeholder of zeros.
+        ``observed_data`` is a placeholder: zeros, or a checksum of its `pm.Data`.
 
         Parameters
         ----------
@@ -151,7 +152,7 @@ class Clue:
                 "`.dist()`, such as `pm.Normal.dist(mu, 1)`. For a log density, use "
                 "`Clue.from_logp`."
             )
-        return dist
+        return repaired_dist(dist)
 
     def _adopt_dims(self, observed: xr.DataArray) -> xr.DataArray:
         own = tuple(map(str, observed.dims))

@@ -7,9 +7,12 @@ import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.shape_utils import rv_size_is_none
 from pymc.pytensorf import normalize_rng_param, resolve_shapes
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.random.utils import normalize_size_param
 
-from pymc_composite._support.symbolic import current_shape, fixed_value, random_ancestors
+from pymc_composite._support.symbolic import current_shape, fixed_value, is_random, random_ancestors
 from pymc_composite._support.upstream import register_logprob
 
 
@@ -39,8 +42,20 @@ def _given_logprob(op: Any, values: Any, rng: Any, size: Any, logp: Any, **kwarg
 
 
 def given_logp(logp: pt.TensorVariable) -> tuple[pt.TensorVariable, Any]:
-    """Wrap `logp` as a distribution, and give placeholder observations that track its shape."""
+    """Wrap `logp` as a distribution, and give placeholder observations that track its shape.
+
+    PyMC leaves whatever the observations depend on out of `constant_data`. So the placeholder is a
+    checksum of those `pm.Data`, by which a fit can still tell that they have changed.
+    """
     shape = resolve_shapes(tuple(logp.shape)) if logp.ndim else ()
-    resizable = not random_ancestors(shape) and any(fixed_value(n) is None for n in shape)
-    placeholder = pt.zeros(shape) if resizable else np.zeros(current_shape(logp))
-    return GivenLogpRV.rv_op(logp), placeholder
+    if random_ancestors(shape) or all(fixed_value(n) is not None for n in shape):
+        return GivenLogpRV.rv_op(logp), np.zeros(current_shape(logp))
+    data = [x.ravel() for x in graph_inputs(shape) if isinstance(x, SharedVariable) and x.ndim]
+    checksum = sum((x * (2 + pt.cos(pt.arange(x.size, dtype="float64")))).sum() for x in data)
+    return GivenLogpRV.rv_op(logp), pt.zeros(shape) + checksum
+
+
+def is_given_logp(rv: Variable) -> bool:
+    """Tell whether an observed variable is a log density, weighted or calibrated as may be."""
+    inner = rv.owner.inputs[0]
+    return isinstance(rv.owner.op, GivenLogpRV) or (is_random(inner) and is_given_logp(inner))

@@ -9,8 +9,10 @@ import xarray as xr
 from arviz_stats.base import array_stats
 
 from pymc_composite.diagnostics.terms import select_observed, summed_terms
+from pymc_composite.engine import with_chains
 
 
+@with_chains
 def clue_contributions(
     idata: xr.DataTree,
     *,

@@ -13,11 +13,13 @@ from pymc_composite.clues.axes import replicate_axis
 from pymc_composite.diagnostics.terms import Observed, select_observed, summed_terms
 from pymc_composite.distributions.calibrated import calibration_of
 from pymc_composite.distributions.record import OPEN_FACED
+from pymc_composite.engine import with_chains
 from pymc_composite.errors import listing
 
 _SAMPLE_DIMS = ["chain", "draw"]
 
 
+@with_chains
 def replicate_log_likelihood(
     idata: xr.DataTree,
     *,
@@ -69,6 +71,7 @@ def replicate_log_likelihood(
     return _total(idata, variables, terms).rename(name)
 
 
+@with_chains
 def loo(
     idata: xr.DataTree,
     *,
@@ -171,6 +174,8 @@ def _sharing_replicates(
     idata: xr.DataTree, var_names: str | Sequence[str] | None
 ) -> list[Observed]:
     variables = select_observed(idata, var_names)
+    for variable in variables:
+        _refuse_scattered_cells(idata, variable.name, alone=len(variables) == 1)
     pools = dict.fromkeys(v.pool for v in variables)
     dims = {_replicate_dim(idata, v) for v in variables}
     if var_names is None and len(pools) > 1 and (len(dims) > 1 or None in dims):
@@ -179,6 +184,20 @@ def _sharing_replicates(
             "`var_names`. If they do share them, list them all there, or give them the same dims."
         )
     return variables
+
+
+def _refuse_scattered_cells(idata: xr.DataTree, name: str, *, alone: bool) -> None:
+    """Refuse what is left of a variable whose gaps PyMC imputes, if it has lost its rows."""
+    whole, posterior = name.removesuffix("_observed"), idata["posterior"]
+    if whole == name or not {whole, f"{whole}_unobserved"} & set(posterior):
+        return
+    kept = idata["observed_data"][name].ndim
+    if not (alone and whole in posterior and posterior[whole].ndim == 2 + kept):
+        raise ValueError(
+            f"PyMC imputes the missing values of {whole!r}, and keeps the others as one list, in "
+            "which the replicates cannot be told apart. Declare it as a `Clue`, whose missing "
+            "terms drop out."
+        )
 
 
 def _replicate_dim(idata: xr.DataTree, variable: Observed) -> str | None:

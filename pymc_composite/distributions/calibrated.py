@@ -2,13 +2,18 @@
 
 from typing import Any
 
+import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 from pymc.distributions.distribution import SymbolicRandomVariable, support_point
 from pymc.distributions.shape_utils import change_dist_size
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant
+from pytensor.graph.traversal import graph_inputs
 from pytensor.raise_op import CheckAndRaise
 
+from pymc_composite._support.symbolic import current_value
 from pymc_composite._support.upstream import (
     register_logprob,
     register_resize,
@@ -16,21 +21,25 @@ from pymc_composite._support.upstream import (
 )
 from pymc_composite.distributions.record import CURVATURE, MAGNITUDE, OPEN_FACED, constants_of
 
-_require_same_data = CheckAndRaise(
-    ValueError, "The data have changed since the model was calibrated. Calibrate it again."
-)
+_STALE = "The data have changed since the model was calibrated. Calibrate it again."
 
 
 class CalibratedRV(SymbolicRandomVariable):
-    """The inputs are the plain distribution, the scored one, a power, and whether these hold."""
+    """An observed variable of a calibrated model.
+
+    The inputs are the plain distribution, the scored one, a power, whether the model's
+    `pm.Data` are as they were, and the observations that were fitted.
+    """
 
     default_output = 0
     _print_name = ("Calibrated", "\\operatorname{Calibrated}")
 
     @classmethod
-    def rv_op(cls, plain: Any, scored: Any, power: Any, holds: Any) -> pt.TensorVariable:
+    def rv_op(
+        cls, plain: Any, scored: Any, power: Any, holds: Any, fitted: Any
+    ) -> pt.TensorVariable:
         """Build the variable."""
-        outer = [plain, scored, pt.as_tensor(power), pt.as_tensor(holds)]
+        outer = [plain, scored, *map(pt.as_tensor, (power, holds, fitted))]
         inner = [x.type() for x in outer]
         support = getattr(plain.owner.op, "ndim_supp", None)
         return cls(inner, [inner[0].copy()], ndim_supp=support, on_unused_input="ignore")(*outer)
@@ -38,7 +47,14 @@ class CalibratedRV(SymbolicRandomVariable):
 
 @register_logprob(CalibratedRV)
 def _calibrated_logprob(op: Any, values: Any, plain: Any, scored: Any, *rest: Any, **_: Any) -> Any:
-    return checked_power(*rest) * pm.logp(scored, values[0])
+    power, holds, fitted = rest
+    then, (value,) = current_value(fitted), values
+    # `pm.observe` puts other observations in place, and sets no `pm.Data`.
+    if then.size and all(isinstance(x, Constant | SharedVariable) for x in graph_inputs([value])):
+        now = current_value(value)
+        if now.shape != then.shape or not np.array_equal(now, then, equal_nan=True):
+            raise ValueError(_STALE)
+    return checked_power(power, holds) * pm.logp(scored, value)
 
 
 @register_resize(CalibratedRV)
@@ -54,7 +70,8 @@ def _calibrated_support_point(op: Any, rv: Any, plain: Any, *rest: Any) -> Any:
 
 def checked_power(power: Any, holds: Any) -> pt.TensorVariable:
     """Give the power, or an error at run time if the calibration is stale."""
-    return _require_same_data(pt.as_tensor(power), holds)
+    # JAX drops the check, and then gets no number either.
+    return CheckAndRaise(ValueError, _STALE)(pt.switch(holds, power, np.nan), holds)
 
 
 def calibration_of(source: pm.Model | xr.DataTree) -> str | None:

@@ -12,13 +12,20 @@ from pytensor.graph.basic import Variable
 
 from pymc_composite._support.arrays import as_floats
 from pymc_composite._support.labels import require_unique
-from pymc_composite._support.symbolic import as_tensor, current_shape, current_value, is_random
+from pymc_composite._support.repairs import repaired_dist
+from pymc_composite._support.symbolic import (
+    as_tensor,
+    carrying,
+    current_shape,
+    current_value,
+    is_random,
+)
 from pymc_composite._support.types import TensorLike
 from pymc_composite._support.upstream import print_as_distribution
 from pymc_composite.clues import BoundClue, Clue, bind_clues, clue_index
 from pymc_composite.clues.axes import along_clue_axis, by_replicate_and_clue
 from pymc_composite.distributions.pool_weights import pool_weights, refuse_random_weights
-from pymc_composite.distributions.record import reserved_names, write_record
+from pymc_composite.distributions.record import new_record, reserved_names
 from pymc_composite.distributions.weighted import WeightedRV
 from pymc_composite.errors import listing, warn
 from pymc_composite.weights import Weights
@@ -88,12 +95,16 @@ class CompositePotential:
         require_free_names(model, bound, reserved_names(model.name_for(name)))
         hint_at_clue_axis(bound)
         by_clue = index.split(resolved.values)
-        variables = {c.name: weighted_variable(c, by_clue[c.name], model) for c in bound}
+        record = new_record(model, model.name_for(name), bound, resolved)
+        variables = {
+            c.name: weighted_variable(c, carrying(by_clue[c.name], record.variables), model)
+            for c in bound
+        }
 
         # Nothing above has touched the model, so bad input leaves it as it was.
         for clue in bound:
             register_clue(model, clue, variables[clue.name])
-        write_record(model, model.name_for(name), bound, resolved)
+        record.add_to(model)
         return variables[clues.name] if isinstance(clues, Clue) else variables
 
     @classmethod
@@ -137,7 +148,7 @@ class CompositePotential:
                 f"Weights of shape {values.shape} do not broadcast to a log density of shape "
                 f"{shape}. Give at most one weight per term."
             )
-        return WeightedRV.rv_op(dist, as_tensor(weights))
+        return WeightedRV.rv_op(repaired_dist(dist), as_tensor(weights))
 
 
 def weighted_variable(clue: BoundClue, weights: Any, model: pm.Model) -> pt.TensorVariable:

@@ -22,9 +22,11 @@ import pytensor.tensor as pt
 import xarray as xr
 from arviz_base import dict_to_dataset
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
+from pytensor.graph.basic import Variable
 
 from pymc_composite._support.symbolic import current_value
 from pymc_composite.clues import BoundClue, clue_index
+from pymc_composite.clues.given_logp import is_given_logp
 from pymc_composite.distributions.pool_weights import PoolWeights
 from pymc_composite.errors import listing
 
@@ -63,18 +65,44 @@ def reserved_names(pool: str) -> list[str]:
     return [f"{pool}_{suffix}" for suffix in _SUFFIXES]
 
 
-def write_record(
+@dataclass(frozen=True)
+class NewRecord:
+    """The record of a pool, before it joins the model."""
+
+    pool: str
+    coords: dict[str, Sequence]
+    constants: dict[Variable, tuple[str, ...]]  # with their dims
+    derived_weights: Variable | None
+
+    @property
+    def variables(self) -> list[Variable]:
+        """All that the record is made of."""
+        return [*self.constants, *([] if self.derived_weights is None else [self.derived_weights])]
+
+    def add_to(self, model: pm.Model) -> None:
+        """Register the record."""
+        for dim, labels in self.coords.items():
+            model.add_coord(dim, labels)
+        for constant, dims in self.constants.items():
+            model.register_data_var(constant, dims=dims or None)
+        if self.derived_weights is not None:
+            model.deterministics.append(self.derived_weights)
+            model.add_named_variable(self.derived_weights, (f"{self.pool}_clue",))
+
+
+def new_record(
     model: pm.Model, pool: str, clues: Sequence[BoundClue], weights: PoolWeights
-) -> None:
-    """Add the record of `pool`, a name that already bears the model's prefix."""
+) -> NewRecord:
+    """Describe `pool`, a name that already bears the model's prefix."""
+    constants, derived = {}, None
 
     def constant(suffix: str, value: Any, *dims: str) -> None:
         variable = pt.constant(np.asarray(value), name=f"{pool}_{suffix}")
-        model.register_data_var(variable, dims=tuple(f"{pool}_{dim}" for dim in dims) or None)
+        constants[variable] = tuple(f"{pool}_{dim}" for dim in dims)
 
     index = clue_index(clues)
-    model.add_coord(f"{pool}_clue", index.labels)
-    model.add_coord(f"{pool}_variable", [model.name_for(clue.name) for clue in clues])
+    names = [model.name_for(clue.name) for clue in clues]
+    coords: dict[str, Sequence] = {f"{pool}_clue": index.labels, f"{pool}_variable": names}
     constant("clue_axis", [-1 if c.clue_axis is None else c.clue_axis for c in clues], "variable")
     sizes = [len(span) for span in index.spans.values()]
     constant("variable_of_clue", np.repeat(np.arange(len(clues)), sizes), "clue")
@@ -82,11 +110,12 @@ def write_record(
         constant("weights", weights.values, "clue")
     elif weights.source is not None:
         data_name, positions = weights.source
-        model.add_coord(f"{pool}_weight_data", [data_name])
+        coords[f"{pool}_weight_data"] = [data_name]
         constant("weight_position", [positions], "weight_data", "clue")
         constant("weights_rescaled", int(weights.rescaled))
     else:
-        pm.Deterministic(f"{pool}_weights", weights.values, model=model, dims=f"{pool}_clue")
+        derived = weights.values.copy(name=f"{pool}_weights")
+    return NewRecord(pool, coords, constants, derived)
 
 
 def read_records(source: xr.DataTree | pm.Model) -> list[PoolRecord]:
@@ -128,11 +157,16 @@ def require_same_data(idata: xr.DataTree, model: pm.Model) -> None:
     fitted.pop(OPEN_FACED, None)
     present = {**constants_of(model).data_vars, **find_observations(model)}
 
+    given_logps = {rv.name for rv in model.observed_RVs if is_given_logp(rv)}
+
     def is_same(name: Hashable) -> bool:
         then, now = (
             np.ma.filled(np.ma.asarray(values[name], dtype=float), np.nan).ravel()
             for values in (fitted, present)
         )
+        if name in given_logps and then.shape == now.shape:
+            # A checksum, which fits from before there was one lack.
+            return not then.any() or np.allclose(then, now, rtol=1e-11, atol=0)
         if name in (MAGNITUDE, CURVATURE) and then.shape == now.shape:
             # Computed, so that its last digits may differ between releases and machines.
             return np.allclose(then, now, rtol=1e-4, atol=1e-6 * abs(then).max())

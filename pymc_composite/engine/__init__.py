@@ -18,12 +18,19 @@ from pymc_composite.engine.draws import (
     evaluate_draws,
     label_draws,
     read_chains,
+    with_chains,
 )
 from pymc_composite.engine.flat import FlatModel, flatten
 from pymc_composite.engine.kernel import Kernel
 from pymc_composite.engine.maximum import Maximum
 from pymc_composite.engine.mode import EXACT, Mode, find_maximum, find_mode, finite_start, mode_near
-from pymc_composite.engine.normalization import improper_priors, log_normaliser, name_set
+from pymc_composite.engine.normalization import (
+    improper_priors,
+    log_normaliser,
+    name_set,
+    own_ops,
+    require_whole_densities,
+)
 from pymc_composite.engine.nuts import Sampling, sample
 from pymc_composite.engine.optimiser import FINE, ROUGH, Penalised, bfgs
 from pymc_composite.engine.parts import ModelParts, read_initvals, require_known_initvals
@@ -80,15 +87,18 @@ __all__ = [
     "log_normaliser",
     "mode_near",
     "name_set",
+    "own_ops",
     "pareto_k",
     "program_of",
     "read_chains",
     "read_initvals",
     "remembered",
     "require_known_initvals",
+    "require_whole_densities",
     "resolve_seed",
     "sample",
     "slopes_along",
     "step_lengths",
+    "with_chains",
     "without_parameter_checks",
 ]

@@ -2,14 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
-from arviz_base import dict_to_dataset
+from arviz_base import dict_to_dataset, rc_context, rcParams
 from pytensor.graph.basic import Variable
 
 from pymc_composite._support.labels import as_index, is_shuffled, label_order
@@ -23,6 +24,45 @@ from pymc_composite.engine.structure import Outline
 from pymc_composite.errors import listing, warn
 
 _MIN_DRAWS, _MIN_CHAIN = 128, 16
+_SAMPLE_DIMS = ("chain", "draw")
+
+
+def with_chains[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    """Let a function of `idata` work on chains and draws, whatever ArviZ's `data.sample_dims`."""
+
+    @wraps(function)
+    def wrapped(*arguments: Any, **options: Any) -> Any:
+        if arguments:
+            arguments = (_by_chain(arguments[0]), *arguments[1:])
+        elif "idata" in options:
+            options["idata"] = _by_chain(options["idata"])
+        with rc_context({"data.sample_dims": _SAMPLE_DIMS}):
+            return function(*arguments, **options)
+
+    return wrapped
+
+
+def _by_chain(idata: Any) -> Any:
+    """Rename ArviZ's sample dims to chains and draws. One dim alone is one chain."""
+    if not (isinstance(idata, xr.DataTree) and "posterior" in idata):
+        return idata
+    if set(_SAMPLE_DIMS) <= set(dims := idata["posterior"].dims):
+        return idata
+    usual = [dim for dim in rcParams["data.sample_dims"] if dim in dims]
+    known = usual or [dim for dim in ("draw", "sample") if dim in dims]
+    if len(known) not in (1, 2):
+        raise ValueError("The posterior has no dims `chain` and `draw`. Rename its dims to those.")
+
+    def renamed(group: xr.Dataset) -> xr.Dataset:
+        own = [dim for dim in known if dim in group.dims]
+        if len(own) == 2:
+            return group.rename(dict(zip(own, _SAMPLE_DIMS, strict=True)))
+        if not own:
+            return group
+        bare = group.drop_vars([*own, *_SAMPLE_DIMS], errors="ignore").rename({own[0]: "draw"})
+        return bare.expand_dims(chain=[0]).transpose(*_SAMPLE_DIMS, ...)
+
+    return idata.map_over_datasets(renamed)
 
 
 def element_labels(model: pm.Model, shapes: Mapping[str, tuple[int, ...]]) -> pd.Index:

@@ -16,6 +16,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import graph_inputs
 
+from pymc_composite._support.repairs import repaired
 from pymc_composite._support.symbolic import (
     as_tensor,
     interpreted,
@@ -26,7 +27,7 @@ from pymc_composite._support.symbolic import (
     vectorized,
 )
 from pymc_composite.engine.discrete import joint_states
-from pymc_composite.engine.normalization import improper_priors
+from pymc_composite.engine.normalization import can_be_drawn
 from pymc_composite.engine.parts import ModelParts
 from pymc_composite.engine.structure import in_place_of
 from pymc_composite.errors import listing
@@ -187,6 +188,7 @@ def flatten(
 
 def _log_densities(parts: ModelParts, values: dict[str, Variable]) -> dict[str, Variable]:
     variables = parts.free | parts.observed
+    variables = dict(zip(variables, repaired(list(variables.values())), strict=True))
     logps = []
     if variables:
         # PyMC tells the terms apart by their values, so two may not share one.
@@ -194,7 +196,7 @@ def _log_densities(parts: ModelParts, values: dict[str, Variable]) -> dict[str, 
         logps = transformed_conditional_logp(
             list(variables.values()),
             rvs_to_values={rv: (values | data)[name] for name, rv in variables.items()},
-            rvs_to_transforms={rv: parts.transforms[name] for name, rv in parts.free.items()},
+            rvs_to_transforms={variables[name]: parts.transforms[name] for name in parts.free},
         )
     logps += _in_terms_of_values(list(parts.potentials.values()), parts, values)
     return dict(zip([*variables, *parts.potentials], logps, strict=True))
@@ -226,8 +228,7 @@ def _initial_values(
     parts = parts.replaced(dict(zip(slots, named.values(), strict=True)))
     strategies: dict[str, Any] = dict(parts.initvals)
     if from_prior:
-        improper = improper_priors(parts.free)
-        strategies |= {name: "prior" for name in parts.free if name not in improper}
+        strategies |= {name: "prior" for name in parts.free if can_be_drawn(name, parts.free)}
     values = make_initial_point_expression(
         free_rvs=list(parts.free.values()),
         rvs_to_transforms={rv: parts.transforms[name] for name, rv in parts.free.items()},

@@ -1,18 +1,23 @@
 """Does each prior integrate to 1? Sampling does not care, but an evidence does."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import cloudpickle
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.continuous import FlatRV, HalfFlatRV
+from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
+from pymc.distributions.distribution import DiracDeltaRV
 from pymc.distributions.multivariate import ICARRV
 from pymc.distributions.transforms import ChainedTransform, Ordered
 from pymc.pytensorf import replace_vars_in_graphs
+from pytensor import scalar
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import toposort
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.xtensor.type import XTensorType
 
@@ -21,13 +26,16 @@ from pymc_composite._support.symbolic import (
     as_tensor,
     current_shape,
     fixed_value,
+    interpreted,
+    is_discrete,
     lowered,
     random_ancestors,
     unchecked,
 )
-from pymc_composite._support.upstream import default_transform
+from pymc_composite._support.upstream import HurdleRV, LKJCholeskyCovRV, default_transform
 from pymc_composite.errors import listing
 
+_IMPROPER = FlatRV | HalfFlatRV | ICARRV
 _BOUNDING = ("log", "log_exp_m1", "logodds", "interval")
 
 
@@ -39,16 +47,30 @@ def name_set(names: str | Iterable[Any] | None) -> set[str]:
     return {getattr(name, "name", name) for name in given}
 
 
+def own_ops(rv: Variable, others: Iterable[Variable]) -> list[Any]:
+    """List the distributions that `rv` is made of, such as a mixture's, apart from the `others`."""
+    pieces = [rv, *random_ancestors(rv.owner.inputs, blockers=list(others))]
+    ops = [getattr(piece.owner.op, "core_op", piece.owner.op) for piece in pieces]
+    for op in [op for op in ops if isinstance(op, CustomSymbolicDistRV)]:
+        inside = random_ancestors(op.inner_outputs[:1])
+        ops += [inner for piece in inside for inner in own_ops(piece, inside)]
+    return ops
+
+
 def improper_priors(free: dict[str, Variable]) -> list[str]:
     """Name the variables whose prior has an infinite integral."""
-    found = []
-    for name, rv in free.items():
-        # A random walk, say, is improper if the distribution that it starts from is.
-        pieces = [rv, *random_ancestors(rv.owner.inputs, blockers=list(free.values()))]
-        ops = [getattr(piece.owner.op, "core_op", piece.owner.op) for piece in pieces]
-        if any(isinstance(op, FlatRV | HalfFlatRV | ICARRV) for op in ops):
-            found.append(name)
-    return found
+    # A random walk, say, is improper if the distribution that it starts from is.
+    return [
+        name
+        for name, rv in free.items()
+        if any(isinstance(op, _IMPROPER) for op in own_ops(rv, free.values()))
+    ]
+
+
+def can_be_drawn(name: str, free: dict[str, Variable]) -> bool:
+    """Tell whether a prior is sure to give draws. One given by its `logp` need not."""
+    ops = own_ops(free[name], free.values())
+    return not any(isinstance(op, _IMPROPER | CustomDistRV) for op in ops)
 
 
 def log_normaliser(model: pm.Model, allowed: Collection[str], *, offer: bool = True) -> float:
@@ -65,10 +87,16 @@ def log_normaliser(model: pm.Model, allowed: Collection[str], *, offer: bool = T
         )
     total = 0.0
     for name, rv in free.items():
-        if isinstance(rv.owner.op, CensoredRV):
+        if not is_discrete(rv) and _has_point_mass(rv, model):
             raise ValueError(
-                f"The free variable {name!r} is censored, and an integral would miss the mass at "
-                "its limits. Declare the uncensored variable, and clip it."
+                f"The prior of {name!r} has a point mass, as a censored variable has at its "
+                "limits, and an integral would miss it. Declare the continuous variable and clip "
+                "it, or choose between it and the point with a `pm.Bernoulli` variable."
+            )
+        if name not in allowed and not _has_positive_scales(rv):
+            raise ValueError(
+                f"The `sd_dist` of {name!r} allows negative values, so that the prior would not "
+                "integrate to 1. Use one that does not, such as `pm.HalfNormal.dist(1)`."
             )
         correction = _transform_correction(rv, model)
         if correction is None and name not in allowed:
@@ -81,6 +109,49 @@ def log_normaliser(model: pm.Model, allowed: Collection[str], *, offer: bool = T
             )
         total += correction or 0.0
     return total
+
+
+def require_whole_densities(observed: Mapping[str, Variable], model: pm.Model) -> None:
+    """Refuse data whose density has no normalising constant at all."""
+    for name, rv in observed.items():
+        if any(isinstance(op, _IMPROPER) for op in own_ops(rv, model.basic_RVs)):
+            raise ValueError(
+                f"The distribution of the data {name!r} is improper, as `pm.ICAR` and `pm.Flat` "
+                "are, so they have no evidence. Use a proper one, such as `pm.CAR`."
+            )
+
+
+def _has_point_mass(rv: Variable, model: pm.Model) -> bool:
+    ops = own_ops(rv, model.basic_RVs)
+    if any(isinstance(op, CensoredRV | DiracDeltaRV | HurdleRV) for op in ops):
+        return True
+    # Whatever flattens a stretch of random values, or puts a fixed one in their place.
+    flattening = scalar.Clip | scalar.Maximum | scalar.Minimum | scalar.Floor | scalar.Ceil
+    flattening |= scalar.RoundHalfToEven | scalar.RoundHalfAwayFromZero | scalar.Sign
+    for op in (op for op in ops if isinstance(op, CustomSymbolicDistRV)):
+        drawn = random_ancestors(op.inner_outputs[:1])
+        if drawn and all(map(is_discrete, drawn)):
+            return True
+        for node in toposort(op.inner_outputs[:1]):
+            varies = [bool(random_ancestors([x])) for x in node.inputs]
+            scalar_op = getattr(node.op, "scalar_op", None)
+            if isinstance(scalar_op, scalar.Switch) and any(varies) and not all(varies[1:]):
+                return True
+            if (
+                isinstance(scalar_op, flattening)
+                and any(varies)
+                and not (len(varies) > 1 and all(varies))
+            ):
+                return True
+    return False
+
+
+def _has_positive_scales(rv: Variable) -> bool:
+    if not isinstance(rv.owner.op, LKJCholeskyCovRV):
+        return True
+    sd_dist = rv.owner.inputs[-1]
+    below = pm.logp(sd_dist, pt.full(sd_dist.shape, -1e-6), warn_rvs=False)
+    return not np.isfinite(interpreted([], [below])()[0]).any()
 
 
 def _transform_correction(rv: Variable, model: pm.Model) -> float | None:
@@ -104,8 +175,12 @@ def _transform_correction(rv: Variable, model: pm.Model) -> float | None:
 
 def _is_default(transform: Any, rv: Variable) -> bool:
     default = default_transform(rv)
-    # Transforms hold closures, and have no equality of their own.
-    return transform is default or cloudpickle.dumps(transform) == cloudpickle.dumps(default)
+    if type(transform) is not type(default) or isinstance(default, ChainedTransform):
+        return False
+    # Only an interval's limits could differ and still fit. They are closures, with no equality.
+    return transform.name != "interval" or cloudpickle.dumps(transform) == cloudpickle.dumps(
+        default
+    )
 
 
 def _is_exchangeable(rv: Variable) -> bool:

@@ -64,7 +64,7 @@ class Study:
     def _adjusted(self, example: list[np.ndarray]) -> FlatModel:
         """Flatten the very model that `calibrate` makes, with inputs in place of its numbers."""
         numbers = [pytensor.shared(x, shape=x.shape) for x in example]
-        model = Adjustment(*numbers).applied_to(self.likelihood, guarded=False)
+        model = Adjustment(*numbers).applied_to(self.likelihood)
         data = ChangingData.of(model, dict.fromkeys(self.likelihood.data.names))
         slots = data.slots | {x: x.type() for x in numbers}
         parts = ModelParts.of(model, initvals=self.initvals)

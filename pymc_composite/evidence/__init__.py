@@ -1,5 +1,6 @@
 """The integral of a density, by estimators that share one signature and one kind of result."""
 
+from pymc_composite.evidence.custom_priors import require_normalised
 from pymc_composite.evidence.estimate import (
     APPROXIMATIONS,
     BATCHES,
@@ -21,5 +22,6 @@ __all__ = [
     "log_evidence",
     "posterior_draws",
     "prepare",
+    "require_normalised",
     "standard_error",
 ]

@@ -26,11 +26,13 @@ from pymc_composite.engine import (
     program_of,
     read_chains,
     read_initvals,
+    require_whole_densities,
     resolve_seed,
 )
 from pymc_composite.errors import listing, warn
 from pymc_composite.evidence.bridge import bridge_draws
 from pymc_composite.evidence.checks import mode_doubts
+from pymc_composite.evidence.custom_priors import require_normalised
 from pymc_composite.evidence.estimate import APPROXIMATIONS, Estimate, Settings
 from pymc_composite.evidence.methods import estimate, prepare
 from pymc_composite.evidence.result import Evidence
@@ -157,6 +159,8 @@ def _checked_parts(model: pm.Model, allowed: set[str], method: str, initvals: di
     if method == "max":
         return ModelParts.of(model, initvals=initvals)
     parts = ModelParts.of(model, log_normaliser(model, allowed), initvals)
+    require_whole_densities(parts.observed, model)
+    require_normalised(parts, allowed)
     informed = set(ancestors([*parts.observed.values(), *parts.potentials.values()]))
     if idle := [name for name in improper_priors(parts.free) if parts.free[name] not in informed]:
         raise ValueError(

@@ -26,8 +26,10 @@ from pymc_composite.engine import (
     improper_priors,
     log_normaliser,
     require_known_initvals,
+    require_whole_densities,
 )
 from pymc_composite.errors import CompositeWarning, listing, warn
+from pymc_composite.evidence import require_normalised
 from pymc_composite.hypotheses.agreement import Scored, require_same_priors, require_same_training
 from pymc_composite.hypotheses.outside import Outside
 from pymc_composite.weights import ClueIndex
@@ -117,6 +119,9 @@ class SubModels:
         )
         key = outline.key, parts.key, data
         if key not in self._templates:
+            if allowed is not None:
+                require_whole_densities(parts.observed, model)
+                require_normalised(own, allowed)
             self._templates[key] = Template(
                 parts,
                 outline,

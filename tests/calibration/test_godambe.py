@@ -188,7 +188,8 @@ def test_faults_are_named(message):
 
 def test_clic_table():
     fits = {"shifted": godambe(mean_model(Z * 1.1)), "plain": godambe(mean_model())}
-    table = pmc.compare_clic(fits)
+    with pytest.warns(pmc.CompositeWarning, match="different observations"):
+        table = pmc.compare_clic(fits)
     assert list(table.index) == ["plain", "shifted"]
     assert table["difference"].tolist() == [0, fits["shifted"].clic - fits["plain"].clic]
     gaps = (1.1**2 - 1) * (ERRORS**2).sum(axis=1)
@@ -197,6 +198,16 @@ def test_clic_table():
         pmc.compare_clic(fits | {"light": godambe(mean_model(weight=0.25))})
     with pytest.warns(pmc.CompositeWarning, match="same gaps"):
         pmc.compare_clic(fits | {"gaps": godambe(mean_model(np.where(Z > 2, np.nan, Z)))})
+
+
+def test_clic_warns_of_other_weights_and_not_of_another_layout():
+    """Case 41."""
+    first, second = (godambe(mean_model(Z[:, :2], weight)) for weight in ([1, 0], [0, 1]))
+    with pytest.warns(pmc.CompositeWarning, match="different weights"):
+        pmc.compare_clic({"first": first, "second": second})
+    with pm.Model() as long:
+        pm.StudentT("y", 5, pm.Normal("mu"), observed=Z[::-1].T.ravel())
+    assert len(pmc.compare_clic({"wide": godambe(mean_model()), "long": godambe(long)})) == 2
 
 
 @pytest.mark.parametrize("size", [1, 2])
@@ -208,7 +219,8 @@ def test_clic_pairs_clusters_by_label(size):
         for name, z in {"plain": frame, "shifted": shuffled}.items()
     }
     gaps = np.bincount(wards, (1.1**2 - 1) * (ERRORS**2).sum(axis=1))
-    error = pmc.compare_clic(fits).loc["shifted", "difference_se"]
+    with pytest.warns(pmc.CompositeWarning, match="different observations"):
+        error = pmc.compare_clic(fits).loc["shifted", "difference_se"]
     assert error == pytest.approx(gaps.std(ddof=1) * len(gaps) ** 0.5)
 
 

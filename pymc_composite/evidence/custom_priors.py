@@ -1,0 +1,92 @@
+"""Check by integration that a prior which the user wrote as a density integrates to 1."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
+from pytensor.graph.traversal import ancestors
+
+from pymc_composite._support.symbolic import is_discrete
+from pymc_composite.engine import (
+    FlatModel,
+    ModelParts,
+    Objective,
+    flatten,
+    in_place_of,
+    own_ops,
+    program_of,
+)
+from pymc_composite.evidence.estimate import BATCHES, Estimate, Settings
+from pymc_composite.evidence.methods import estimate, prepare
+
+# Beyond its Monte Carlo error, by this much in logs.
+_TOLERATED = 1e-3
+_SETTINGS = Settings(
+    method="importance",
+    draws=1000,
+    tune=300,
+    chains=4,
+    seed=0,
+    max_iterations=1000,
+    target_mcse=None,
+    max_draws=1,
+)
+
+
+def require_normalised(parts: ModelParts, allowed: Collection[str]) -> None:
+    """Integrate each such prior with its parents held still, at two values if it has any."""
+    written = [
+        name
+        for name, rv in parts.free.items()
+        if name not in allowed and any(map(_is_written, own_ops(rv, parts.free.values())))
+        if not is_discrete(rv)
+    ]
+    if not written:
+        return
+    parts = replace(parts, log_normaliser=0.0, potentials={}, deterministics={}).frozen()
+    whole = flatten(parts)
+    start = whole.start(())
+    # A constant that was left out may be 1 at the initial point, as a scale of 1 gives.
+    values = whole.constrain(np.stack([start, start + 0.7]), ())
+    for name in written:
+        has_parents = not set(ancestors([parts.free[name]])).isdisjoint(
+            set(parts.free.values()) - {parts.free[name]}
+        )
+        for at in range(1 + has_parents):
+            found = _integral(parts, name, {k: v[at] for k, v in values.items()}, whole)
+            if found.doubts or not abs(found.value) < _TOLERATED + 5 * found.mcse:
+                size = (
+                    "could not be integrated"
+                    if found.doubts
+                    else f"integrates to {np.exp(found.value):.3g}"
+                )
+                raise ValueError(
+                    f"The `logp` of the prior of {name!r} {size}, and an evidence needs it to "
+                    "integrate to 1. Keep its normalising constant, and give it -inf or a "
+                    "transform outside its range. To take it as it stands, pass "
+                    f"`allow_improper={[name]}`."
+                )
+
+
+def _is_written(op: Any) -> bool:
+    is_symbolic = isinstance(op, CustomSymbolicDistRV)
+    return isinstance(op, CustomDistRV) or (is_symbolic and not op.inline_logprob)
+
+
+def _integral(parts: ModelParts, name: str, values: dict, whole: FlatModel) -> Estimate:
+    states = {value.name: table[0] for value, table in whole.states.items()}
+    fixed = {
+        rv: in_place_of(rv, pt.constant((states | values)[key]))
+        for key, rv in parts.free.items()
+        if key != name
+    }
+    fixed |= {rv: parts.data[key] for key, rv in parts.observed.items()}
+    flat = flatten(parts.replaced(fixed))
+    program = program_of(Objective.of(flat))
+    try:
+        return estimate(prepare(program, flat, flat.start(()), (), _SETTINGS.method), _SETTINGS)
+    except (ValueError, RuntimeError) as error:  # an improper one sends the search anywhere
+        return Estimate(np.nan, np.full(BATCHES, np.nan), _SETTINGS.method, (str(error),))
