@@ -48,9 +48,12 @@ class Adjustment(NamedTuple):
         """
         # PyMC's own `clone_model` refuses initial values and nested models.
         new = cloudpickle.loads(cloudpickle.dumps(likelihood.model))
+        if isinstance(new, pm.FrozenModel):
+            new.__class__ = pm.Model  # as `freeze_model` made it the other
         guarded, power = record is not None, pt.as_tensor(self.power)
         if record is not None:
-            power = carrying(power, [new.register_data_var(record)])
+            new.register_data_var(record)
+            power = carrying(power, [record])
         counted = [new[name] for name in likelihood.terms]
         observations = [new.rvs_to_values[rv] for rv in new.observed_RVs]
         holds = _data_are_unchanged(counted + observations if guarded else [], new)

@@ -101,6 +101,7 @@ def calibrate(
     else:
         record = pt.constant(adjustment.stretch, name=CURVATURE)
     record.tag.godambe = analysis.result
+    record.tag.observed = {rv.name for rv in model.observed_RVs}
     new = adjustment.applied_to(analysis.likelihood, record)
     return _with_godambe(new, analysis.result)
 

@@ -76,7 +76,7 @@ def checked_power(power: Any, holds: Any) -> pt.TensorVariable:
 
 def calibration_of(source: pm.Model | xr.DataTree) -> str | None:
     """Give the name of the record, if a model or its draws are calibrated."""
-    names = source.named_vars if isinstance(source, pm.Model) else constants_of(source)
+    names = constants_of(source) if isinstance(source, xr.DataTree) else source.named_vars
     return next((name for name in (OPEN_FACED, MAGNITUDE, CURVATURE) if name in names), None)
 
 

@@ -152,6 +152,13 @@ def require_same_data(idata: xr.DataTree, model: pm.Model) -> None:
     """Refuse a model whose data or weights are not those that the draws were fitted to."""
     if not isinstance(idata, xr.DataTree) or "posterior" not in idata:
         raise TypeError("`idata` must be a DataTree with a `posterior`, as `pm.sample` returns.")
+    for record in (model[name] for name in (MAGNITUDE, CURVATURE) if name in model):
+        now = {rv.name for rv in model.observed_RVs}
+        if others := sorted(now ^ getattr(record.tag, "observed", now)):
+            raise ValueError(
+                f"The observed variable {listing(others)} came or went after the model was "
+                "calibrated. Change the plain model first, and calibrate that."
+            )
     observed = idata["observed_data"].data_vars if "observed_data" in idata else {}
     fitted = {**constants_of(idata).data_vars, **observed}
     fitted.pop(OPEN_FACED, None)

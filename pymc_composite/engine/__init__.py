@@ -45,6 +45,7 @@ from pymc_composite.engine.program import (
 from pymc_composite.engine.proposal import fit_normal
 from pymc_composite.engine.seeds import resolve_seed
 from pymc_composite.engine.structure import Lifted, Outline, Variant, digest, in_place_of
+from pymc_composite.engine.survey import has_jumps
 
 __all__ = [
     "EXACT",
@@ -81,6 +82,7 @@ __all__ = [
     "finite_start",
     "fit_normal",
     "flatten",
+    "has_jumps",
     "improper_priors",
     "in_place_of",
     "label_draws",

@@ -1,5 +1,6 @@
 """Searches from several starts: for a likelihood's maximum, and for a posterior's modes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,9 +15,12 @@ from pymc_composite.engine.curvature import (
 from pymc_composite.engine.maximum import Maximum, maximum_near
 from pymc_composite.engine.optimiser import FINE, ROUGH, Iterate, Penalised, bfgs, polish
 from pymc_composite.engine.program import Density
+from pymc_composite.engine.survey import signs_of_other_modes
 
 # Another mode matters if it may hold this share of the mass, beyond a valley this deep in logs.
 _RIVAL_SHARE, _VALLEY = 1e-3, 2.0
+# Or, with no valley, if it is this much wider or narrower: no one step size suits both.
+_UNLIKE_WIDTH = 2.0
 # The gain at which the curvature is measured: for a proposal, and for a result in its own right.
 NEAR, EXACT = 1e-7, 1e-15
 
@@ -31,6 +35,7 @@ class Mode:
     peaked: bool  # the curvature is negative in every direction
     regular: bool = False  # and the density falls roughly as the fit says
     rival: float | None = None  # the log of a second mode's mass relative to this one's
+    others: tuple["Mode", ...] = ()  # the rivals that are peaks
 
     @property
     def log_mass(self) -> float:
@@ -62,15 +67,17 @@ def find_mode(
         for end in ends
     ]
     best = max(modes, key=lambda m: (m.peaked, m.log_mass if m.peaked else m.value))
-    shares = [
-        m.log_mass - best.log_mass if m.peaked and best.peaked else m.value - best.value
-        for m in modes
-        if m is not best and _lie_apart(density, best, m)
-    ]
-    rival = max((share for share in shares if share > np.log(_RIVAL_SHARE)), default=None)
+    shares, others = [], [best]
+    for mode in modes:
+        share = mode.log_mass - best.log_mass if mode.peaked else mode.value - best.value
+        if mode is not best and share > np.log(_RIVAL_SHARE) and _lie_apart(density, best, mode):
+            shares.append(share)
+            if mode.peaked and all(_lie_apart(density, known, mode) for known in others[1:]):
+                others.append(mode)
     # A climb that got higher and found no peak has run down a funnel, or up to a wall.
     is_top = all(m.peaked or m.value < best.value + 1 for m in modes)
-    return replace(best, regular=best.peaked and is_top and _is_bell(density, best), rival=rival)
+    regular = best.peaked and is_top and _is_bell(density, best)
+    return replace(best, regular=regular, rival=max(shares, default=None), others=tuple(others[1:]))
 
 
 def mode_near(density: Density, position: np.ndarray, rng: np.random.Generator, pairs: int) -> Mode:
@@ -106,7 +113,10 @@ def finite_start(density: Density, rng: np.random.Generator) -> tuple[np.ndarray
 def _search(
     density: Density, rng: np.random.Generator, pairs: int, tolerance: float, *, pulled: bool
 ) -> tuple[list[Maximum], np.ndarray]:
-    """Climb from the initial point, and from `pairs` of opposite points across the prior."""
+    """Climb from the initial point, and from `pairs` of opposite points across the prior.
+
+    With any pairs, climb also from wherever a survey around the best peak finds another rise.
+    """
     start, scales = finite_start(density, rng)
     unit = min(1.0, height_unit(density.with_gradient(start)[0]))
     guess = np.diag(scales / unit**0.5)
@@ -117,22 +127,33 @@ def _search(
             end, _ = polish(rough, end, ROUGH, STEP)
         return maximum_near(density, end, tolerance)
 
+    def elsewhere(home: Maximum, starts: Iterable[np.ndarray], frame: np.ndarray) -> list[Maximum]:
+        whiten = np.linalg.inv(home.frame) if home.shape == "peak" else None
+
+        def is_home(here: Iterate) -> bool:
+            if whiten is None or here.value > home.value + ROUGH * height_unit(home.value):
+                return False
+            offset = whiten @ (here.position - home.position)
+            return offset @ offset < max(1, offset.size / 4) * height_unit(home.value)
+
+        ends = (bfgs(rough, x, frame, FINE, is_home) for x in starts)
+        return [finish(end) for end in ends if not is_home(end)]
+
     first = finish(bfgs(rough, start, guess, FINE))
-    peaked = first.shape == "peak"
-    frame = first.frame if peaked else guess
-    whiten = np.linalg.inv(frame) / height_unit(first.value) ** 0.5
-
-    def is_home(position: np.ndarray) -> bool:
-        offset = whiten @ (position - first.position)
-        return peaked and offset @ offset < max(1, offset.size / 4)
-
     jumps = scales * rng.standard_normal((pairs, density.size))
     others = np.concatenate([start + jumps, start - jumps])
     if first.shape == "boundary":  # which may be a plateau that a peak lies short of
         others = np.vstack([others, np.where(first.culprits, start, first.position)])
-    ends = (bfgs(rough, x, frame, FINE, is_home) for x in others[np.isfinite(density(others))])
-    rest = [finish(end) for end in ends if not is_home(end.position)]
-    return [first, *rest], scales
+    frame = first.frame if first.shape == "peak" else guess
+    ends = [first, *elsewhere(first, others[np.isfinite(density(others))], frame)]
+    if pairs and not pulled and (peaks := [end for end in ends if end.shape == "peak"]):
+        home = peaks[0]
+        signs = signs_of_other_modes(
+            replace(density, start=start), home.position, home.frame, scales, rng, pairs
+        )
+        # In short steps, which do not leap out of a narrow mode.
+        ends += elsewhere(home, signs, home.frame / 20)
+    return ends, scales
 
 
 def _is_bell(density: Density, mode: Mode) -> bool:
@@ -141,5 +162,9 @@ def _is_bell(density: Density, mode: Mode) -> bool:
 
 
 def _lie_apart(density: Density, one: Mode, other: Mode) -> bool:
+    if one.peaked and other.peaked:
+        widths = np.linalg.svdvals(np.linalg.solve(one.factor, other.factor))
+        if abs(np.log(widths)).max() > np.log(_UNLIKE_WIDTH):
+            return True
     between = np.linspace(one.position, other.position, 33)
     return not density(between).min() > min(one.value, other.value) - _VALLEY

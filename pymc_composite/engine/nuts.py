@@ -12,6 +12,7 @@ from pymc_composite.engine.chains import Chains
 from pymc_composite.engine.mode import Mode, find_mode
 from pymc_composite.engine.program import Density
 from pymc_composite.engine.seeds import stream_seed
+from pymc_composite.engine.survey import has_jumps
 from pymc_composite.errors import require_count
 
 
@@ -48,6 +49,9 @@ def sample(density: Density, sampling: Sampling, mode: Mode | None = None) -> Ch
     """
     mode = mode or find_mode(density, sampling.rng("mode"))
     centre, factor = mode.position, mode.factor
+    if has_jumps(density, centre, factor):
+        # No step is short enough to cross a jump smoothly, so bound the work and not the error.
+        return _run(density, centre, factor, sampling, target_accept=0.5, maxdepth=5)
     if mode.regular:
         chains = _run(density, centre, factor, sampling, target_accept=0.65)
         if not chains.doubts():
@@ -65,7 +69,7 @@ def _run(
     centre: np.ndarray,
     factor: np.ndarray,
     sampling: Sampling,
-    target_accept: float,
+    **options: float,
 ) -> Chains:
     assert density.gradient is not None
     log_density, table, _kept_alive = whitened_callback(
@@ -92,6 +96,6 @@ def _run(
         tune=sampling.tune,
         chains=sampling.chains,
         seed=sampling.stream_seed("nuts"),
-        target_accept=target_accept,
+        **options,
     )
     return Chains(centre + whitened @ factor.T, stats)

@@ -73,7 +73,7 @@ def bfgs(
     start: np.ndarray,
     frame: np.ndarray,
     tolerance: float,
-    arrived: Callable[[np.ndarray], bool] | None = None,
+    arrived: Callable[[Iterate], bool] | None = None,
 ) -> Iterate:
     """Climb until the gain falls below `tolerance`, or it has `arrived`, or it is stuck."""
     here, radius = Iterate.at(surface, start, frame), 3.0
@@ -82,7 +82,7 @@ def bfgs(
         rise = float(slope @ slope)
         if not rise > max(tolerance * unit, _ROUNDING * abs(here.value)):
             break
-        if arrived is not None and arrived(here.position):
+        if arrived is not None and arrived(here):
             break
         first = min(1.0, radius * (unit / rise) ** 0.5)
         length, there = _line_search(surface, here, here.frame @ slope, rise, first)

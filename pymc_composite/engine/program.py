@@ -67,7 +67,7 @@ class Density:
     start: np.ndarray
     arguments: tuple[np.ndarray, ...]
     batches: tuple[Kernel, Kernel]  # of the objective, and of the log prior
-    block: int
+    cells: int  # of the largest array, as a measure of what one point costs
     gradient: Kernel | None
     # Whether Numba serves the batches, and the gradient for searches. It always serves NUTS.
     compiles_batches: bool
@@ -98,9 +98,10 @@ class Density:
         function, values = kernel.function(compiled), np.empty(len(rows))
         # NumPy loops fastest along the points, and Numba would compile again for another order.
         order: Any = "C" if kernel.uses_numba(compiled) else "F"
-        for at in range(0, len(rows), self.block):
-            block = np.array(rows[at : at + self.block], float, order=order)
-            values[at : at + self.block] = function(block, *self.arguments)[0]
+        count = min(max(_CELLS_PER_BLOCK // self.cells, 1), 1024)
+        for at in range(0, len(rows), count):
+            block = np.array(rows[at : at + count], float, order=order)
+            values[at : at + count] = function(block, *self.arguments)[0]
         return values.reshape(points.shape[:-1])
 
 
@@ -138,12 +139,20 @@ class Program:
             start,
             tuple(arguments),
             self._batches,
-            min(max(_CELLS_PER_BLOCK // cells, 1), 1024),
+            cells,
             kernel,
             # On many points at once NumPy is little slower than Numba.
             repays_compiling(8 * searches, points / 8 * (0.3 * cells + for_batches)),
             sampled or repays_compiling(searches * (100 + 15 * start.size), cells + for_gradient),
         )
+
+    @cached_property
+    def has_gradient(self) -> bool:
+        """Whether the objective can be differentiated."""
+        try:
+            return self._gradient is not None
+        except ValueError:
+            return False
 
     @cached_property
     def _exact(self) -> Callable:

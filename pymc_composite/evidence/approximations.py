@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymc_composite.engine import EXACT, Density, find_maximum, find_mode
+from pymc_composite.engine import EXACT, Density, find_maximum, find_mode, finite_start, has_jumps
 from pymc_composite.evidence.checks import mode_doubts
 from pymc_composite.evidence.estimate import BATCHES, Estimate, Settings
 
@@ -10,10 +10,10 @@ from pymc_composite.evidence.estimate import BATCHES, Estimate, Settings
 def laplace(density: Density, settings: Settings) -> Estimate:
     """Integrate the normal that matches the mode and curvature, in unconstrained space."""
     mode = find_mode(density, settings.rng("mode"), settings.chains, EXACT)
-    if not mode.peaked:
+    if not mode.peaked or has_jumps(density, mode.position, mode.factor):
         raise ValueError(
             "The posterior has no peak to fit a normal to: its highest point is on a boundary, "
-            "on a ridge or in a funnel. Use `method='bridge'`."
+            "on a ridge, in a funnel or beside a jump. Use `method='bridge'`."
         )
     doubts = list(mode_doubts(mode))
     if not mode.regular:
@@ -27,6 +27,12 @@ def laplace(density: Density, settings: Settings) -> Estimate:
 def maximum(density: Density, settings: Settings) -> Estimate:
     """Maximise a likelihood in place of integrating it."""
     best = find_maximum(density, settings.rng("mode"), settings.chains)
+    prior_scales = np.diag(finite_start(density, settings.rng("mode"))[1])
+    if has_jumps(density, best.position, best.frame if best.shape == "peak" else prior_scales):
+        raise ValueError(
+            "The likelihood jumps, as at a change point, so no slope leads to its maximum. Use "
+            "`method='smc'`, which integrates over the prior."
+        )
     if not best.converged:
         raise ValueError(
             "The search for the maximum likelihood did not converge: it may be unbounded, or lie "

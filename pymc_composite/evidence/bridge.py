@@ -10,10 +10,11 @@ import numpy as np
 from arviz_stats.base import array_stats
 from scipy.special import log_expit
 
-from pymc_composite.engine import Chains, Density, Mode, find_mode, fit_normal, sample
+from pymc_composite.engine import Chains, Density, Mode, find_mode, fit_normal, has_jumps, sample
 from pymc_composite.evidence import checks
 from pymc_composite.evidence.estimate import BATCHES, Estimate, Settings, standard_error
 from pymc_composite.evidence.points import normal_log_density, points_per_batch, proposal_points
+from pymc_composite.evidence.smc import smc
 
 _TOLERANCE = 1e-10
 _MAX_MISFIT = 5
@@ -22,8 +23,10 @@ _MAX_MCSE = 0.2
 
 
 def bridge(density: Density, settings: Settings, mode: Mode | None = None) -> Estimate:
-    """Sample with NUTS, then bridge."""
+    """Sample with NUTS, then bridge. NUTS cannot cross jumps, so leave those to SMC."""
     mode = mode or find_mode(density, settings.rng("mode"), settings.chains)
+    if has_jumps(density, mode.position, mode.factor):
+        return smc(density, settings, mode)
     result = bridge_draws(density, settings, sample(density, settings, mode), mode)
     return replace(result, doubts=(*checks.mode_doubts(mode), *result.doubts))
 

@@ -112,7 +112,7 @@ def log_evidence(
     >>> round(evidence.value, 2), evidence.reliable
     (-2.4, True)
     """
-    if not isinstance(model, pm.Model | None):
+    if not isinstance(model, pm.BaseModel | None):
         raise TypeError("The first argument is the model. Pass draws as `idata=`.")
     model = pm.modelcontext(model)
     settings = Settings(

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_composite.engine import Chains, Density, FlatModel, Program, find_mode, sample
+from pymc_composite.engine import Chains, Density, FlatModel, Program, find_mode, has_jumps, sample
 from pymc_composite.evidence.approximations import laplace, maximum
 from pymc_composite.evidence.bridge import bridge
 from pymc_composite.evidence.estimate import Estimate, Settings
@@ -36,7 +36,8 @@ def prepare(
     if not flat.shapes:
         return program.exact(arguments)
     if method == "smc":
-        density = program.density(start, arguments, gradient=False, searches=count, points=2e5)
+        gradient = program.has_gradient  # to look for modes with
+        density = program.density(start, arguments, gradient=gradient, searches=count, points=2e5)
         return replace(density, prior_points=flat.prior_points(arguments[: len(flat.slots)], 100))
     return program.density(start, arguments, searches=count, points=2e3, sampled=method == "bridge")
 
@@ -55,4 +56,6 @@ def posterior_draws(density: Density, settings: Settings) -> Chains:
         if settings.method == "smc":
             return smc(density, settings).draws or Chains(np.empty(0))
         mode = find_mode(density, settings.rng("mode"), settings.chains)
+        if has_jumps(density, mode.position, mode.factor):
+            return smc(density, settings, mode).draws or Chains(np.empty(0))
         return sample(density, settings, mode)

@@ -1,4 +1,8 @@
-"""Scrambled Sobol points, in independent batches so that they carry an error."""
+"""Proposals: their densities, and Sobol points in independent batches, which carry an error."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 from scipy import special, stats
@@ -44,3 +48,36 @@ def heavy_tailed_log_density(points: np.ndarray) -> np.ndarray:
     constant = special.gammaln((nu + size) / 2) - special.gammaln(nu / 2)
     constant -= size / 2 * np.log(nu * np.pi)
     return constant - (nu + size) / 2 * np.log1p((points**2).sum(axis=-1) / nu)
+
+
+@dataclass(frozen=True)
+class HeavyTailedMixture:
+    """Multivariate t's, each a centre and a lower factor. The first weighs as much as the rest."""
+
+    parts: Sequence[tuple[np.ndarray, np.ndarray]]
+
+    @property
+    def shares(self) -> np.ndarray:
+        """The mass of each part."""
+        shares = np.array([max(len(self.parts) - 1, 1), *[1] * (len(self.parts) - 1)])
+        return shares / shares.sum()
+
+    def draw(self, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+        """Give independent points, along a last axis."""
+        (centre, factor), *others = self.parts
+        normal = rng.standard_normal((*shape, len(centre)))
+        standard = normal / np.sqrt(rng.chisquare(TAIL_DEGREES, (*shape, 1)) / TAIL_DEGREES)
+        points = centre + standard @ factor.T
+        chosen = rng.choice(len(self.parts), shape, p=self.shares) if others else 0
+        for i, (centre, factor) in enumerate(others, 1):
+            points[chosen == i] = centre + standard[chosen == i] @ factor.T
+        return points
+
+    def log_density(self, points: np.ndarray) -> np.ndarray:
+        """Give the log density along the last axis."""
+        terms = [
+            heavy_tailed_log_density((points - centre) @ np.linalg.inv(factor).T)
+            + (np.log(share) - np.log(np.diag(factor)).sum())
+            for share, (centre, factor) in zip(self.shares, self.parts, strict=True)
+        ]
+        return reduce(np.logaddexp, terms)

@@ -3,6 +3,9 @@
 `pm.sample_smc` would compile each sub-model anew, and its few chains say little about its error.
 Here a pilot run chooses the temperatures and the moves. Then `BATCHES` independent runs follow
 that fixed plan side by side, so that each is an unbiased estimate of the evidence.
+
+Tempering alone can lose a narrow mode, so particles also start at, and jump to, those that a
+search has found.
 """
 
 from collections.abc import Iterator
@@ -12,10 +15,12 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import logsumexp, softmax
 
-from pymc_composite.engine import Chains, Density, finite_start, fit_normal
+from pymc_composite.engine import Chains, Density, Mode, find_mode, finite_start, fit_normal
 from pymc_composite.evidence import checks
 from pymc_composite.evidence.estimate import BATCHES, Estimate, Settings
-from pymc_composite.evidence.points import TAIL_DEGREES, heavy_tailed_log_density
+from pymc_composite.evidence.points import (
+    HeavyTailedMixture,
+)
 
 _ESS_KEPT = 0.7
 _MAX_STAGES, _MAX_MOVES = 300, 40
@@ -34,12 +39,15 @@ class _Particles:
     """Runs of particles that move from a wide reference, at temperature 0, to the posterior."""
 
     def __init__(
-        self, density: Density, reference: tuple, shape: tuple[int, int], rng: np.random.Generator
+        self,
+        density: Density,
+        reference: HeavyTailedMixture,
+        shape: tuple[int, int],
+        rng: np.random.Generator,
     ) -> None:
-        self.density, self.rng = density, rng
-        self.centre, self.scales = reference
+        self.density, self.reference, self.rng = density, reference, rng
         self.temperature, self.undefined = 0.0, 0
-        self.positions = self.centre + self.scales * self._heavy_tailed(shape)
+        self.positions = reference.draw(shape, rng)
         self.log_reference, self.log_ratio = self._evaluate(self.positions)
 
     def heat(self, temperature: float) -> np.ndarray:
@@ -57,11 +65,9 @@ class _Particles:
 
     def move(self, stage: _Stage, stride: float) -> float:
         """Try a jump to anywhere in the cloud, then a local step. Give the latter's acceptance."""
-        jump = self._heavy_tailed(self.log_ratio.shape)
-        here = (self.positions - stage.mean) @ np.linalg.inv(stage.factor).T
-        correction = heavy_tailed_log_density(here) - heavy_tailed_log_density(jump)
-        undefined = self.undefined
-        self._propose(stage.mean + jump @ stage.factor.T, correction)
+        cloud = HeavyTailedMixture([(stage.mean, stage.factor), *self.reference.parts[1:]])
+        jump, undefined = cloud.draw(self.log_ratio.shape, self.rng), self.undefined
+        self._propose(jump, cloud.log_density(self.positions) - cloud.log_density(jump))
         self.undefined = undefined  # far out, a NaN is only an overflow
         step = self.rng.standard_normal(self.positions.shape) @ stage.factor.T
         return self._propose(self.positions + stride * step, 0.0)
@@ -78,19 +84,19 @@ class _Particles:
     def _evaluate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         values, undefined = checks.split_undefined(self.density(positions))
         self.undefined += int(undefined.sum())
-        standard = (positions - self.centre) / self.scales
-        log_reference = heavy_tailed_log_density(standard) - np.log(self.scales).sum()
+        log_reference = self.reference.log_density(positions)
         return log_reference, values - log_reference
 
-    def _heavy_tailed(self, shape: tuple[int, ...]) -> np.ndarray:
-        normal = self.rng.standard_normal((*shape, self.density.size))
-        return normal / np.sqrt(self.rng.chisquare(TAIL_DEGREES, (*shape, 1)) / TAIL_DEGREES)
 
-
-def smc(density: Density, settings: Settings) -> Estimate:
+def smc(density: Density, settings: Settings, mode: Mode | None = None) -> Estimate:
     """Plan with a pilot run, then estimate."""
     rng = settings.rng("smc")
-    reference = _reference(density, rng)
+    if mode is None and density.gradient is not None:
+        mode = find_mode(density, settings.rng("mode"), settings.chains)
+    modes = [m for m in (mode, *mode.others) if m.peaked] if mode and mode.others else []
+    reference = HeavyTailedMixture(
+        [_around_prior(density, rng), *((m.position, m.factor) for m in modes)]
+    )
     pilot = _Particles(
         density, reference, (1, max(settings.total_draws // 2, 20 * density.size)), rng
     )
@@ -126,16 +132,15 @@ def smc(density: Density, settings: Settings) -> Estimate:
     return Estimate(value, BATCHES * shares - 1, "smc", tuple(doubts), diagnostics, draws)
 
 
-def _reference(density: Density, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Give the centre and scales of a t distribution that covers the prior."""
+def _around_prior(density: Density, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Give the centre and factor of a t distribution that covers the prior."""
     centre, scales = finite_start(density, rng)
-    assert density.prior_points is not None
-    for i, column in enumerate(density.prior_points.T):
+    for i, column in enumerate(() if density.prior_points is None else density.prior_points.T):
         if (column := column[np.isfinite(column)]).size > 10 and np.ptp(column) > 0:
             low, high = np.quantile(column, [0.05, 0.95])
             centre = np.where(np.arange(centre.size) == i, (low + high) / 2, centre)
             scales[i] = (high - low) / 3
-    return centre, scales
+    return centre, np.diag(scales)
 
 
 def _plan(particles: _Particles) -> Iterator[_Stage]:

@@ -47,6 +47,28 @@ def test_the_default_transform_is_the_one_that_a_model_chooses():
         assert upstream.default_transform(rv) is model.rvs_to_transforms[rv]
 
 
+def test_the_registered_log_density_is_the_one_that_pymc_uses():
+    rv = pm.Exponential.dist(2.0)
+    direct = upstream.pymc_logprob(type(rv.owner.op))(rv.owner.op, [3.0], *rv.owner.inputs)
+    assert direct.eval(mode=QUICK) == pytest.approx(np.log(2) - 6)
+
+
+def test_a_custom_distribution_gives_up_its_function():
+    def function(mu, size):
+        return pm.Normal.dist(mu, size=size)
+
+    op = pm.CustomDist.dist(1.0, dist=function).owner.op
+    assert upstream.custom_dist_function(op) is function
+
+
+def test_private_classes_are_those_of_their_distributions():
+    assert isinstance(pm.HurdleGamma.dist(0.5, 2, 3).owner.op, upstream.HurdleRV)
+    sd_dist = pm.HalfNormal.dist(shape=2)
+    packed = pm.LKJCholeskyCov.dist(eta=2, n=2, sd_dist=sd_dist, compute_corr=False)
+    assert isinstance(packed.owner.op, upstream.LKJCholeskyCovRV)
+    assert isinstance(packed.owner.inputs[-1].owner.op, type(sd_dist.owner.op))
+
+
 def test_a_variable_prints_as_a_registered_one_does():
     with pm.Model():
         registered = pm.Normal("x", 1, 2)

@@ -128,3 +128,31 @@ def test_draws_go_by_label_and_those_of_a_larger_model_are_doubted():
     idata["posterior"]["slope"] = idata["posterior"]["mu"]
     with pytest.warns(pmc.CompositeWarning, match="'slope', which the model does not"):
         pmc.replicate_log_likelihood(idata, model=model, progressbar=False)
+
+
+def test_a_log_density_is_refused_once_its_data_have_changed():
+    with pm.Model() as model:
+        logp = pm.logp(pm.Normal.dist(pm.Normal("mu"), 1), pm.Data("z", Z[:, 0]))
+        pmc.CompositePotential("pool", pmc.Clue.from_logp("clue", logp))
+    idata = sample(model)
+    assert pmc.loo(idata, model=model, progressbar=False).n_data_points == len(Z)
+    for other in Z[:, 0] + 1, Z[::-1, 0]:
+        pm.set_data({"z": other}, model=model)
+        with pytest.raises(ValueError, match="not what these draws were fitted to"):
+            pmc.loo(idata, model=model, progressbar=False)
+
+
+@pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
+def test_imputed_cells_are_not_taken_for_replicates():
+    with pm.Model() as model:
+        pm.Normal("z", pm.Normal("mu"), 1, observed=Z)
+    with pytest.raises(ValueError, match="Declare it as a `Clue`"):
+        pmc.loo(sample(model, draws=100), model=model, progressbar=False)
+
+
+@pytest.mark.parametrize("dims", [["draw"], ["sample"], ["draw", "chain"]])
+def test_other_sample_dims_change_nothing(fit, dims):
+    idata, options = fit
+    wanted = pmc.loo(idata, **options).elpd
+    with az.rc_context({"data.sample_dims": dims}):
+        assert pmc.loo(idata, **options).elpd == wanted
