@@ -11,11 +11,16 @@ from numpy.typing import ArrayLike
 
 from pymc_composite._support.arrays import as_floats
 from pymc_composite._support.labels import axis_labels, is_serial, require_unique
+from pymc_composite._support.memory import require_memory
+from pymc_composite._support.tables import table_axes
 from pymc_composite.errors import listing
 from pymc_composite.weights import (
+    DEFAULT_NULL,
     ClueIndex,
+    DefaultNull,
     Prior,
     Weights,
+    agreed_null,
     choose_null,
     is_learned,
     resolve_weights,
@@ -28,7 +33,7 @@ def pool(
     weights: Weights = None,
     *,
     prior: Prior = None,
-    null: Hashable = 0,
+    null: Hashable = DEFAULT_NULL,
     normalize: bool | None = None,
     allow_negative: bool = False,
 ) -> Any:
@@ -49,7 +54,8 @@ def pool(
         Uniform by default.
     null : hashable, default 0
         The label of the null hypothesis. By default it is the one that learned weights carry, or
-        else the one labelled 0, or else the first. It matters only for a matrix.
+        else the one labelled 0, or else the first. It matters only for a matrix. Any `null`
+        that is given, even 0, must be the one that a learned matrix carries.
     normalize : bool, optional
         None demands weights that sum to 1, True rescales them, and False keeps them.
     allow_negative : bool, default False
@@ -59,6 +65,11 @@ def pool(
     -------
     ndarray, Series or DataArray
         Log posterior probabilities of shape ``(..., hypothesis)``, labelled as the input was.
+
+    Warns
+    -----
+    CompositeWarning
+        If a matrix without labels comes with no `null`, and the label 0 is not the first.
 
     Examples
     --------
@@ -75,7 +86,7 @@ def pool(
     """
     log_likelihood = clue_and_hypothesis_last(log_likelihood)
     read = read_clues(log_likelihood, weights, null, normalize, allow_negative)
-    if isinstance(log_likelihood, xr.DataArray) and isinstance(prior, xr.DataArray | pd.DataFrame):
+    if isinstance(log_likelihood, xr.DataArray):
         prior = _match_cases(prior, log_likelihood)
     values, hypotheses = read.values, read.hypotheses
     log_prior = resolve_log_prior(prior, hypotheses)
@@ -89,8 +100,8 @@ def pool(
     if isinstance(log_likelihood, xr.DataArray):
         template = log_likelihood.isel({log_likelihood.dims[-2]: 0}, drop=True)
         return xr.DataArray(result, template.coords, template.dims, name="log_posterior")
-    if isinstance(log_likelihood, pd.DataFrame):
-        return pd.Series(result, index=log_likelihood.columns, name="log_posterior")
+    if (columns := (table_axes(log_likelihood) or [None])[-1]) is not None:
+        return pd.Series(result, index=columns, name="log_posterior")
     return result
 
 
@@ -132,6 +143,7 @@ def read_clues(
         hypotheses = list(unlabelled)
     require_unique(hypotheses, "Hypothesis labels")
     null_at = _null_position(null, hypotheses, weights)
+    require_memory(values.shape, "Pooling the log-likelihood", "Pool some of the cases at a time.")
     resolved = resolve_weights(
         weights,
         ClueIndex.flat(clues),
@@ -139,6 +151,7 @@ def read_clues(
         null_at,
         normalize=normalize,
         allow_negative=allow_negative,
+        null_is_default=null is None or isinstance(null, DefaultNull),
     )
     return ClueTable(values, resolved, null_at, clues, hypotheses)
 
@@ -214,13 +227,13 @@ def _first_case(flags: np.ndarray) -> str:
 
 
 def _null_position(null: Hashable, hypotheses: list[Hashable], weights: Any) -> int:
-    if is_learned(weights) and isinstance(null, int) and null == 0:
-        return choose_null(None, hypotheses, weights)  # the default, which gives way
+    if null is None or (isinstance(null, DefaultNull) and is_learned(weights)):
+        return choose_null(None, hypotheses, weights)
     # An integer is a position only where it cannot be taken for a label.
     if isinstance(null, int | np.integer) and null not in hypotheses:
         numbered = any(isinstance(label, Number) for label in hypotheses)
         if null == 0 or (not numbered and 0 < null < len(hypotheses)):
-            null = hypotheses[null]
+            return agreed_null(int(null), hypotheses, weights)
     return choose_null(null, hypotheses, weights)
 
 
@@ -237,13 +250,12 @@ def clue_and_hypothesis_last(array: Any) -> Any:
 def _match_cases(prior: Any, log_likelihood: xr.DataArray) -> Any:
     """Line a prior up with the cases by dim name and label."""
     *cases, _, hypothesis = log_likelihood.dims
-    if isinstance(prior, pd.DataFrame) and len(cases) == 1:
+    if len(axes := table_axes(prior) or []) == 2 and len(cases) == 1:
         # pandas' default index says nothing about the order.
-        rows = {} if is_serial(prior.index) else {cases[0]: prior.index}
-        prior = xr.DataArray(
-            prior.values, {**rows, hypothesis: prior.columns}, [*cases, hypothesis]
-        )
-    if prior.ndim == 1 or isinstance(prior, pd.DataFrame):
+        rows = {} if axes[0] is None or is_serial(axes[0]) else {cases[0]: axes[0]}
+        columns = {} if axes[1] is None else {hypothesis: axes[1]}
+        prior = xr.DataArray(as_floats(prior, "The prior"), rows | columns, [*cases, hypothesis])
+    if not isinstance(prior, xr.DataArray) or prior.ndim == 1:
         return prior
     shared = {dim: log_likelihood.indexes[dim] for dim in cases if dim in log_likelihood.indexes}
     prior = prior.sel({dim: index for dim, index in shared.items() if dim in prior.indexes})

@@ -5,11 +5,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pymc_composite._support.memory import require_memory
+from pymc_composite._support.tables import as_pandas
 from pymc_composite.errors import listing
 
 
 def as_floats(values: Any, what: str, *, copy: bool = True) -> np.ndarray:
-    """Give `values` as a float64 array, with NaN for None, pandas' NA and masked entries."""
+    """Give `values` as a float64 array, with NaN for None, NA, nulls and masked entries."""
+    values = as_pandas(values)
     if isinstance(values, np.ma.MaskedArray):
         result = np.full(values.shape, np.nan)
         present = ~np.ma.getmaskarray(values)
@@ -29,6 +32,8 @@ def as_floats(values: Any, what: str, *, copy: bool = True) -> np.ndarray:
             except (TypeError, ValueError):
                 pass
     elif array.dtype.kind in "biuf":
+        if copy or array.dtype != float:
+            require_memory(array.shape, what, "Pass a part of it at a time.")
         return array.astype(float, copy=copy)
     raise TypeError(
         f"{what} must hold real numbers, but holds {listing(array.ravel()[:3])}. "

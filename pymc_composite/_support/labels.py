@@ -5,8 +5,11 @@
 2. Where labels are a choice among known ones, such as clues or hypotheses, any others are refused.
 3. Data may also go by position: where either side has no labels, has pandas' default 0, 1, 2, ...,
    or has labels of another kind, such as dates beside names. Otherwise they are refused too.
+
+The rows of a Polars or Arrow table have no labels.
 """
 
+import datetime as dt
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -15,6 +18,8 @@ import pandas as pd
 import xarray as xr
 
 from pymc_composite._support.arrays import as_floats
+from pymc_composite._support.literals import to_literal
+from pymc_composite._support.tables import as_list, as_pandas, table_axes
 from pymc_composite.errors import listing
 
 type Labels = pd.Index | Sequence[Hashable]
@@ -22,32 +27,62 @@ type Labels = pd.Index | Sequence[Hashable]
 
 def axis_labels(values: Any) -> list[pd.Index | None]:
     """Give the labels on each axis of `values`: None for an axis that has none."""
-    if isinstance(values, pd.Series | pd.DataFrame):
-        return list(values.axes)
+    if (axes := table_axes(values)) is not None:
+        return axes
     if isinstance(values, xr.DataArray):
         return [values.indexes.get(dim) for dim in values.dims]
-    return [None] * np.ndim(values)
+    return [None] * np.ndim(as_pandas(values))
 
 
 def row_labels(values: Any) -> pd.Index | None:
     """Give the labels on the first axis, of a container that need not be an array."""
-    labelled = isinstance(values, pd.Series | pd.DataFrame | xr.DataArray) and values.ndim
-    return axis_labels(values)[0] if labelled else None
+    if isinstance(values, xr.DataArray) and values.ndim:
+        return axis_labels(values)[0]
+    return (table_axes(values) or [None])[0]
 
 
 def as_index(labels: Iterable[Hashable]) -> pd.Index:
     """Make a flat index, in which a tuple is one label."""
     if isinstance(labels, pd.Index) and isinstance(labels.dtype, np.dtype) and labels.dtype != "O":
         return labels.rename(None)
-    return pd.Index(list(labels), tupleize_cols=False)
+    items = list(labels) if isinstance(labels, np.ndarray) else as_list(labels)
+    # pandas would turn None into NaN.
+    dtype = object if any(item is None for item in items) else None
+    return pd.Index(items, dtype=dtype, tupleize_cols=False)
+
+
+def is_storable(labels: Iterable[Hashable]) -> bool:
+    """Tell whether netCDF gives these labels back as they are."""
+    index = as_index(labels)
+    if index.inferred_type == "string":
+        return all(isinstance(label, str) and "\0" not in label for label in index)
+    return isinstance(index.dtype, np.dtype) and index.dtype.kind in "iufM"
 
 
 def storable_labels(labels: Iterable[Hashable]) -> list[Any]:
-    """Keep labels that netCDF can store, and write the others (tuples, mixed types) as text."""
+    """Keep labels that netCDF can store, and write the others as text that tells them apart."""
     index = as_index(labels)
-    if index.inferred_type in ("string", "integer", "floating") or index.dtype.kind == "M":
+    if is_storable(index):
         return list(index)
-    return [", ".join(map(str, x)) if isinstance(x, tuple) else str(x) for x in index]
+    texts = list(map(as_text, index))
+    distinct = len(set(texts)) == len(set(index)) and is_storable(texts)
+    return texts if distinct else list(map(to_literal, index))
+
+
+def as_text(label: Hashable) -> str:
+    """Give the text that stands for a label in a fit's coords."""
+    return ", ".join(map(str, label)) if isinstance(label, tuple) else str(label)
+
+
+def positions_by_label(labels: Iterable[Hashable]) -> dict[Hashable, int]:
+    """Give each label's position. A date answers for its midnight, as tables hold either."""
+    positions = {label: i for i, label in enumerate(labels)}
+    aliases: dict[Hashable, int] = {}
+    for label, i in positions.items():
+        if isinstance(label, dt.date | np.datetime64) and not pd.isna(time := pd.Timestamp(label)):
+            midnight = time.tz is None and time == time.normalize()
+            aliases |= dict.fromkeys([time, time.date()] if midnight else [time], i)
+    return aliases | positions
 
 
 def require_unique(labels: Iterable[Hashable], what: str) -> None:
@@ -82,7 +117,7 @@ def label_order(given: Iterable[Hashable], wanted: Labels, what: str) -> np.ndar
     """Find where each `wanted` label stands among the `given` ones (rules 1 and 2)."""
     given = list(given)
     require_unique(given, f"The labels of {what}")
-    if (forms := _comparable(given, wanted)) is not None:
+    if (forms := _comparable(given, wanted, directed=True)) is not None:
         position = {label: i for i, label in enumerate(forms[0])}
         return np.array([position[label] for label in forms[1]], dtype=int)
     known, present = set(wanted), set(given)
@@ -101,9 +136,9 @@ def reordering(given: Labels | None, wanted: Labels | None, what: str) -> np.nda
         return None
     if as_index(given).equals(as_index(wanted)):
         return None
-    if (forms := _comparable(given, wanted)) is not None:
+    if (forms := _comparable(given, wanted, directed=True)) is not None:
         return None if forms[0] == forms[1] else label_order(given, wanted, what)
-    kinds = {as_index(storable_labels(labels)).inferred_type for labels in (given, wanted)}
+    kinds = {_kind(_zoned_like(*pair)) for pair in ((given, wanted), (wanted, given))}
     if is_serial(given) or is_serial(wanted) or len(kinds) > 1:
         return None
     raise ValueError(
@@ -137,7 +172,7 @@ def in_order(
 
 def read_positions(given: Any, count: int, labels: pd.Index | None, what: str) -> np.ndarray:
     """Read an array of positions among `count` items, or of the items' `labels`."""
-    array = np.asarray(given)
+    array = np.asarray(as_pandas(given))
     if array.dtype.kind in "fO" and pd.api.types.infer_dtype(array.ravel()) != "string":
         numbers = as_floats(array, what)
         array = numbers.astype(int) if (numbers == np.round(numbers)).all() else numbers
@@ -157,13 +192,30 @@ def read_positions(given: Any, count: int, labels: pd.Index | None, what: str) -
     return array.astype(int)
 
 
-def _comparable(one: Labels, other: Labels) -> tuple[list, list] | None:
-    """Give both in a form in which they are the same set, if there is one."""
-    ours: list = list(one)
-    theirs: list = list(other)
+def _comparable(one: Labels, other: Labels, directed: bool = False) -> tuple[list, list] | None:
+    """Give both in a form in which they are the same set, if there is one.
+
+    If `directed`, the text "1", "0" also answers to the `other`'s 0, 1: in Polars and Arrow that
+    is the only way to name columns by number.
+    """
+    ours: list = list(_zoned_like(one, other))
+    theirs: list = list(_zoned_like(other, one))
     if set(ours) == set(theirs):
         return ours, theirs
-    if is_serial(one) or is_serial(other):
+    if is_serial(one) or (is_serial(other) and not directed):
         return None
     ours, theirs = (list(map(str, storable_labels(labels))) for labels in (ours, theirs))
     return (ours, theirs) if set(ours) == set(theirs) else None
+
+
+def _zoned_like(labels: Labels, other: Labels) -> Labels:
+    """Read the text of times with a zone, if the `other` labels are such times, in any zone."""
+    if not (len(other) and getattr(other[0], "tzinfo", None) and _kind(labels) == "string"):
+        return labels
+    times = pd.to_datetime(as_index(labels), utc=True, format="ISO8601", errors="coerce")
+    return labels if times.hasnans else times
+
+
+def _kind(labels: Labels) -> str:
+    kind = as_index(labels).inferred_type
+    return kind if kind in ("integer", "floating", "datetime64") else "string"

@@ -7,6 +7,7 @@ import numpy as np
 import pytensor.tensor as pt
 from numpy.typing import ArrayLike
 
+from pymc_composite._support.tables import as_pandas
 from pymc_composite._support.types import TensorLike
 from pymc_composite.builders.field import Field
 from pymc_composite.clues import Clue
@@ -49,7 +50,7 @@ def block_clues(
     [Clue('z_2', clues=2, replicates=10), Clue('z_3', clues=1, replicates=10)]
     """
     field, by_size = Field.read(name, observed), defaultdict(list)
-    for block in blocks:
+    for block in as_pandas(blocks):
         sites = field.positions(block, "The blocks")
         if sites.ndim != 1 or not 0 < len(sites) == len(set(sites)):
             raise ValueError(f"Each block must list distinct sites, at least one, not {block!r}.")

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from pymc_composite._support.symbolic import current_shape, fixed_value
+from pymc_composite._support.tables import as_pandas
 from pymc_composite._support.types import TensorLike
 from pymc_composite.builders.field import Field
 from pymc_composite.clues import Clue
@@ -150,7 +151,7 @@ def lattice_clue(
     """
     if border not in _BORDERS:
         raise ValueError(f"`border` is {border!r}. Choose one of {_BORDERS}.")
-    steps = None if offsets is None else np.asarray(offsets)
+    steps = None if offsets is None else np.asarray(as_pandas(offsets))
     if steps is not None and not (steps.ndim == 2 and steps.dtype.kind in "iu" and steps.size):
         raise ValueError("`offsets` must list steps of whole numbers, such as [(1, 0), (0, 1)].")
     field = Field.read(name, observed, None if steps is None else steps.shape[1])

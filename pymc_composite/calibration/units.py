@@ -7,8 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from pymc_composite._support.labels import as_index, is_serial, reordering, row_labels, same_labels
+from pymc_composite._support.tables import as_list, as_pandas
 from pymc_composite.calibration.likelihood import Arguments, Likelihood
 from pymc_composite.clues.axes import by_replicate_and_clue, replicate_axis
 from pymc_composite.engine import Maximum, slopes_along
@@ -101,6 +103,7 @@ class Units:
         return codes, found
 
     def _labels(self, name: str, given: Any) -> list:
+        own, given = row_labels(given), _as_sequence(given)
         if (
             isinstance(given, str)
             or not isinstance(given, Sized)
@@ -110,9 +113,9 @@ class Units:
                 f"`clusters` must have a label for each of the {self.counts[name]} {self.kind} of "
                 f"{name!r}."
             )
-        labels = [tuple(x) if isinstance(x, list) else x for x in _as_list(given)]
+        labels = [tuple(x) if isinstance(x, list) else x for x in as_list(given)]
         wanted = self._unit_labels(name)
-        if wanted is None or (order := reordering(row_labels(given), wanted, "`clusters`")) is None:
+        if wanted is None or (order := reordering(own, wanted, "`clusters`")) is None:
             return labels
         # PyMC takes observations by position, so 0, 1, 2, ... may not be the labels that they had.
         if is_serial(wanted) and self._given_labels(name) is None:
@@ -144,6 +147,5 @@ def _are_out_of_step(a: pd.Index, b: pd.Index) -> bool:
     return same_labels(a, b) if is_serial(a) or is_serial(b) else not set(a).isdisjoint(b)
 
 
-def _as_list(given: Any) -> list:
-    values = given.to_numpy() if hasattr(given, "to_numpy") else given
-    return values.tolist() if hasattr(values, "tolist") else list(values)
+def _as_sequence(given: Any) -> Any:
+    return given.to_numpy() if isinstance(given, xr.DataArray) else as_pandas(given)

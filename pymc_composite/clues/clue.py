@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
@@ -22,6 +21,7 @@ from pymc_composite._support.symbolic import (
     is_random,
     random_ancestors,
 )
+from pymc_composite._support.tables import table_axes
 from pymc_composite._support.types import TensorLike
 from pymc_composite.clues.given_logp import given_logp
 
@@ -39,9 +39,9 @@ class Clue:
     dist : TensorVariable
         An unnamed PyMC distribution, made with ``.dist()``. Its parameters may involve other
         features, which makes the clue conditional (equation 11).
-    observed : array_like, Series, DataFrame, DataArray or pm.Data
-        The feature's values. A term with a missing value (NaN, None, NA or masked) drops out, and
-        nothing is imputed.
+    observed : array_like, column, table, DataArray or pm.Data
+        The feature's values. A term with a missing value (NaN, None, NA, null or masked) drops
+        out, and nothing is imputed.
     dims : str or sequence of str, optional
         A name for each axis of `observed`; a DataArray or `pm.Data` brings its own. Labelled
         data are put in the order of the model's coords.
@@ -234,8 +234,8 @@ class Clue:
             return None
         ndim = len(self.batch_shape)
         names: list[Any] = list(self.dims or ())
-        if not names and isinstance(observed, pd.Series | pd.DataFrame):
-            names = [axis.name for axis in observed.axes]
+        if not names:
+            names = [None if axis is None else axis.name for axis in table_axes(observed) or ()]
         if isinstance(clue_axis, str) and clue_axis in names[:ndim]:
             return names.index(clue_axis)
         if np.issubdtype(type(clue_axis), np.integer) and -ndim <= int(clue_axis) < ndim:

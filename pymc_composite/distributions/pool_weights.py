@@ -13,6 +13,7 @@ import xarray as xr
 from pytensor.graph.basic import Variable
 from pytensor.raise_op import CheckAndRaise
 
+from pymc_composite._support.arrays import as_floats
 from pymc_composite._support.symbolic import as_tensor, current_value, fixed_value, random_ancestors
 from pymc_composite.errors import listing
 from pymc_composite.weights import UNIT_SUM_TOLERANCE, ClueIndex, resolve_vector
@@ -61,7 +62,7 @@ def pool_weights(
     def number(leaf: Any) -> Any:
         nonlocal taken
         symbolic = isinstance(leaf, Variable)
-        values = current_value(as_tensor(leaf)) if symbolic else np.asarray(leaf, dtype=float)
+        values = current_value(as_tensor(leaf)) if symbolic else as_floats(leaf, what)
         serials = taken + np.arange(values.size).reshape(values.shape)
         taken += values.size
         pieces.append(

@@ -11,8 +11,10 @@ import pymc as pm
 from arviz_base import rcParams
 from numpy.typing import ArrayLike
 
+from pymc_composite._support.interrupts import interruptible
 from pymc_composite._support.labels import in_order
 from pymc_composite._support.progress import staged_progress
+from pymc_composite._support.tables import as_list, as_pandas
 from pymc_composite._support.types import Initvals, Potentials, Seed
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.engine import Sampling, element_labels, read_initvals, resolve_seed
@@ -89,10 +91,10 @@ def simulation_study(
     >>> bool((abs(table["bias"] + 1 / 5) < 3 * table["bias_mcse"]).all())
     True
     """
-    names = [estimators] if isinstance(estimators, str) else list(dict.fromkeys(estimators))
+    names = [estimators] if isinstance(estimators, str) else [*dict.fromkeys(as_list(estimators))]
     if not names or not set(names) <= set(ESTIMATORS):
         raise ValueError(f"`estimators` is {estimators!r}. Choose among {listing(ESTIMATORS)}.")
-    counts = list(dict.fromkeys(sizes)) if isinstance(sizes, Iterable) else [sizes]
+    counts = list(dict.fromkeys(as_list(sizes))) if isinstance(sizes, Iterable) else [sizes]
     for size in counts or [0]:
         require_count(size, "sizes", 1)
     require_count(repeats, "repeats", 2)
@@ -103,7 +105,7 @@ def simulation_study(
     rng = sampling.rng("points")
 
     results, failures = defaultdict(list), []
-    with staged_progress(progressbar) as report, np.errstate(all="ignore"):
+    with interruptible(), staged_progress(progressbar) as report, np.errstate(all="ignore"):
         example = simulate(counts[0], np.random.default_rng(0))
         likelihood = Likelihood(pm.modelcontext(model).root, potentials, initvals, example)
         study = Study(likelihood, read_initvals(initvals), repeats * len(counts), ci_prob)
@@ -134,7 +136,7 @@ def simulation_study(
 
 def _read_truth(truth: Any, likelihood: Likelihood) -> pd.Series:
     start = likelihood.constrain(likelihood.whole_start[None, likelihood.active])
-    truth = dict(truth)
+    truth = dict(as_pandas(truth))
     if not truth or not set(truth) <= set(start):
         raise ValueError(f"`truth` must map some of {listing(start)} to their true values.")
     shapes, values = {name: start[name].shape[1:] for name in truth}, []

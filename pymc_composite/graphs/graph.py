@@ -20,7 +20,7 @@ from pymc_composite.graphs.result import Beliefs, BestState, beliefs, best_state
 from pymc_composite.graphs.transfer import symbolic_log_partition
 from pymc_composite.graphs.variables import Registry, Scope, Variables, are_states
 from pymc_composite.pooling import clue_and_hypothesis_last, read_clues
-from pymc_composite.weights import Weights
+from pymc_composite.weights import DEFAULT_NULL, Weights
 
 MAX_MEMORY = 2**31
 # On a forest, elimination and propagation are one computation, and the latter is compiled.
@@ -114,7 +114,7 @@ class FactorGraph:
         log_likelihood: ArrayLike,
         weights: Weights = None,
         *,
-        null: Hashable = 0,
+        null: Hashable = DEFAULT_NULL,
         normalize: bool | None = None,
         allow_negative: bool = False,
     ) -> None:
@@ -125,7 +125,8 @@ class FactorGraph:
         """
         group = self._registry.find(variables)
         log_likelihood = clue_and_hypothesis_last(log_likelihood)
-        own = axis_labels(log_likelihood)[-1] if hasattr(log_likelihood, "shape") else None
+        axes = [] if isinstance(log_likelihood, list | tuple) else axis_labels(log_likelihood)
+        own = axes[-1] if axes else None
         unlabelled = () if are_states(own, group) else group.states
         read = read_clues(log_likelihood, weights, null, normalize, allow_negative, unlabelled)
         scores = read.pooled()

@@ -7,8 +7,8 @@ that factor's own part. Since -inf cannot be taken away again, totals count such
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
+from pymc_composite._support.jit import compiled
 from pymc_composite.graphs.layout import Structure
 
 # Around a cycle of hard constraints a message can fall without end.
@@ -37,12 +37,12 @@ def empty_store(graph: Structure, unary: np.ndarray) -> MessageStore:
     )
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _size(graph: Structure, edge: int) -> int:
     return graph.message_at[edge + 1] - graph.message_at[edge]
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _deliver(store: MessageStore, state: int, value: float) -> None:
     if value == -np.inf:
         store.zeros[state] += 1
@@ -50,7 +50,7 @@ def _deliver(store: MessageStore, state: int, value: float) -> None:
         store.finite[state] += value
 
 
-@njit(cache=True)
+@compiled()
 def _read(graph: Structure, store: MessageStore, factor: int) -> int:
     """Fill in what each variable tells `factor`, and give the size of its table."""
     first, cells = graph.edges_at[factor], 1
@@ -65,7 +65,7 @@ def _read(graph: Structure, store: MessageStore, factor: int) -> int:
     return cells
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _next_cell(graph: Structure, store: MessageStore, first: int, arity: int) -> None:
     """Count on in row-major order. After the last cell, the count is back at 0."""
     for i in range(arity - 1, -1, -1):
@@ -75,7 +75,7 @@ def _next_cell(graph: Structure, store: MessageStore, first: int, arity: int) ->
         store.cell[i] = 0
 
 
-@njit(cache=True)
+@compiled()
 def _compose(
     graph: Structure, tables: np.ndarray, store: MessageStore, factor: int, edge: int, maximum: bool
 ) -> float:
@@ -110,7 +110,7 @@ def _compose(
     return peak
 
 
-@njit(cache=True)
+@compiled()
 def _send(
     graph: Structure, tables: np.ndarray, store: MessageStore, factor: int, edge: int, maximum: bool
 ) -> float:
@@ -122,7 +122,7 @@ def _send(
     return peak
 
 
-@njit(cache=True)
+@compiled()
 def pass_inward(
     graph: Structure, tables: np.ndarray, store: MessageStore, order: np.ndarray, maximum: bool
 ) -> float:
@@ -135,7 +135,7 @@ def pass_inward(
     return scale
 
 
-@njit(cache=True)
+@compiled()
 def pass_outward(
     graph: Structure, tables: np.ndarray, store: MessageStore, order: np.ndarray
 ) -> None:
@@ -148,7 +148,7 @@ def pass_outward(
                 _send(graph, tables, store, factor, edge, False)
 
 
-@njit(cache=True)
+@compiled()
 def add_up(graph: Structure, unary: np.ndarray, store: MessageStore) -> None:
     """Work out the totals afresh."""
     store.finite[:], store.zeros[:] = 0.0, 0
@@ -160,7 +160,7 @@ def add_up(graph: Structure, unary: np.ndarray, store: MessageStore) -> None:
             _deliver(store, state, store.messages[graph.message_at[edge] + k])
 
 
-@njit(cache=True)
+@compiled()
 def sweep(
     graph: Structure,
     tables: np.ndarray,
@@ -189,7 +189,7 @@ def sweep(
     return change
 
 
-@njit(cache=True)
+@compiled()
 def factor_log_masses(graph: Structure, tables: np.ndarray, store: MessageStore) -> float:
     """Add up, over the factors, the log of each one's sum under its incoming messages."""
     total = 0.0
@@ -203,7 +203,7 @@ def factor_log_masses(graph: Structure, tables: np.ndarray, store: MessageStore)
     return total
 
 
-@njit(cache=True)
+@compiled()
 def decode(
     graph: Structure, tables: np.ndarray, store: MessageStore, order: np.ndarray, states: np.ndarray
 ) -> float:

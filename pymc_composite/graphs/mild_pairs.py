@@ -4,8 +4,8 @@ They are several times quicker, and have the same fixed points.
 """
 
 import numpy as np
-from numba import njit
 
+from pymc_composite._support.jit import compiled
 from pymc_composite.graphs.layout import Layout, Structure
 
 # The most by which all of a variable's factors together may favour one state, in logs.
@@ -56,7 +56,7 @@ class MildPairs:
         )
 
 
-@njit(cache=True)
+@compiled()
 def _extremes(graph: Structure, tables: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Give each factor's lowest and highest entry, and for every entry the highest in its table."""
     low, high, shift = np.empty(len(graph.table_at)), np.empty(len(graph.table_at)), tables.copy()
@@ -72,7 +72,7 @@ def _extremes(graph: Structure, tables: np.ndarray) -> tuple[np.ndarray, np.ndar
     return low, high, shift
 
 
-@njit(cache=True, error_model="numpy", fastmath=True)
+@compiled(error_model="numpy", fastmath=True)
 def _sweep(
     graph: Structure,
     tables: np.ndarray,

@@ -8,9 +8,11 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from pymc_composite._support.labels import axis_labels
+from pymc_composite._support.tables import as_pandas
 from pymc_composite.graphs.graph import FactorGraph
 from pymc_composite.pooling import read_clues
-from pymc_composite.weights import Prior, Weights
+from pymc_composite.weights import DEFAULT_NULL, Prior, Weights
 from pymc_composite.weights.priors import resolve_log_prior
 
 
@@ -19,7 +21,7 @@ def pooling_graph(
     weights: Weights = None,
     *,
     prior: Prior = None,
-    null: Hashable = 0,
+    null: Hashable = DEFAULT_NULL,
     normalize: bool | None = None,
 ) -> FactorGraph:
     """Build the factor graph of a pool, whose marginal for ``"θ"`` is what `pool` gives.
@@ -47,14 +49,15 @@ def pooling_graph(
     >>> graph.propagate().marginals["θ"]
     array([0.1, 0.3, 0.6])
     """
-    is_true = np.ndim(log_likelihood) == 1
-    if np.ndim(log_likelihood) > 2 or (is_true and weights is not None):
+    ndim = len(axis_labels(log_likelihood))
+    is_true = ndim == 1
+    if ndim > 2 or (is_true and weights is not None):
         raise ValueError("Give one case: (clue, hypothesis), or (hypothesis,) with no weights.")
     if is_true:
         if isinstance(log_likelihood, xr.DataArray):
             log_likelihood = log_likelihood.to_series()
         one: Any = log_likelihood
-        log_likelihood = one.to_frame().T if isinstance(one, pd.Series) else [one]
+        log_likelihood = one.to_frame().T if isinstance(one, pd.Series) else [as_pandas(one)]
     read = read_clues(log_likelihood, weights, null, normalize, allow_negative=False)
     read.pooled()  # refuses a likelihood that is unknown where it counts
     # What is left unknown is missing, or has no weight.

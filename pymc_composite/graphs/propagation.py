@@ -5,8 +5,8 @@ from functools import partial
 from numbers import Real
 
 import numpy as np
-from numba import njit
 
+from pymc_composite._support.jit import compiled
 from pymc_composite._support.progress import staged_progress
 from pymc_composite.errors import require_count, warn
 from pymc_composite.graphs import messages
@@ -116,7 +116,7 @@ class Propagation:
         return bool(converged), count
 
 
-@njit(cache=True)
+@compiled()
 def _log_sums(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
     sums = np.empty(len(starts) - 1)
     for i in range(len(sums)):
@@ -127,7 +127,7 @@ def _log_sums(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
     return sums
 
 
-@njit(cache=True)
+@compiled()
 def _breadth_first(graph: Structure) -> tuple[np.ndarray, np.ndarray]:
     """Give each factor with the edge by which it is reached, in order, and the roots."""
     variables, factors = len(graph.states_at) - 1, len(graph.table_at)

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from pymc_composite._support.labels import as_index, is_serial, require_unique, same_labels
+from pymc_composite._support.tables import as_list, as_pandas, table_axes
 from pymc_composite.errors import listing
 
 
@@ -60,7 +61,7 @@ class Registry:
             raise ValueError(f"The graph already has a variable {name!r}. Choose another name.")
         if isinstance(states, str) or not isinstance(states, Integral | Iterable):
             raise TypeError(f"The states of {name!r} must be a list of names, or their number.")
-        labels: list = list(range(int(states)) if isinstance(states, Integral) else states)
+        labels: list = list(range(int(states)) if isinstance(states, Integral) else as_list(states))
         require_unique(labels, f"The states of {name!r}")
         sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
         if not labels or not all(isinstance(n, Integral) and int(n) > 0 for n in sizes):
@@ -93,7 +94,7 @@ class Registry:
 
     def ids_of(self, keys: Any) -> list[int]:
         """Give the numbers of one variable or array, or of a list of them."""
-        keys = keys if self._is_list(keys) else [keys]
+        keys = as_list(keys) if self._is_list(keys) else [keys]
         ids = [i for key in keys for i in self.find(key).ids.ravel().tolist()]
         if len(set(ids)) < len(ids):
             require_unique(map(self.key_of, ids), "The variables")
@@ -101,7 +102,7 @@ class Registry:
 
     def scope(self, keys: Any) -> list[Variables]:
         """Read the variables of a factor, of which there may be just one."""
-        return [self.find(key) for key in (keys if self._is_list(keys) else [keys])]
+        return [self.find(key) for key in (as_list(keys) if self._is_list(keys) else [keys])]
 
     def key_of(self, number: int) -> Hashable:
         """Give the name, with any position, of one variable."""
@@ -146,6 +147,8 @@ def are_states(labels: pd.Index | None, group: Variables) -> bool:
 
 
 def _codes(group: Variables, given: Any) -> np.ndarray:
+    # A column's own values, for its dates would become times in pandas.
+    given = as_list(given) if len(table_axes(given) or ()) == 1 else as_pandas(given)
     if group.shape and np.ndim(given):
         values = np.ma.filled(np.ma.asarray(given, dtype=object), np.nan)
         if values.shape != group.shape:

@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_composite._support.interrupts import interruptible
 from pymc_composite._support.labels import require_unique
+from pymc_composite._support.tables import as_list, table_axes
 from pymc_composite.errors import listing
 
 
@@ -16,13 +18,19 @@ def read_hypotheses(hypotheses: Any) -> dict[Hashable, Any]:
     """Give θ by label, from a mapping or from values that label themselves."""
     if isinstance(hypotheses, Mapping | pd.Series):
         pairs = [(_label(label), theta) for label, theta in hypotheses.items()]
-    elif isinstance(hypotheses, str | Set | pd.DataFrame) or not isinstance(hypotheses, Iterable):
+    elif (
+        isinstance(hypotheses, str | Set)
+        or len(table_axes(hypotheses) or ()) == 2
+        or not isinstance(hypotheses, Iterable)
+    ):
         raise TypeError(
             f"`hypotheses` is a {type(hypotheses).__name__}. Give a mapping from label to θ, or a "
             "sequence of values of θ. For a DataFrame's rows, use `dict(frame.iterrows())`."
         )
     else:
         values = hypotheses.to_numpy() if isinstance(hypotheses, xr.DataArray) else hypotheses
+        # A column with no index has nothing but its values to be labelled by.
+        values = values if isinstance(values, np.ndarray) else as_list(values)
         pairs = [(_label(theta), theta) for theta in values]
     require_unique((label for label, _ in pairs), "Hypothesis labels")
     if len(pairs) < 2:
@@ -42,9 +50,10 @@ def _label(theta: Any) -> Hashable:
 
 @contextmanager
 def under(label: Hashable) -> Iterator[None]:
-    """Add the hypothesis to any error."""
+    """Add the hypothesis to any error, but let Ctrl-C through."""
     try:
-        yield
+        with interruptible():
+            yield
     except Exception as error:
         error.add_note(f"This was under hypothesis {listing([label])}.")
         raise

@@ -112,7 +112,11 @@ def read_problem(
 
     index, enclosing = submodels.clue_index(), pm.Model.get_context(error_if_none=False)
     resolve = partial(
-        resolve_weights, hypotheses=labels, null=null_at, allow_negative=allow_negative
+        resolve_weights,
+        hypotheses=labels,
+        null=null_at,
+        allow_negative=allow_negative,
+        null_is_default=null is None,
     )
     resolved = pool_weights(weights, index, normalize, enclosing, resolve=resolve)
     if submodels.free_names and (resolved.current < 0).any():

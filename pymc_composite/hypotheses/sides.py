@@ -9,6 +9,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
 
+from pymc_composite._support.interrupts import interruptible
 from pymc_composite._support.symbolic import building_many, substitute
 from pymc_composite._support.upstream import stop_gradient
 from pymc_composite.clues.axes import along_clue_axis, by_replicate_and_clue
@@ -47,9 +48,10 @@ def flatten_sides(
         while groups:
             keys = groups.pop(0)
             try:
-                together = _flatten_together(
-                    [requests[key] for key in keys], likelihood_only, given
-                )
+                with interruptible():
+                    together = _flatten_together(
+                        [requests[key] for key in keys], likelihood_only, given
+                    )
                 sides.update(zip(keys, together, strict=True))
             except Exception as error:
                 # PyMC needs some values, such as a power's exponent, to be constants.

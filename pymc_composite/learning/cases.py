@@ -13,13 +13,19 @@ from pymc_composite._support.labels import (
     as_index,
     axis_labels,
     label_order,
+    positions_by_label,
     require_unique,
     row_labels,
 )
-from pymc_composite.errors import listing
+from pymc_composite._support.memory import require_memory
+from pymc_composite._support.tables import as_pandas
+from pymc_composite.errors import listing, warn
 from pymc_composite.pooling import clue_and_hypothesis_last
 
 CELLS_PER_CHUNK = 2**20
+# Below this mean, weights of cases are more likely shares than counts.
+LEAST_MEAN_COUNT = 1 / 3
+_BOTH_WEIGHTS = "`class_weight`, times any `sample_weight`,"
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +92,9 @@ def read_cases(
             "The cases that count all have one label, so nothing shows which clues tell the "
             "hypotheses apart. Give cases of at least two."
         )
+    warn_unless_counts(counts, "`sample_weight`" if class_weight is None else _BOTH_WEIGHTS)
+    if not values.flags.c_contiguous:
+        require_memory(values.shape, "A copy of the log-likelihood", "Learn from fewer cases.")
     return Cases(np.ascontiguousarray(values), truth, counts, clues, hypotheses)
 
 
@@ -97,6 +106,19 @@ def read_sample_weight(sample_weight: Any, index: pd.Index | None, size: int) ->
     if not (np.isfinite(counts).all() and (counts >= 0).all() and counts.any()):
         raise ValueError("`sample_weight` must be finite, not negative and not all zero.")
     return counts
+
+
+def warn_unless_counts(counts: np.ndarray, what: str) -> None:
+    """Warn of weights that look like shares of the cases, as boosting passes them."""
+    cases, total = np.count_nonzero(counts), counts.sum()
+    if total < LEAST_MEAN_COUNT * cases:
+        warn(
+            f"{what} counts how many times each case occurs, and here makes {cases} cases count "
+            f"as {total:.3g}, under a third of them, so any penalty or smoothing outweighs the "
+            "data. If these are shares, as AdaBoost passes, multiply them by "
+            f"{cases / total:.4g}, or divide `ridge`, `lasso` and a classifier's `smoothing` by "
+            "that."
+        )
 
 
 def class_factors(
@@ -131,24 +153,23 @@ def _name_axis(own: Any, given: Any, size: int, what: str) -> list[Hashable] | N
 
 
 def _per_case(given: Any, index: pd.Index | None, size: int, what: str) -> np.ndarray:
-    given = unmasked(given)
+    own, given = row_labels(given), unmasked(as_pandas(given))
     entries = as_index(given).to_numpy() if isinstance(given, list | tuple) else np.asarray(given)
     if entries.shape != (size,):
         raise ValueError(f"{what} has shape {entries.shape}. Give one for each of {size} cases.")
-    own = row_labels(given)
     if own is None or index is None or own.equals(index):
         return entries
     return entries[label_order(own, list(index), what)]
 
 
 def _positions(labels: np.ndarray, names: Sequence[Hashable]) -> np.ndarray:
-    codes, found = pd.factorize(labels)
+    codes, found = pd.factorize(pd.Index(labels) if labels.dtype.kind == "M" else labels)
     if (codes < 0).any():
         raise ValueError(
             f"Case {np.argmax(codes < 0)} has no label. Drop such cases, or learn from them with "
             "`SuperCompositeEvidence(per_replicate=True)`."
         )
-    position = {name: j for j, name in enumerate(names)}
+    position = positions_by_label(names)
     if unknown := [label for label in found if label not in position]:
         raise ValueError(
             f"The labels {listing(unknown)} are not among the hypotheses {listing(names)}. "

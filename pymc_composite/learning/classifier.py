@@ -13,7 +13,14 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from pymc_composite._support.labels import as_index
-from pymc_composite.learning.cases import class_factors, read_sample_weight, row_chunks
+from pymc_composite._support.memory import require_memory
+from pymc_composite._support.tables import as_list, as_pandas, table_axes
+from pymc_composite.learning.cases import (
+    class_factors,
+    read_sample_weight,
+    row_chunks,
+    warn_unless_counts,
+)
 from pymc_composite.learning.columns import Columns
 from pymc_composite.learning.explanation import Explanation, explain
 from pymc_composite.learning.families import Training
@@ -136,7 +143,10 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
     def fit(
         self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
     ) -> "CompositeClassifier":
-        """Fit each column's clue, and then the weights. A case counts `sample_weight` times."""
+        """Fit each column's clue, and then the weights.
+
+        A case counts `sample_weight` times, so shares that sum to 1 earn a warning.
+        """
         # Everything is worked out on a copy, so that bad input leaves an earlier fit as it was.
         fitted = type(self)(**self.get_params(deep=False))
         fitted._fit(X, y, sample_weight)
@@ -167,10 +177,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
 
     def log_likelihood(self, X: ArrayLike) -> xr.DataArray:
         """Give each clue's log-likelihood over (case, clue, hypothesis), as `pool` takes it."""
-        table = self._read(X)
-        coords = {"clue": as_index(self.families_), "hypothesis": self.classes_}
-        values = self._columns.log_likelihood(table)
-        return xr.DataArray(values, coords, ("case", "clue", "hypothesis"), "log_likelihood")
+        return self._log_likelihood(self._read(X))
 
     def fits_none(self, X: ArrayLike) -> np.ndarray:
         """Flag the cases that are unusual in every class. Up to about 1% of ordinary ones are."""
@@ -195,17 +202,22 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         Explanation
         """
         check_is_fitted(self)
-        x = self._one_row(x)
+        row = self._read(self._one_row(x))
         found = explain(
-            self.log_likelihood(x)[0], self.weights_, between=between, prior=self.prior_
+            self._log_likelihood(row)[0], self.weights_, between=between, prior=self.prior_
         )
-        logs = self._columns.log_typicality(self._read(x))
+        logs = self._columns.log_typicality(row)
         under_winner = np.exp(logs[0, :, found.probability.argmax()])
         return replace(
             found,
             typicality=pd.Series(under_winner, found.contributions.index, name="typicality"),
             fits_none=bool(self._novelty.fits_none(logs)[0]),
         )
+
+    def _log_likelihood(self, table: pd.DataFrame) -> xr.DataArray:
+        coords = {"clue": as_index(self.families_), "hypothesis": self.classes_}
+        values = self._columns.log_likelihood(table)
+        return xr.DataArray(values, coords, ("case", "clue", "hypothesis"), "log_likelihood")
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
         if not (isinstance(self.smoothing, Real) and 0 <= float(self.smoothing) < np.inf):
@@ -224,9 +236,21 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         prior = factors * np.bincount(truth, counts) if self.prior is None else self.prior
         self.prior_ = np.exp(resolve_log_prior(prior, labels)).reshape(len(labels))
 
+        learned = isinstance(self.weights, str) and self.weights == "learned"
+        if not learned or self.class_weight is not None:  # `learn_weights` sees the same otherwise
+            warn_unless_counts(counts, "`sample_weight`")
+        require_memory(
+            (
+                len(table) if learned else min(len(table), _NOVELTY_CASES),
+                table.shape[1],
+                len(labels),
+            ),
+            "The log-likelihoods by case, column and class",
+            "Fit on fewer rows, columns or classes"
+            + (", or pass `weights='equal'`, which holds few rows at once." if learned else "."),
+        )
         self._columns = Columns(table, training, self.families, float(self.smoothing))
         self.families_ = self._columns.kinds
-        learned = isinstance(self.weights, str) and self.weights == "learned"
         self.weights_ = self._learn(table, training, y) if learned else self._resolve_given()
         is_matrix = self.weights_.ndim == 2
         self.null_ = labels[choose_null(None, labels, self.weights_)] if is_matrix else None
@@ -274,6 +298,11 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
 
     def _one_row(self, x: Any) -> Any:
         x = x.to_series() if isinstance(x, xr.DataArray) and x.ndim == 1 else x
+        x = (
+            as_list(x)
+            if len(axes := table_axes(x) or []) == 1 and axes[0] is None
+            else as_pandas(x)
+        )
         if isinstance(x, pd.Series | Mapping):
             x = pd.DataFrame([dict(x)])
             x = x[list(self.families_)] if set(x) == set(self.families_) else x
@@ -285,7 +314,11 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
 
     def _read(self, X: Any) -> pd.DataFrame:
         check_is_fitted(self)
-        return read_table(self, X, reset=False)
+        table = read_table(self, X, reset=False)
+        shape = len(table), len(self.classes_)
+        require_memory(shape, "The scores by case and class", "Pass some rows at a time.", copies=3)
+        self._columns.warn_of_unseen(table)
+        return table
 
     def _in_chunks(self, X: Any, function: Callable[[pd.DataFrame], np.ndarray]) -> np.ndarray:
         table = self._read(X)
@@ -296,6 +329,8 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
 def _class_without_column(weights: Any, labels: list[Hashable]) -> Hashable:
     """Give the null that a labelled matrix implies, if any."""
     keyed = weights.clues if isinstance(weights, Projection) else weights
-    keys = keyed.keys() if isinstance(keyed, Mapping | pd.DataFrame) else ()
-    absent = [label for label in labels if label not in keys]
+    keyed = as_pandas(keyed)
+    keys = list(keyed.keys()) if isinstance(keyed, Mapping | pd.DataFrame) else []
+    # Polars and Arrow can name a column only by text.
+    absent = [label for label in labels if label not in keys and str(label) not in keys]
     return absent[0] if len(absent) == 1 and len(keys) == len(labels) - 1 else None

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_composite.errors import listing
+from pymc_composite._support.memory import require_memory
+from pymc_composite.errors import listing, warn
 from pymc_composite.learning.cases import row_chunks
-from pymc_composite.learning.families import FAMILIES, Family, Training
+from pymc_composite.learning.families import FAMILIES, Categorical, Family, Training
+from pymc_composite.learning.unseen import describe_unseen
 
 _NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal", "empty")
 _CATEGORIES = ("categorical", "string", "bytes", "boolean")
@@ -44,10 +46,24 @@ class Columns:
 
         return self._stack(table, score)
 
+    def warn_of_unseen(self, table: pd.DataFrame) -> None:
+        """Warn where categories that training never saw look like a slip, not like rare ones."""
+        found = [
+            describe_unseen(clue, column)
+            for clue, (_, column) in zip(self.clues, table.items(), strict=True)
+            if isinstance(clue, Categorical) and clue.varies
+        ]
+        if lines := [line for line in found if line]:
+            rest = [f"So do {len(lines) - 3} more columns."] if len(lines) > 3 else []
+            remedy = "Spell them as in training, fit again, or set them to None to let them go."
+            warn("\n".join([*lines[:3], *rest, remedy]))
+
     def _stack(
         self, table: pd.DataFrame, score: Callable[[Family, np.ndarray, slice], np.ndarray]
     ) -> np.ndarray:
-        result = np.empty((len(table), len(self.clues), self.classes))
+        shape = len(table), len(self.clues), self.classes
+        require_memory(shape, "The scores by case, column and class", "Pass fewer rows.")
+        result = np.empty(shape)
         columns = [column.array for _, column in table.items()]
         for rows in row_chunks(*result.shape):
             for i, (clue, column) in enumerate(zip(self.clues, columns, strict=True)):

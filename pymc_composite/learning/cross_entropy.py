@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
+from pymc_composite._support.jit import compiled
 from pymc_composite.errors import listing
 from pymc_composite.learning.cases import Cases
 
@@ -88,7 +88,7 @@ class CrossEntropy:
             )
 
 
-@numba.njit(cache=True, nogil=True, fastmath={"contract", "reassoc"})
+@compiled(nogil=True, fastmath={"contract", "reassoc"})
 def _sweep(
     values: np.ndarray,
     truth: np.ndarray,

@@ -9,9 +9,10 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from pymc_composite._support.labels import as_index
+from pymc_composite._support.tables import as_list
 from pymc_composite.errors import listing
 from pymc_composite.pooling import log_posterior, pooled_log_likelihood, read_clues
-from pymc_composite.weights import Prior, Weights
+from pymc_composite.weights import DEFAULT_NULL, Prior, Weights
 from pymc_composite.weights.priors import resolve_log_prior
 
 
@@ -88,7 +89,7 @@ def explain(
     *,
     between: Sequence[Hashable] | None = None,
     prior: Prior = None,
-    null: Hashable = 0,
+    null: Hashable = DEFAULT_NULL,
     normalize: bool | None = None,
     allow_negative: bool = False,
 ) -> Explanation:
@@ -148,7 +149,7 @@ def explain(
 def _pair(between: Any, hypotheses: list[Hashable], posterior: np.ndarray) -> list[int]:
     if between is None:
         return np.argsort(-posterior, kind="stable")[:2].tolist()
-    labels = list(between) if np.iterable(between) and not isinstance(between, str) else []
+    labels = as_list(between) if np.iterable(between) and not isinstance(between, str) else []
     if len(labels) != 2 or labels[0] == labels[1] or any(x not in hypotheses for x in labels):
         raise ValueError(f"`between` must be two of {listing(hypotheses)}, not {between!r}.")
     pair = [hypotheses.index(label) for label in labels]

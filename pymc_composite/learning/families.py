@@ -5,7 +5,8 @@ fit that leaves it out, at no extra cost: its own terms are taken off the sums.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import pandas as pd
 from scipy import special, stats
 
 from pymc_composite._support.arrays import as_floats
+from pymc_composite._support.memory import require_memory
 from pymc_composite.errors import listing
 
 DEGREES_OF_FREEDOM = 5.0
@@ -37,17 +39,20 @@ class Family(ABC):
         seen = ~np.isnan(values)
         values, truth, counts = values[seen], training.truth[seen], training.counts[seen]
         # Differences at the level of rounding, such as 0.1 + 0.2 beside 0.3, are none.
-        self.varies = bool(seen.any() and np.ptp(values) > 1e-15 * abs(values).max())
-        if self.varies:
-            self._fit(values, Training(truth, counts, training.classes))
+        with self._refusing_overflow(values):
+            self.varies = bool(seen.any() and np.ptp(values) > 1e-15 * abs(values).max())
+            if self.varies:
+                self._fit(values, Training(truth, counts, training.classes))
 
     def log_likelihood(self, column: Any) -> np.ndarray:
         """Score each value under each class: shape (case, class), and NaN where it drops out."""
-        return self._scored(column, self._log_density)
+        with self._refusing_overflow(column):
+            return self._scored(column, self._log_density)
 
     def log_typicality(self, column: Any) -> np.ndarray:
         """Give the log probability of a value at least as extreme, shaped likewise."""
-        return self._scored(column, self._log_tail)
+        with np.errstate(over="ignore"):  # a value that far out has probability 0
+            return self._scored(column, self._log_tail)
 
     def held_out_log_likelihood(
         self, column: Any, truth: np.ndarray, counts: np.ndarray
@@ -59,9 +64,25 @@ class Family(ABC):
             own = self._sums(values[:, None], truth[:, None])[:, :, 0]
             # A case that counts three times stands for three, of which one is left out.
             rest = own - np.minimum(counts, 1) * self._terms(values)
-            scores[rows, truth] = self._log_density(values, rest)
+            with self._refusing_overflow(values):
+                scores[rows, truth] = self._log_density(values, rest)
             scores[self._seen_once(values, counts)] = np.nan
         return scores
+
+    @contextmanager
+    def _refusing_overflow(self, column: Any) -> Iterator[None]:
+        """Name the value, which would otherwise pass for impossible or for missing."""
+        try:
+            with np.errstate(over="raise"):
+                yield
+        except FloatingPointError as error:
+            values = self._read(column)
+            raise ValueError(
+                f"Column {listing([self.name])} holds {values[np.nanargmax(abs(values))]:.3g}, "
+                "which is too large, or too far from the training values, for its density to be "
+                "computed: it overflows. If it stands for a gap, use NaN. Otherwise rescale the "
+                "column or take its log."
+            ) from error
 
     def _scored(self, column: Any, score: Callable[..., np.ndarray]) -> np.ndarray:
         if not self.varies:  # not even read, for a column of gaps gave no type to go by
@@ -164,6 +185,10 @@ class Count(_ByMoments):
             )
         return values
 
+    def _fit(self, values: np.ndarray, training: Training) -> None:
+        super()._fit(values, training)
+        self._shape(self.totals)  # any overflow is met while fitting
+
     def _shape(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # The mean is shrunk too, or a class of zeros would rule every other count out.
         mean = self.centre + self.spread * sums[1] / (sums[0] + self.smoothing)
@@ -185,25 +210,35 @@ class Count(_ByMoments):
 class Categorical(Family):
     """Frequencies per class, shrunk toward the overall ones. An unseen category drops out."""
 
-    def _read(self, column: Any, training: bool = False) -> np.ndarray:
+    def factorize(self, column: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Give codes and categories, which must be of a type that training had."""
         codes, found = pd.factorize(np.asarray(column, dtype=object))
-        if training:
-            self.levels = {level: i for i, level in enumerate(found)}
-        elif len(found) and _are_text(found).isdisjoint(_are_text(self.levels)):
+        if len(found) and _are_text(found).isdisjoint(_are_text(self.levels)):
             raise TypeError(
                 f"Column {listing([self.name])} holds {listing(found, 3)}, but in training held "
                 f"{listing(self.levels, 3)}, so no category would match. Convert it to that type."
             )
+        return codes, found
+
+    def _read(self, column: Any, training: bool = False) -> np.ndarray:
+        if training:
+            codes, found = pd.factorize(np.asarray(column, dtype=object))
+            self.levels = {level: i for i, level in enumerate(found)}
+        else:
+            codes, found = self.factorize(column)
         # The last entry serves the code -1, of a missing value.
         return np.array([*(self.levels.get(level, np.nan) for level in found), np.nan])[codes]
 
     def _fit(self, values: np.ndarray, training: Training) -> None:
-        self.table = np.zeros((len(self.levels), training.classes))
+        shape = len(self.levels), training.classes
+        what = f"The counts of column {listing([self.name])} by category and class"
+        require_memory(shape, what, "Drop the column, or merge its rare categories.")
+        self.table = np.zeros(shape)
         np.add.at(self.table, (values.astype(int), training.truth), training.counts)
         self.sizes, self.overall = self.table.sum(axis=0), self.table.sum(axis=1)
 
     def _terms(self, values: np.ndarray) -> np.ndarray:
-        return np.ones((2, len(values)))
+        return np.tile(~np.isnan(values), (2, 1)).astype(float)  # a gap adds nothing
 
     def _sums(self, values: np.ndarray, classes: np.ndarray | None = None) -> np.ndarray:
         classes = np.arange(len(self.sizes)) if classes is None else classes

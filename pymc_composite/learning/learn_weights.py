@@ -70,7 +70,7 @@ def learn_weights(
     prior : sequence, mapping or Series, optional
         The probabilities with which these cases were gathered. By default, their frequencies.
     sample_weight : array_like or Series, optional
-        How many times each case counts.
+        How many times each case counts. These are counts, not shares: their sum matters.
     class_weight : "balanced" or mapping, optional
         A further factor by label. ``"balanced"`` makes every hypothesis count alike.
     clues, hypotheses : sequence, optional
@@ -87,7 +87,8 @@ def learn_weights(
     Warns
     -----
     CompositeWarning
-        If the optimiser did not converge, or every weight is 0.
+        If the optimiser did not converge, if every weight is 0, or if the cases count less than a
+        third each on average.
 
     Examples
     --------

@@ -9,7 +9,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d, validate_data
 
 from pymc_composite._support.arrays import unmasked
-from pymc_composite._support.labels import require_unique
+from pymc_composite._support.labels import require_unique, row_labels
+from pymc_composite._support.tables import as_pandas
 from pymc_composite.errors import listing
 
 
@@ -32,11 +33,12 @@ def read_target(y: Any, X: Any, size: int, sample_weight: Any) -> np.ndarray:
     if y is None:
         raise ValueError("Fitting requires y to be passed, but the target y is None.")
     for name, given in {"y": y, "sample_weight": sample_weight}.items():
-        if _is_shuffled(_as_pandas(given), _as_pandas(X)):
+        if _is_shuffled(given, X):
             raise ValueError(
                 f"`{name}` has the index of `X` in another order. Pass `{name}.loc[X.index]` to "
                 f"match rows by label, or `{name}.to_numpy()` to match them by position."
             )
+    y = as_pandas(y)
     if np.ma.is_masked(y) or pd.isna(np.asarray(y, dtype=object)).any():
         raise ValueError("Input y contains NaN: some cases have no label. Drop them.")
     # scikit-learn would turn nullable integers and booleans into floats.
@@ -48,7 +50,8 @@ def read_target(y: Any, X: Any, size: int, sample_weight: Any) -> np.ndarray:
 
 
 def _as_pandas(given: Any) -> Any:
-    return given.to_pandas() if isinstance(given, xr.DataArray) and given.ndim in (1, 2) else given
+    is_table = isinstance(given, xr.DataArray) and given.ndim in (1, 2)
+    return given.to_pandas() if is_table else as_pandas(given)
 
 
 def _in_fitted_order(X: pd.DataFrame, fitted: list) -> pd.DataFrame:
@@ -65,6 +68,7 @@ def _in_fitted_order(X: pd.DataFrame, fitted: list) -> pd.DataFrame:
 
 
 def _is_shuffled(given: Any, X: Any) -> bool:
-    if not (isinstance(given, pd.Series | pd.DataFrame) and isinstance(X, pd.DataFrame)):
-        return False
-    return not given.index.equals(X.index) and set(given.index) == set(X.index)
+    own, rows = (
+        row_labels(_as_pandas(x) if isinstance(x, xr.DataArray) else x) for x in (given, X)
+    )
+    return own is not None and rows is not None and not own.equals(rows) and set(own) == set(rows)

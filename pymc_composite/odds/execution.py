@@ -3,16 +3,18 @@
 import math
 import time
 from collections.abc import Generator, Sequence
-from concurrent.futures import Executor, as_completed
-from contextlib import ExitStack
+from concurrent.futures import Executor
+from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import loky
 from threadpoolctl import ThreadpoolController
 
+from pymc_composite._support.interrupts import interruptible
 from pymc_composite.engine import Density
 from pymc_composite.evidence import Estimate, Settings, estimate
+from pymc_composite.odds.workers import on_executor, on_processes
 
 # A new process takes several seconds to import PyMC and load the compiled code.
 _SECONDS_WORTH_SHARING = 30
@@ -65,31 +67,20 @@ def run_all(
     if not pending:
         return
 
-    with ExitStack() as cleanup:
-        if executor is None:
-            # Unlike the standard library's, these workers do not run the user's script again.
-            executor = pool = loky.ProcessPoolExecutor(min(workers, len(pending)))
-            cleanup.callback(pool.shutdown, kill_workers=True)
-        size = math.ceil(len(pending) / _MAX_TASKS)
-        tasks = {}
-        for at in range(0, len(pending), size):
-            chunk = pending[at : at + size]
-            try:
-                future = executor.submit(
-                    _run_task, [densities[i] for i in chunk], settings, keep_draws
-                )
-            except RuntimeError as error:  # the pool broke, or was shut down
-                yield from ((i, Failure.of(error)) for i in chunk)
-                continue
-            tasks[future] = chunk
-        if not isinstance(executor, loky.ProcessPoolExecutor):
-            cleanup.callback(lambda: [future.cancel() for future in tasks])
-        for future in as_completed(tasks):
-            try:
-                outcomes = future.result()
-            except Exception as error:  # a worker died, or the task was cancelled
-                outcomes = [Failure.of(error)] * len(tasks[future])
-            yield from zip(tasks[future], outcomes, strict=True)
+    def task(chunk: list[int]) -> partial:
+        return partial(_run_task, [densities[i] for i in chunk], settings, keep_draws)
+
+    size = math.ceil(len(pending) / _MAX_TASKS)
+    chunks = [pending[at : at + size] for at in range(0, len(pending), size)]
+    finished = (
+        on_processes(min(workers, len(chunks)), task, chunks)
+        if executor is None
+        else on_executor(executor, task, chunks)
+    )
+    with closing(finished):
+        for chunk, results in finished:
+            outcomes = [Failure(results)] * len(chunk) if isinstance(results, str) else results
+            yield from zip(chunk, outcomes, strict=True)
 
 
 def _run_task(
@@ -100,7 +91,8 @@ def _run_task(
     with _thread_pools().limit(limits=1):
         for density in densities:
             try:
-                result = estimate(density, settings)
+                with interruptible():
+                    result = estimate(density, settings)
                 outcomes.append(result if keep_draws else replace(result, draws=None))
             except Exception as error:
                 outcomes.append(Failure.of(error))

@@ -90,6 +90,7 @@ def hypothesis_odds(
         Keep every side's draws, so that they are saved with the result.
     cores : int, optional
         Local processes. By default all cores are used, once the run proves long enough to pay.
+        One that dies is replaced, and its work is tried again.
     executor : concurrent.futures.Executor, optional
         Runs the integrals instead, such as Dask's ``client.get_executor()``.
     initvals : mapping, optional
@@ -108,7 +109,8 @@ def hypothesis_odds(
     Warns
     -----
     CompositeWarning
-        If any hypothesis failed, is in doubt, or missed `target_mcse`.
+        If any hypothesis failed, is in doubt, or missed `target_mcse`. Also if a matrix without
+        labels comes with no `null`, and the label 0 is not the first.
 
     Examples
     --------

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pymc_composite._support.interrupts import interruptible
 from pymc_composite.engine import Chains, Density, FlatModel, digest, label_draws
 from pymc_composite.evidence import prepare
 from pymc_composite.hypotheses import (
@@ -82,7 +83,8 @@ def _compile(
     programs = compile_sides(list(derived.values()))
     for (key, side), (program, arguments) in zip(derived.items(), programs, strict=True):
         try:
-            density = prepare(program, side.flat, side.start, arguments, method, len(derived))
+            with interruptible():
+                density = prepare(program, side.flat, side.start, arguments, method, len(derived))
             integrals[key] = Integral(density, side.flat, submodels[key])
         except Exception as error:
             integrals[key] = error

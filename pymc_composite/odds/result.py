@@ -10,7 +10,7 @@ import xarray as xr
 
 from pymc_composite.errors import listing
 from pymc_composite.evidence import APPROXIMATIONS, standard_error
-from pymc_composite.odds.table import from_stored, to_stored
+from pymc_composite.odds.table import from_stored, to_stored, with_storable_coords
 from pymc_composite.pooling import log_posterior
 from pymc_composite.weights import Prior
 from pymc_composite.weights.priors import single_log_prior
@@ -194,7 +194,8 @@ class HypothesisOdds:
         table = to_stored(self._table.assign({array.name: array for array in derived}))
         tree = xr.DataTree.from_dict({"odds": table})
         for position, sides in self._kept.items():
-            tree[f"draws/{position}/hypothesis"], tree[f"draws/{position}/null"] = sides
+            for name, side in zip(("hypothesis", "null"), sides, strict=True):
+                tree[f"draws/{position}/{name}"] = with_storable_coords(side)
         return tree
 
     @classmethod

@@ -1,13 +1,13 @@
 """The numbers of a result as a Dataset, and the format in which they are stored."""
 
-import ast
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from pymc_composite._support.labels import as_index, storable_labels
+from pymc_composite._support.labels import as_index, is_storable, storable_labels
+from pymc_composite._support.literals import from_literal, survives, to_literal
+from pymc_composite.errors import listing, warn
 from pymc_composite.evidence import APPROXIMATIONS, BATCHES
 from pymc_composite.odds.execution import Failure
 from pymc_composite.odds.plan import Plan
@@ -72,8 +72,14 @@ def tabulate(
 def to_stored(table: xr.Dataset) -> xr.Dataset:
     """Write labels that netCDF cannot hold as Python literals, and mark the format."""
     labels = list(table.indexes["hypothesis"])
-    plain = as_index(labels).inferred_type != "boolean" and storable_labels(labels) == labels
-    stored = table if plain else table.assign_coords(hypothesis=list(map(repr, labels)))
+    plain = is_storable(labels)
+    if lost := [] if plain else [label for label in labels if not survives(label)]:
+        warn(
+            f"The label {listing(lost)} is stored as its description, and will come back as text. "
+            "To avoid that, give `hypotheses` as a mapping whose keys are text, numbers, times or "
+            "tuples of these."
+        )
+    stored = table if plain else table.assign_coords(hypothesis=list(map(to_literal, labels)))
     return stored.assign_attrs(
         format=FORMAT, format_version=FORMAT_VERSION, labels="plain" if plain else "literal"
     )
@@ -91,14 +97,18 @@ def from_stored(stored: xr.Dataset) -> xr.Dataset:
         )
     table = stored.compute().drop_encoding()
     if attrs["labels"] == "literal":
-        labels = as_index(map(_from_literal, table.indexes["hypothesis"]))
+        labels = as_index(map(from_literal, table.indexes["hypothesis"]))
         table = table.assign_coords(hypothesis=labels)
     table.attrs = {"null_position": int(attrs["null_position"])}
     return table
 
 
-def _from_literal(text: str) -> Any:
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError):  # an object of the user's, which stays as its description
-        return text
+def with_storable_coords(draws: xr.DataTree) -> xr.DataTree:
+    """Write the coords of ψ that netCDF cannot hold as text, as in any fit."""
+
+    def stored(group: xr.Dataset) -> xr.Dataset:
+        odd = {dim: own for dim, own in group.indexes.items() if not is_storable(own)}
+        odd = {dim: storable_labels(own) for dim, own in odd.items() if own.dtype.kind not in "bm"}
+        return group.drop_vars(odd).assign_coords(odd) if odd else group
+
+    return draws.map_over_datasets(stored)

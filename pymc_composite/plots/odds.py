@@ -8,6 +8,7 @@ import xarray as xr
 from arviz_base.labels import BaseLabeller
 from arviz_plots import PlotCollection
 
+from pymc_composite._support.tables import as_pandas
 from pymc_composite.odds import HypothesisOdds
 from pymc_composite.plots.canvas import Canvas, Visuals, label_of
 from pymc_composite.super_composite import hypothesis_summary
@@ -93,7 +94,7 @@ def plot_odds(
 def _read(odds: Any) -> pd.DataFrame:
     if isinstance(odds, xr.DataTree):
         odds = HypothesisOdds.from_datatree(odds) if "odds" in odds else hypothesis_summary(odds)
-    table = odds.summary() if isinstance(odds, HypothesisOdds) else odds
+    table = odds.summary() if isinstance(odds, HypothesisOdds) else as_pandas(odds)
     needed = {"probability", "probability_mcse", "reliable"}
     if not (isinstance(table, pd.DataFrame) and needed <= set(table) and len(table)):
         raise TypeError("Give what `hypothesis_odds` or `hypothesis_summary` returns.")

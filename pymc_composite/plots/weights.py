@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from pymc_composite._support.arrays import as_floats
 from pymc_composite._support.labels import axis_labels
+from pymc_composite._support.tables import as_pandas
 from pymc_composite.odds import HypothesisOdds
 from pymc_composite.plots.canvas import (
     CHARACTER_WIDTH,
@@ -22,6 +23,7 @@ from pymc_composite.plots.canvas import (
     shortened,
 )
 from pymc_composite.pooling import clue_and_hypothesis_last
+from pymc_composite.weights import with_own_labels
 
 _VISUALS = ("bar", "square")
 MAX_CELLS = 10_000
@@ -101,9 +103,10 @@ def _read(weights: Any, labeller: Any) -> tuple[np.ndarray, dict[str, list[str]]
         weights = weights.weights.dropna("hypothesis", how="all")  # the null has no column
     elif isinstance(weights, Mapping):
         nested = any(np.iterable(entry) for entry in weights.values())
+        weights = {key: as_pandas(entry) for key, entry in weights.items()}
         weights = pd.DataFrame(weights).fillna(0) if nested else pd.Series(weights)
     if isinstance(weights, xr.DataArray):
-        weights = clue_and_hypothesis_last(weights)
+        weights = clue_and_hypothesis_last(with_own_labels(weights))
     values = as_floats(weights, "The weights")
     if values.ndim not in (1, 2) or not 0 < values.size <= MAX_CELLS:
         raise ValueError(

@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 from pytensor.tensor.random.op import RandomVariable
 
 from pymc_composite._support.labels import require_unique, storable_labels
+from pymc_composite._support.literals import to_literal
 from pymc_composite._support.upstream import register_logprob, register_support_point
 from pymc_composite.errors import listing
 from pymc_composite.hypotheses import SubModel
@@ -56,6 +57,10 @@ class Additions:
         dim = self.model.name_for(f"{self.name}_{suffix}")
         self.reserved.append(dim)
         self.coords[dim] = storable_labels(labels), len(labels)
+        if any(label is None or getattr(label, "tzinfo", None) for label in labels):
+            # The coords hold these as text, from which `own_labels` restores them.
+            literals = self.dim(f"{suffix}_literal", list(map(to_literal, labels)))
+            self.constant(f"{suffix}_position", np.arange(len(labels)), literals)
         return dim
 
     def dims_of(self, name: str, submodel: SubModel, shape: Sequence[int]) -> tuple[str, ...]:

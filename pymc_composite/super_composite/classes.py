@@ -9,8 +9,9 @@ import pandas as pd
 import pytensor.tensor as pt
 import xarray as xr
 
-from pymc_composite._support.labels import aligned, row_labels
+from pymc_composite._support.labels import aligned, positions_by_label, row_labels
 from pymc_composite._support.symbolic import current_shape
+from pymc_composite._support.tables import as_list, as_pandas
 from pymc_composite.clues import BoundClue
 from pymc_composite.clues.axes import by_replicate_and_clue, replicate_axis
 from pymc_composite.errors import listing
@@ -40,9 +41,9 @@ class Replicates:
 
     def order_of(self, values: Any, what: str) -> np.ndarray:
         """Give the order that puts the rows of `values` in that of the replicates."""
-        if len(values) != self.count:
+        if (rows := len(as_pandas(values))) != self.count:
             raise ValueError(
-                f"{what} has {len(values)} rows, but the clues have {self.count} replicates. Give "
+                f"{what} has {rows} rows, but the clues have {self.count} replicates. Give "
                 "one for each."
             )
         return aligned(np.arange(self.count), row_labels(values), self.labels, what)
@@ -53,23 +54,23 @@ def allowed_classes(observed: Any, problem: Problem, replicates: Replicates) -> 
     allowed = np.ones((replicates.count, len(problem.labels)), dtype=bool)
     if observed is None:
         return allowed
-    if isinstance(observed, str | Mapping) or not hasattr(observed, "__len__"):
+    if isinstance(observed, str | Mapping) or not hasattr(as_pandas(observed), "__len__"):
         raise TypeError(
             "`observed` must be a sequence with a hypothesis's label for each replicate, and None "
             "or NaN where that is unknown."
         )
     order = replicates.order_of(observed, "`observed`")
     values = observed.to_numpy() if isinstance(observed, xr.DataArray) else observed
-    given = values.tolist() if hasattr(values, "tolist") else list(values)
-    position = {label: j for j, label in enumerate(problem.labels)}
+    given = as_list(values)
+    position = positions_by_label(problem.labels)
     for row, label in enumerate(given[i] for i in order):
         label = tuple(label) if isinstance(label, list) else label
         if label in position:
-            allowed[row] = np.arange(len(position)) == position[label]
+            allowed[row] = np.arange(len(problem.labels)) == position[label]
         elif pd.isna(label) is not True:
             raise ValueError(
                 f"`observed` has the unknown label {listing([label])}. Use the labels "
-                f"{listing(position)}, and None or NaN for a replicate that has none."
+                f"{listing(problem.labels)}, and None or NaN for a replicate that has none."
             )
     return allowed
 
@@ -84,6 +85,6 @@ def prior_by_replicate(
             f"The prior has shape {shape}. Give shape {shape[-1:]}, or "
             f"{(replicates.count, shape[-1])} for a prior per replicate."
         )
-    if len(shape) == 2 and isinstance(prior, pd.DataFrame | xr.DataArray):
+    if len(shape) == 2 and row_labels(prior) is not None:
         return pt.constant(log_prior.data[replicates.order_of(prior, "The prior")])
     return log_prior

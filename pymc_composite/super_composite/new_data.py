@@ -21,6 +21,7 @@ from pymc_composite._support.symbolic import (
     is_discrete,
     substitute,
 )
+from pymc_composite._support.tables import as_pandas
 from pymc_composite.clues import BoundClue
 from pymc_composite.clues.axes import replicate_axis
 from pymc_composite.clues.given_logp import GivenLogpRV
@@ -50,6 +51,7 @@ class NewData:
         null = problem.submodel(problem.null)
         clues, counted = null.template.clues, counted_clues(problem)
         shared = {v.name: v for v in problem.outside.data if isinstance(v, SharedVariable)}
+        given = as_pandas(given)
         if not isinstance(given, Mapping | xr.Dataset | pd.DataFrame):
             raise TypeError("Give the new observations as a mapping from clue name to values.")
         if unknown := [key for key in given if key not in clues and key not in shared]:

@@ -24,7 +24,7 @@ from pymc_composite.super_composite.embedding import symbolic_log_prior
 from pymc_composite.super_composite.mixture import class_probabilities
 from pymc_composite.super_composite.new_data import NewData
 from pymc_composite.super_composite.per_replicate import join_clues
-from pymc_composite.super_composite.summary import locate
+from pymc_composite.super_composite.summary import locate, own_labels
 
 
 def predict(
@@ -110,7 +110,7 @@ def predict(
     coords[rows] = (
         np.arange(new.replicates.count) if labels is None else labels.to_flat_index().rename(None)
     )
-    coords[f"{name}_hypothesis"] = fitted[f"{name}_hypothesis"].to_numpy()
+    coords[f"{name}_hypothesis"] = own_labels(idata, fitted[f"{name}_hypothesis"]).rename(None)
     return xr.DataArray(values, coords, list(coords), name=f"{name}_probability")
 
 

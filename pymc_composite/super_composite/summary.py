@@ -9,6 +9,8 @@ from arviz_base import rcParams
 from arviz_stats.base import array_stats
 from scipy.special import logsumexp
 
+from pymc_composite._support.labels import as_index, storable_labels
+from pymc_composite._support.literals import from_literal
 from pymc_composite.distributions.record import constants_of
 from pymc_composite.engine import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, pareto_k
 from pymc_composite.errors import listing, warn
@@ -80,7 +82,7 @@ def hypothesis_summary(idata: xr.DataTree, name: str | None = None) -> pd.DataFr
             else "Use `hypothesis_odds`, which integrates each hypothesis on its own."
         )
         warn(f"The probabilities of {name!r} are in doubt. {' '.join(doubts)} {remedy}")
-    axes = [draws.indexes[dim] for dim in draws.dims[2:]]
+    axes = [own_labels(idata, draws[dim]) for dim in draws.dims[2:]]
     index = (
         pd.MultiIndex.from_product(axes, names=[draws.dims[2], "hypothesis"])
         if per_replicate
@@ -133,7 +135,8 @@ def nuisance_summary(
             "is one ψ for all, which `az.summary` describes."
         )
     draws = _log_probabilities(idata, name)
-    labels, weights = draws.indexes[draws.dims[-1]], _log_mean_and_scaled(draws.to_numpy())[1]
+    labels = own_labels(idata, draws[draws.dims[-1]])
+    weights = _log_mean_and_scaled(draws.to_numpy())[1]
     tail = (1 - (rcParams["stats.ci_prob"] if ci_prob is None else ci_prob)) / 2
     rivals = posterior.indexes.get(f"{name}_rival")
     sides = constants[f"{name}_hypothesis_of_side"].to_numpy()
@@ -168,6 +171,17 @@ def locate(idata: xr.DataTree, name: str | None) -> str:
     raise ValueError(
         f"Pass the `name` of one SuperCompositeEvidence. The draws hold {listing(names) or 'none'}."
     )
+
+
+def own_labels(idata: xr.DataTree, coord: Any) -> pd.Index:
+    """Give the labels of a dim, with None and times with a zone in place of their text."""
+    literals = constants_of(idata).indexes.get(f"{coord.name}_literal")
+    if literals is None:
+        return coord.to_index()
+    labels = list(map(from_literal, literals))
+    # The draws may have been cut down to some of the labels.
+    by_text = dict(zip(storable_labels(labels), labels, strict=True))
+    return as_index(by_text.get(text, text) for text in coord.to_index())
 
 
 def _log_probabilities(idata: xr.DataTree, name: str) -> Any:

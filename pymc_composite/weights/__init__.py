@@ -1,17 +1,28 @@
 """Weights and priors in every form that users write them, resolved to arrays in order."""
 
 from pymc_composite.weights.index import ClueIndex
-from pymc_composite.weights.learned import as_learned, choose_null, is_learned
+from pymc_composite.weights.learned import agreed_null, as_learned, choose_null, is_learned
 from pymc_composite.weights.matrix import Projection, Weights, resolve_weights
-from pymc_composite.weights.priors import Prior, locate_null, resolve_log_prior, single_log_prior
+from pymc_composite.weights.priors import (
+    DEFAULT_NULL,
+    DefaultNull,
+    Prior,
+    locate_null,
+    resolve_log_prior,
+    single_log_prior,
+)
+from pymc_composite.weights.saving import with_own_labels
 from pymc_composite.weights.vector import UNIT_SUM_TOLERANCE, resolve_vector
 
 __all__ = [
+    "DEFAULT_NULL",
     "UNIT_SUM_TOLERANCE",
     "ClueIndex",
+    "DefaultNull",
     "Prior",
     "Projection",
     "Weights",
+    "agreed_null",
     "as_learned",
     "choose_null",
     "is_learned",
@@ -20,4 +31,5 @@ __all__ = [
     "resolve_vector",
     "resolve_weights",
     "single_log_prior",
+    "with_own_labels",
 ]

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
+from numbers import Number
 from typing import Any
 
-from pymc_composite._support.labels import require_unique
+from pymc_composite._support.labels import as_text, require_unique
 from pymc_composite.errors import listing
 
 
@@ -37,7 +38,7 @@ class ClueIndex:
         return len(self.labels)
 
     def __contains__(self, key: Hashable) -> bool:
-        return key in self._matches
+        return self._known_as(key) in self._matches
 
     def locate(self, key: Hashable) -> range:
         """Give the positions of the clues that `key` names."""
@@ -46,7 +47,7 @@ class ClueIndex:
                 f"The weights name the unknown clue {listing([key])}. Use the names "
                 f"{listing(self.labels)}, or pass a plain sequence in that order."
             )
-        match, *others = self._matches[key]
+        match, *others = self._matches[self._known_as(key)]
         if others:
             candidates = listing(self.labels[span.start] for span in (match, *others))
             raise ValueError(f"The weight label {key!r} could mean {candidates}. Write it in full.")
@@ -55,6 +56,10 @@ class ClueIndex:
     def split(self, vector: Any) -> dict[Any, Any]:
         """Give each clue the entries of `vector` that belong to its members."""
         return {name: vector[span.start : span.stop] for name, span in self.spans.items()}
+
+    def _known_as(self, key: Hashable) -> Hashable:
+        """Give the text for a label, such as a tuple, that a model's coords hold as text."""
+        return key if key in self._matches or isinstance(key, Number) else as_text(key)
 
     @cached_property
     def _matches(self) -> dict[Hashable, list[range]]:

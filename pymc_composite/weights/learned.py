@@ -12,6 +12,7 @@ import xarray as xr
 from pymc_composite._support.labels import as_index
 from pymc_composite.errors import listing
 from pymc_composite.weights.priors import locate_null
+from pymc_composite.weights.saving import savable, with_own_labels
 
 
 def as_learned(
@@ -32,7 +33,7 @@ def as_learned(
         attrs["match"] = "position" if hypotheses is None else "label"
         coords["hypothesis"] = as_index(labels)
     dims = ("clue", "hypothesis")[: values.ndim]
-    return xr.DataArray(values, coords, dims, name="weights", attrs=attrs)
+    return savable(xr.DataArray(values, coords, dims, name="weights", attrs=attrs))
 
 
 def is_learned(weights: Any) -> bool:
@@ -42,24 +43,30 @@ def is_learned(weights: Any) -> bool:
 
 def choose_null(null: Hashable, hypotheses: Sequence[Hashable], weights: Any) -> int:
     """Give the null's position: that of `null`, or of the one that `weights` were learned for."""
+    return agreed_null(None if null is None else locate_null(null, hypotheses), hypotheses, weights)
+
+
+def agreed_null(chosen: int | None, hypotheses: Sequence[Hashable], weights: Any) -> int:
+    """Do as `choose_null`, for a null that is `chosen` by its position."""
     if not (is_learned(weights) and weights.ndim == 2):
-        return locate_null(null, hypotheses)
+        return chosen or 0
     if (count := weights.sizes["hypothesis"] + 1) != len(hypotheses):
         raise ValueError(
             f"The weights were learned for {count} hypotheses, but there are {len(hypotheses)}. "
             "Learn them again for these."
         )
-    carried = weights.attrs["null"]
+    carried = with_own_labels(weights, hypotheses).attrs["null"]
     if not _by_position(weights) and carried not in hypotheses:
         raise ValueError(
             f"The weights were learned against the null {listing([carried])}, but the hypotheses "
             f"are {listing(hypotheses)}. Label them as when learning, as a DataArray can."
         )
-    position = int(carried) if _by_position(weights) else locate_null(carried, hypotheses)
-    if null is not None and locate_null(null, hypotheses) != position:
+    position = int(carried) if _by_position(weights) else list(hypotheses).index(carried)
+    if chosen is not None and chosen != position:
         raise ValueError(
             f"The weights were learned against the null {listing([hypotheses[position]])}, not "
-            f"{listing([null])}. Leave `null` out, or pass it to `learn_weights` too."
+            f"{listing([hypotheses[chosen]])}. Leave `null` out, or pass it to `learn_weights` "
+            "too."
         )
     return position
 

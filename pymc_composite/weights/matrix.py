@@ -11,9 +11,11 @@ from numpy.typing import ArrayLike
 
 from pymc_composite._support.arrays import as_floats
 from pymc_composite._support.labels import axis_labels, label_order, same_labels
-from pymc_composite.errors import listing
+from pymc_composite._support.tables import as_list
+from pymc_composite.errors import listing, warn
 from pymc_composite.weights.index import ClueIndex
 from pymc_composite.weights.learned import is_learned, without_serial_labels
+from pymc_composite.weights.saving import with_own_labels
 from pymc_composite.weights.vector import resolve_vector
 
 
@@ -51,11 +53,14 @@ def resolve_weights(
     *,
     normalize: bool | None = None,
     allow_negative: bool = False,
+    null_is_default: bool = False,
 ) -> np.ndarray:
     """Resolve weights to a vector, or to a matrix with a column per non-null hypothesis."""
-    columns = _split_columns(without_serial_labels(weights), clues, hypotheses, null)
-    if columns is None:
+    weights = with_own_labels(weights, [*clues.labels, *hypotheses])
+    split = _split_columns(without_serial_labels(weights), clues, hypotheses, null)
+    if split is None:
         return resolve_vector(weights, clues, normalize=normalize, allow_negative=allow_negative)
+    columns, by_position = split
     vectors = [
         resolve_vector(
             column,
@@ -67,13 +72,28 @@ def resolve_weights(
         )
         for label, column in columns.items()
     ]
-    return np.stack(vectors, axis=1)
+    matrix = np.stack(vectors, axis=1)
+    if null_is_default and by_position and not is_learned(weights):
+        _warn_of_two_defaults(matrix, hypotheses, null)
+    return matrix
+
+
+def _warn_of_two_defaults(matrix: np.ndarray, hypotheses: Sequence[Hashable], null: int) -> None:
+    """`pool` takes the label 0 for the null and `hypothesis_odds` the first, and both must stay."""
+    if 0 in hypotheses[1:] and (matrix != matrix[:, :1]).any():
+        rivals = [label for i, label in enumerate(hypotheses) if i != null]
+        warn(
+            f"The null is taken to be {listing([hypotheses[null]])}, and the columns of the weight "
+            f"matrix to be for {listing(rivals)}. By default `pool` takes the label 0 and "
+            f"`hypothesis_odds` the first, {listing(hypotheses[:1])}, so they read this matrix "
+            "differently. Name the null with `null=`."
+        )
 
 
 def _split_columns(
     weights: Any, clues: ClueIndex, hypotheses: Sequence[Hashable], null: int
-) -> dict[Hashable, Any] | None:
-    """Give each non-null hypothesis its column, or None if `weights` is a vector."""
+) -> tuple[dict[Hashable, Any], bool] | None:
+    """Give each rival its column, and whether that went by position. None for a vector."""
     rivals = [label for i, label in enumerate(hypotheses) if i != null]
     keys: Any
     if isinstance(weights, Projection):
@@ -86,9 +106,10 @@ def _split_columns(
     elif weights is None or (values := as_floats(weights, "The weights")).ndim < 2:
         return None
     else:
+        axes = axis_labels(weights)
         if values.ndim == 2 and _has_hypotheses_as_rows(weights, rivals):
-            weights, values = weights.T, values.T
-        rows, keys, *_ = axis_labels(weights)
+            axes, values = axes[::-1], values.T
+        rows, keys, *_ = axes
         if values.ndim > 2 or (keys is None and values.shape[1] != len(rivals)):
             raise ValueError(
                 f"The weight matrix has shape {values.shape}, but needs shape "
@@ -96,7 +117,7 @@ def _split_columns(
             )
         columns = [c if rows is None else pd.Series(c, index=rows) for c in values.T]
 
-    if keys is None:
+    if by_position := keys is None:
         if len(columns) != len(rivals):
             raise ValueError(
                 f"The projection names {len(columns)} clues. Give one for each non-null "
@@ -109,13 +130,13 @@ def _split_columns(
             "other hypothesis is compared with. Drop that column, or choose another `null`."
         )
     order = label_order(keys, rivals, "The weight matrix")
-    return {label: columns[i] for label, i in zip(rivals, order, strict=True)}
+    return {label: columns[i] for label, i in zip(rivals, order, strict=True)}, by_position
 
 
 def _keys_and_values(entries: Any) -> tuple[list[Hashable] | None, list[Any]]:
     if isinstance(entries, Mapping | pd.Series):
         return list(entries.keys()), [value for _, value in entries.items()]
-    return None, list(entries)
+    return None, as_list(entries)
 
 
 def _is_keyed_by_hypothesis(

@@ -14,6 +14,13 @@ from pymc_composite.errors import listing
 type Prior = ArrayLike | Mapping[Any, float] | None
 
 
+class DefaultNull(int):
+    """The 0 that stands in a signature, so that it can be told from one that the user passed."""
+
+
+DEFAULT_NULL = DefaultNull(0)
+
+
 def locate_null(null: Hashable, hypotheses: Sequence[Hashable]) -> int:
     """Give the position of the hypothesis labelled `null`; None means the first."""
     if null is None:

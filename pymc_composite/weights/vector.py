@@ -12,6 +12,7 @@ from pymc_composite._support.labels import axis_labels
 from pymc_composite.errors import listing
 from pymc_composite.weights.index import ClueIndex
 from pymc_composite.weights.learned import is_learned
+from pymc_composite.weights.saving import with_own_labels
 
 # Wide enough for weights that were stored as float32.
 UNIT_SUM_TOLERANCE = 1e-6
@@ -74,6 +75,7 @@ def align_vector(weights: Any, clues: ClueIndex, what: str = "The weights") -> n
         return np.full(n, 1 / n)
     if isinstance(weights, Mapping):
         return _place(list(weights.items()), clues, what, complete=False)
+    weights = with_own_labels(weights, clues.labels)
     values = as_floats(weights, what)
     if values.ndim == 0:
         return np.full(n, values)

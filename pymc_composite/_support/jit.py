@@ -1,0 +1,18 @@
+"""Compile the library's own loops with Numba."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+
+
+def compiled(**options: Any) -> Callable[[Callable], Any]:
+    """Do as `numba.njit`, keeping the machine code on disk where there is a folder to write to."""
+
+    def decorate(function: Callable) -> Any:
+        try:
+            return numba.njit(cache=True, **options)(function)
+        except RuntimeError:  # a read-only install, and no writable home
+            return numba.njit(**options)(function)
+
+    return decorate
