@@ -17,6 +17,9 @@ class LiteralWeights(xr.DataArray):
     def to_netcdf(self, *args: Any, **options: Any) -> Any:
         """Save as a DataArray does. The attribute ``literal`` lists what was written as text."""
         stored, parts = xr.DataArray(self), _unstorable_parts(self)
+        for name, coord in self.coords.items():
+            if not coord.ndim and coord.dtype.kind not in "biufU":  # what a selection leaves behind
+                stored = stored.assign_coords({name: to_literal(coord.values[()])})
         for part in parts:
             if part == "null":
                 stored = stored.assign_attrs(null=to_literal(self.attrs["null"]))

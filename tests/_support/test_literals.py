@@ -57,6 +57,8 @@ def test_weights(labels, tmp_path):
         weights = pmc.learn_weights(array, [names[j] for j in truth], per_hypothesis=per_hypothesis)
         weights.to_netcdf(tmp_path / "weights.nc")
         assert list(weights.indexes["clue"]) == labels
+        weights[0].to_netcdf(tmp_path / "row.nc")
+        assert_allclose(xr.load_dataarray(tmp_path / "row.nc"), plain[0])
         loaded = xr.load_dataarray(tmp_path / "weights.nc")
         found = pmc.pool(array[:, ::-1, ::-1], loaded)
         assert_allclose(found[:, ::-1], pmc.pool(values, plain))

@@ -222,6 +222,7 @@ def test_contributions_add_up_to_the_log_odds(seed):
     assert found.contributions[0] == 0
 
 
+@pytest.mark.filterwarnings("ignore:The null is taken to be 0")
 def test_an_explanation_has_the_same_default_null_as_the_pool():
     values = pd.DataFrame([[0.0, 1, 3], [2, 0, 1]], columns=[-1, 0, 1])
     expected = np.exp(pmc.pool(values, np.eye(2)))
