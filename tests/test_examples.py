@@ -62,3 +62,16 @@ def test_the_pseudo_likelihood_of_an_ising_model_needs_calibrating():
     table = example["main"]()
     assert (abs(table["mean"] - example["COUPLING"]) < 3 * table["sd"]).all()
     assert table.loc["the same, calibrated", "sd"] > table.loc["pseudo-likelihood", "sd"]
+
+
+def test_pigs_count_as_pigs_by_hand_and_through_bambi():
+    table = load("repeated_measures")["main"]()
+    assert table.loc["copper", "calibrated"] > 2.5 * table.loc["copper", "plain"]
+    assert table["calibrated, Bambi"].tolist() == pytest.approx(
+        table["calibrated"].tolist(), rel=0.15
+    )
+
+
+def test_calibration_widens_every_quantile():
+    spread = load("quantiles")["main"]()["sd"].unstack()
+    assert (spread["calibrated"] > 1.5 * spread["plain"]).all()

@@ -48,7 +48,7 @@ def test_the_engine_is_reached_only_through_its_front():
 
 
 def test_every_folder_has_its_tests():
-    folders = {path.parent.name for path in TREES} - {"pymc_composite"}
+    folders = {path.parent.name for path in SOURCE.glob("*/__init__.py")}
     assert folders <= {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
 
 
@@ -62,7 +62,7 @@ def test_only_one_module_touches_private_names_of_other_libraries():
         return name.startswith("_") and not name.endswith("__")
 
     paths = [path for path in TREES if path.name != "upstream.py"]
-    ours = {"_replace"}  # of a named tuple
+    ours = {"_replace", "_asdict"}  # of a named tuple
     for path in paths:
         ours |= {node.name for node in nodes_of(path, ast.FunctionDef)}
         ours |= {node.id for node in nodes_of(path, ast.Name) if isinstance(node.ctx, ast.Store)}

@@ -104,5 +104,5 @@ def _is_faulty(op: Any) -> bool:
 def _rebuilt(node: Apply) -> Apply:
     old, original = node.op, custom_dist_function(node.op)
     function = staticmethod(lambda *arguments: repaired([original(*arguments)])[0])
-    own = type(type(old).__name__, (RebuildingRV, type(old)), {"function": function})
+    own: Any = type(type(old).__name__, (RebuildingRV, type(old)), {"function": function})
     return own.build(old.dist_params(node), old.size_param(node), old.extended_signature).owner

@@ -133,3 +133,30 @@ def current_shape(variable: pt.TensorVariable) -> tuple[int, ...]:
     if None not in variable.type.shape:
         return tuple(variable.type.shape)
     return tuple(current_value(pt.stack(resolve_shapes(tuple(variable.shape)))).tolist())
+
+
+def values_near_start(graph: Variable) -> np.ndarray:
+    """Evaluate `graph` at the model's initial point, where a coefficient may be 0, and beside it.
+
+    The first axis lists these. It is empty if `graph` is random, and not through the model alone.
+    """
+    if not random_ancestors([graph]):
+        return current_value(graph)[None]
+    model = pm.Model.get_context(error_if_none=False)
+    if model is None or random_ancestors([graph], blockers=model.root.basic_RVs):
+        return np.empty((0, *current_shape(graph)))
+    return evaluated_near_start(model.root.replace_rvs_by_values([graph])[0], model.root)
+
+
+def evaluated_near_start(graph: Variable, model: pm.Model) -> np.ndarray:
+    """Do so for a graph of the model's value variables."""
+    evaluate = model.compile_fn(
+        lowered([graph])[0], inputs=model.value_vars, on_unused_input="ignore", mode=INTERPRETED
+    )
+    start, rng = model.initial_point(random_seed=0), np.random.default_rng(0)
+    beside = {
+        name: np.asarray(x + rng.uniform(0, 0.1, x.shape), x.dtype) if x.dtype.kind == "f" else x
+        for name, x in start.items()
+    }
+    with np.errstate(all="ignore"):
+        return np.array([evaluate(start), evaluate(beside)])

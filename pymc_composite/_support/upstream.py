@@ -1,4 +1,4 @@
-"""Every private or undocumented name of PyMC, PyTensor, Numba and nutpie that this library touches.
+"""Every private or undocumented name of another library that this one touches.
 
 Each has a test in `tests/_support/test_upstream.py`, which fails if its library changes.
 """
@@ -61,6 +61,20 @@ def print_as_distribution(variable: Variable) -> None:
     """Give `variable` the text and LaTeX forms that `pm.Normal(...)` would have."""
     variable.str_repr = MethodType(str_for_dist, variable)
     variable._repr_latex_ = MethodType(partial(str_for_dist, formatting="latex"), variable)
+
+
+def bambi_centring(model: Any) -> dict[str, dict[str, np.ndarray]]:
+    """Give, for each intercept of a built Bambi model, the means taken from each term's columns."""
+    from bambi.utils import get_aliased_name
+
+    return {
+        get_aliased_name(part.intercept_term): {
+            get_aliased_name(term): np.atleast_1d(np.mean(term.data, axis=0))
+            for term in part.common_terms.values()
+        }
+        for part in model.conditional_parameters.values()
+        if model.center_predictors and part.intercept_term
+    }
 
 
 def numba_function(function: Any) -> Callable[..., Any]:

@@ -164,7 +164,7 @@ def lattice_clue(
         ends = np.tile(np.arange(count), 2), np.ravel_multi_index(others.T, field.grid, "wrap")
         links.append(_sparse(ends[0][inside], ends[1][inside], count))
     whole = np.all([kind.sum(axis=1) == 2 for kind in links], axis=0)
-    return _build(field, dist, links, np.flatnonzero(whole) if border == "given" else None)
+    return _build(field, dist, links, np.flatnonzero(whole) if border == "given" else None, cells)
 
 
 def _sparse(rows: np.ndarray, columns: np.ndarray, count: int) -> sparse.csr_array:
@@ -181,7 +181,13 @@ def _adjacency(neighbours: Any, field: Field) -> sparse.csr_array:
     return sparse.csr_array(neighbours, dtype=float)
 
 
-def _build(field: Field, dist: Callable, links: list, scored: np.ndarray | None) -> Clue:
+def _build(
+    field: Field,
+    dist: Callable,
+    links: list,
+    scored: np.ndarray | None,
+    cells: np.ndarray | None = None,
+) -> Clue:
     scored = np.arange(field.shape[1]) if scored is None else scored
     if not scored.size or not links:
         raise ValueError(f"No site of clue {field.name!r} has all its neighbours. Check `border`.")
@@ -196,7 +202,7 @@ def _build(field: Field, dist: Callable, links: list, scored: np.ndarray | None)
     clue.neighbours = np.transpose(
         sparse.triu((touching + touching.T)[scored][:, scored]).nonzero()
     )
-    return field.labelled(clue, scored[:, None])
+    return field.labelled(clue, scored[:, None], cells)
 
 
 def _summed(links: sparse.coo_array, values: pt.TensorVariable) -> pt.TensorVariable:

@@ -22,6 +22,7 @@ from pymc_composite._support.labels import (
 )
 from pymc_composite._support.symbolic import as_tensor, current_value, fixed_value, random_ancestors
 from pymc_composite.clues import Clue
+from pymc_composite.clues.geometry import Geometry
 from pymc_composite.errors import listing
 
 
@@ -109,9 +110,24 @@ class Field:
             raise ValueError(f"Site {listing(pairs[same, 0])} is paired with itself. Drop that.")
         return pairs
 
-    def labelled(self, clue: Clue, groups: np.ndarray) -> Clue:
+    def refuse_pairs(self, pairs: np.ndarray, faulty: np.ndarray, fault: str) -> None:
+        """Name a pair that is `faulty`, of shape (point, ..., pair), at every point tried."""
+        always = faulty.all(axis=0) & (len(faulty) > 0)
+        if (flags := np.broadcast_to(always, (self.shape[0], len(pairs))).any(axis=0)).any():
+            ends = pairs[flags.argmax()]
+            more = f" So do {flags.sum() - 1} more." if flags.sum() > 1 else ""
+            raise ValueError(
+                f"In clue {self.name!r}, the pair of sites "
+                f"{listing(ends if self.sites is None else self.sites[ends])} {fault}.{more}"
+            )
+
+    def labelled(
+        self, clue: Clue, groups: np.ndarray, coordinates: np.ndarray | None = None
+    ) -> Clue:
         """Give `clue` the replicates' labels, and name each of its members after its sites."""
         clue.labels[0] = self.replicates
+        fits = coordinates is not None and len(coordinates) == self.shape[1]
+        clue.geometry = Geometry(groups, self.shape[1], coordinates if fits else None)
         if self.sites is not None and not is_serial(self.sites):
             texts = np.array([str(site) for site in self.sites], dtype=object)
             names = pd.Index(list(map("-".join, texts[groups])))

@@ -13,10 +13,16 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor.random.utils import normalize_size_param
 
 from pymc_composite._support.arrays import as_floats
-from pymc_composite._support.symbolic import as_tensor, current_shape, fixed_value
+from pymc_composite._support.symbolic import (
+    as_tensor,
+    current_shape,
+    fixed_value,
+    values_near_start,
+)
 from pymc_composite._support.types import TensorLike
 from pymc_composite._support.upstream import register_logprob, register_support_point
 from pymc_composite.builders.field import Field
+from pymc_composite.builders.pairs import coordinates_behind
 from pymc_composite.clues import Clue
 
 
@@ -60,11 +66,17 @@ def pairwise_normal(
     ...     pmc.pairwise_normal("z", z, mu=0, sigma=1, corr=corr, pairs=pairs)
     Clue('z', clues=7, replicates=20)
     """
-    field = Field.read(name, observed)
+    field, coordinates = Field.read(name, observed), coordinates_behind(pairs)
     pairs = field.pairs(pairs)
     what = f"`corr` of clue {name!r}"
     corr = as_tensor(corr if isinstance(corr, Variable) else as_floats(corr, what))
     corr = _parameter(corr, what, (field.shape[0], len(pairs)))
+    field.refuse_pairs(
+        pairs,
+        abs(values_near_start(corr)) >= 1,
+        "has a correlation of 1 or beyond, as two sites at one place do. Add a nugget to the "
+        "correlation, or drop that pair",
+    )
     ends = []
     for key, given in {"mu": mu, "sigma": sigma}.items():
         what = f"`{key}` of clue {name!r}"
@@ -72,7 +84,7 @@ def pairwise_normal(
         level = not value.ndim or value.type.shape[-1] == 1
         ends += [value if level else value[..., end] for end in pairs.T]
     clue = Clue(name, NormalPairRV.rv_op(*ends, corr), field.values[:, pairs], clue_axis=1)
-    return field.labelled(clue, pairs)
+    return field.labelled(clue, pairs, coordinates)
 
 
 def _parameter(value: pt.TensorVariable, what: str, full: tuple[int, int]) -> Any:

@@ -15,6 +15,27 @@ MAX_PAIRS = 20_000_000
 _ROUNDING = 1e-6
 
 
+class SitePairs(np.ndarray):
+    """Pairs that remember their sites' coordinates, so that `godambe(bandwidth=...)` has them."""
+
+    coordinates: np.ndarray | None = None
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.coordinates = getattr(source, "coordinates", None)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        # The results of arithmetic are no longer these pairs.
+        return np.asarray(array)[()] if return_scalar else np.asarray(array)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+
+def coordinates_behind(pairs: Any) -> np.ndarray | None:
+    """Give the coordinates that `site_pairs` made these pairs from, if it did."""
+    return pairs.coordinates if isinstance(pairs, SitePairs) else None
+
+
 def site_pairs(
     sites: ArrayLike,
     *,
@@ -73,7 +94,9 @@ def site_pairs(
         keep &= np.linalg.norm(points[pairs[:, 0]] - points[pairs[:, 1]], axis=1) <= max_distance
     if not keep.any():
         raise ValueError("No pair of sites meets the rules. Check their units, or loosen them.")
-    return pairs[keep]
+    kept = pairs[keep].view(SitePairs)
+    kept.coordinates = points
+    return kept
 
 
 def _coordinates(sites: Any) -> np.ndarray:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from pymc_composite._support.symbolic import as_tensor, current_shape
 from pymc_composite._support.types import TensorLike
 from pymc_composite.builders.field import Field
+from pymc_composite.builders.pairs import coordinates_behind
 from pymc_composite.clues import Clue
 
 
@@ -51,7 +52,7 @@ def pairwise_clue(
     ...     pmc.pairwise_clue("spins", logp, spins, pairs=pmc.site_pairs(3))
     Clue('spins', clues=3, replicates=2)
     """
-    field = Field.read(name, observed)
+    field, coordinates = Field.read(name, observed), coordinates_behind(pairs)
     pairs, filled = field.pairs(pairs), field.filled
     if isinstance(filled, pt.TensorConstant):
         ends = [pt.constant(np.take(filled.data, end, axis=1)) for end in pairs.T]
@@ -66,4 +67,4 @@ def pairwise_clue(
     clue = Clue.from_logp(name, terms, clue_axis=1)
     if field.gaps.any():
         clue.observed = np.where(field.gaps[:, pairs].any(axis=-1), np.nan, 0.0)
-    return field.labelled(clue, pairs)
+    return field.labelled(clue, pairs, coordinates)

@@ -1,5 +1,6 @@
 """The one adjustment of a likelihood, which `calibrate` and `simulation_study` both apply."""
 
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple, Self
 
@@ -15,6 +16,7 @@ from pytensor.graph.traversal import graph_inputs
 from pymc_composite._support.repairs import repaired
 from pymc_composite._support.symbolic import as_tensor, carrying, current_value, substitute
 from pymc_composite.calibration.likelihood import Likelihood
+from pymc_composite.calibration.penalised.stretch import PredictorStretch
 from pymc_composite.calibration.sandwich import Sandwich
 from pymc_composite.distributions.calibrated import CalibratedRV, checked_power
 from pymc_composite.engine import in_place_of
@@ -33,6 +35,7 @@ class Adjustment(NamedTuple):
     power: Any
     centre: Any = None
     stretch: Any = None
+    shift: Any = None  # of the posterior, from `centre`
 
     @classmethod
     def of(cls, method: str, sandwich: Sandwich) -> Self:
@@ -41,42 +44,10 @@ class Adjustment(NamedTuple):
             return cls(np.array(sandwich.magnitude))
         return cls(np.array(1.0), sandwich.position, sandwich.curvature_map)
 
-    def applied_to(self, likelihood: Likelihood, record: Variable | None = None) -> pm.Model:
-        """Copy the likelihood's model, and adjust it.
-
-        With a `record` the copy is for a user: it bears that, and refuses any change of its data.
-        """
-        # PyMC's own `clone_model` refuses initial values and nested models.
-        new = cloudpickle.loads(cloudpickle.dumps(likelihood.model))
-        if isinstance(new, pm.FrozenModel):
-            new.__class__ = pm.Model  # as `freeze_model` made it the other
-        guarded, power = record is not None, pt.as_tensor(self.power)
-        if record is not None:
-            new.register_data_var(record)
-            power = carrying(power, [record])
-        counted = [new[name] for name in likelihood.terms]
-        observations = [new.rvs_to_values[rv] for rv in new.observed_RVs]
-        holds = _data_are_unchanged(counted + observations if guarded else [], new)
-        # Other observed variables stand for their data, and are not to be copied.
-        kept = {rv: rv for rv in new.basic_RVs}
-        kept |= {} if self.stretch is None else self._stretched(new, likelihood)
-        for variable in counted:
-            plain = variable.owner.clone().outputs[variable.index]
-            plain.name = None
-            (plain,) = repaired([plain], blockers=new.basic_RVs)
-            (scored,) = substitute([plain], kept)
-            if variable in new.observed_RVs:
-                # Resizing gives each its own random generator.
-                plain, scored = (change_dist_size(d, (), expand=True) for d in (plain, scored))
-                fitted = current_value(new.rvs_to_values[variable]) if guarded else np.empty(0)
-                _redefine(variable, CalibratedRV.rv_op(plain, scored, power, holds, fitted))
-            else:
-                scored = (checked_power(power, holds) * scored).astype(scored.dtype)
-                _redefine(variable, scored.copy())
-        return new
-
-    def _stretched(self, new: pm.Model, likelihood: Likelihood) -> dict[Variable, Variable]:
-        """Give, for each parameter, the value at which the likelihood is to be read."""
+    def replacements(self, new: pm.Model, likelihood: Likelihood) -> dict[str, dict]:
+        """Give, for each term of the likelihood, where the parameters of `new` are to be read."""
+        if self.stretch is None:
+            return {}
         flat, names = likelihood.flat, likelihood.names
         ends = np.cumsum([0, *(len(flat.spans[name]) for name in names)]).tolist()
         # A scalar stays one, so that its part of the map fuses with the arithmetic around it.
@@ -84,12 +55,12 @@ class Adjustment(NamedTuple):
             k: slice(a, b) if flat.shapes[k] else a
             for k, a, b in zip(names, ends, ends[1:], strict=False)
         }
-        offsets = {}
+        offsets, origin = {}, self.centre if self.shift is None else self.centre + self.shift
         for name, place in places.items():
             rv, transform = new[name], flat.parts.transforms[name]
             free = as_tensor(rv if transform is None else transform.forward(rv, *rv.owner.inputs))
             free = pt.specify_shape(free, flat.shapes[name]).ravel() if free.ndim else free
-            offsets[name] = free - self.centre[place]
+            offsets[name] = free - origin[place]
         blocks = [(places[name], offset) for name, offset in offsets.items()]
         if len(names) > _FEW_VARIABLES:
             blocks = [(slice(None), pt.concatenate([pt.atleast_1d(x) for x in offsets.values()]))]
@@ -106,7 +77,44 @@ class Adjustment(NamedTuple):
             if transform is not None:  # whose limits may be parameters that have moved
                 value = transform.backward(value, *substitute(rv.owner.inputs, moved))
             moved[rv] = in_place_of(rv, as_tensor(value).astype(rv.dtype))
-        return moved
+        return dict.fromkeys(likelihood.terms, moved)
+
+
+def adjusted_model(
+    likelihood: Likelihood,
+    adjustment: Adjustment | PredictorStretch,
+    records: Sequence[Variable] = (),
+) -> pm.Model:
+    """Copy the likelihood's model, and adjust it.
+
+    With `records` the copy is for a user: it bears those, and refuses any change of its data.
+    """
+    # PyMC's own `clone_model` refuses initial values and nested models.
+    new = cloudpickle.loads(cloudpickle.dumps(likelihood.model))
+    if isinstance(new, pm.FrozenModel):
+        new.__class__ = pm.Model  # as `freeze_model` made it the other
+    for record in records:
+        new.register_data_var(record)
+    power = carrying(pt.as_tensor(adjustment.power), records)
+    counted = [new[name] for name in likelihood.terms]
+    observations = [new.rvs_to_values[rv] for rv in new.observed_RVs]
+    holds = _data_are_unchanged(counted + observations if records else [], new)
+    # Other observed variables stand for their data, and are not to be copied.
+    kept, moved = {rv: rv for rv in new.basic_RVs}, adjustment.replacements(new, likelihood)
+    for variable in counted:
+        plain = variable.owner.clone().outputs[variable.index]
+        plain.name = None
+        (plain,) = repaired([plain], blockers=new.basic_RVs)
+        (scored,) = substitute([plain], kept | moved.get(variable.name, {}))
+        if variable in new.observed_RVs:
+            # Resizing gives each its own random generator.
+            plain, scored = (change_dist_size(d, (), expand=True) for d in (plain, scored))
+            fitted = current_value(new.rvs_to_values[variable]) if records else np.empty(0)
+            _redefine(variable, CalibratedRV.rv_op(plain, scored, power, holds, fitted))
+        else:
+            scored = (checked_power(power, holds) * scored).astype(scored.dtype)
+            _redefine(variable, scored.copy())
+    return new
 
 
 def _data_are_unchanged(graphs: list[Variable], model: pm.Model) -> pt.TensorVariable:

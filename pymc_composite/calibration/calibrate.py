@@ -1,27 +1,47 @@
 """A copy of a model, with its likelihood adjusted to give the posterior the sandwich's width."""
 
+import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 
+from pymc_composite._support.bambi import is_bambi
+from pymc_composite._support.progress import staged_progress
 from pymc_composite._support.types import Clusters, Initvals, Potentials, Seed
-from pymc_composite.calibration.adjustment import METHODS, Adjustment
-from pymc_composite.calibration.godambe import Neighbours, Simulate, analyse
+from pymc_composite.calibration.adjustment import METHODS, adjusted_model
+from pymc_composite.calibration.bambi import with_pymc_model
+from pymc_composite.calibration.calibrator import Calibrator, SandwichFit
+from pymc_composite.calibration.dependence import SmallSample
+from pymc_composite.calibration.godambe import (
+    Bandwidth,
+    Locations,
+    Neighbours,
+    Simulate,
+    read_options,
+    tabulated,
+)
+from pymc_composite.calibration.groupings import Crossed
+from pymc_composite.calibration.penalised.calibrator import PenalisedFit
+from pymc_composite.calibration.penalised.result import PenalisedGodambe
 from pymc_composite.calibration.result import Godambe
-from pymc_composite.distributions.record import CURVATURE, MAGNITUDE
-from pymc_composite.errors import listing
+from pymc_composite.distributions.record import CLUSTERS, CURVATURE, MAGNITUDE
+from pymc_composite.errors import listing, warn
 
 
 def calibrate(
     model: pm.Model | None = None,
     *,
     method: str = "curvature",
-    clusters: Clusters = None,
+    clusters: Clusters | Crossed = None,
+    strata: Clusters = None,
+    locations: Locations = None,
+    bandwidth: Bandwidth = None,
     neighbours: Neighbours = None,
     window: int | tuple[int, ...] | None = None,
     grid: tuple[int, ...] | None = None,
     simulate: Simulate | None = None,
     simulations: int = 1000,
-    small_sample: bool = False,
+    small_sample: SmallSample | None = None,
     potentials: Potentials = None,
     initvals: Initvals = None,
     random_seed: Seed = None,
@@ -29,24 +49,34 @@ def calibrate(
 ) -> pm.Model:
     """Make a new model whose posterior intervals cover, by adjusting the likelihood alone.
 
+    A model that needs its prior, such as one with random effects or a spline, is calibrated through
+    short pilot runs of NUTS. That takes plain `clusters`, and PyMC distributions for the data.
+
     Parameters
     ----------
-    model : Model, optional
+    model : Model or bambi.Model, optional
         By default the enclosing one. It is not changed.
     method : {"curvature", "magnitude"}, default "curvature"
         ``"curvature"`` stretches the likelihood about its maximum, in unconstrained space, until
         it has the sandwich's covariance. ``"magnitude"`` raises it to one power, which keeps its
         shape but is right only on average over the parameters.
-    clusters, neighbours, window, grid, simulate, simulations, small_sample : optional
+    clusters, strata, locations, bandwidth, neighbours, window, grid, simulate, simulations
         What J is estimated from, as for `godambe`.
-    potentials, initvals, random_seed, progressbar : optional
+    small_sample : {None, False, True, "CR2", "CR3"}, default None
+        If a parameter has under 20 degrees of freedom, None corrects by CR2 and widens the
+        posterior until its 95% intervals are Student's t. ``"CR2"`` and ``"CR3"`` always do so.
+        False and True take the sandwich of `godambe` as it stands, and never call on the prior.
+    potentials, initvals, progressbar : optional
         As for `godambe`.
+    random_seed : int or Generator, optional
+        For `simulate`, and for the pilots, whose default is a fixed seed.
 
     Returns
     -------
-    Model
-        With the same variables, priors and forward draws. Its ``godambe`` attribute is the result
-        that the adjustment came from.
+    Model or bambi.Model
+        With the same variables, priors and forward draws. Its ``godambe`` attribute is the
+        `Godambe` or `PenalisedGodambe` that the adjustment came from, which lists what is
+        ``not_calibrated``.
 
     Notes
     -----
@@ -75,48 +105,78 @@ def calibrate(
     """
     if method not in METHODS:
         raise ValueError(f"`method` is {method!r}. Choose one of {listing(METHODS)}.")
-    model = pm.modelcontext(model).root
+    options = {
+        "clusters": clusters,
+        "strata": strata,
+        "locations": locations,
+        "bandwidth": bandwidth,
+        "neighbours": neighbours,
+        "window": window,
+        "grid": grid,
+        "simulate": simulate,
+        "simulations": simulations,
+        "potentials": potentials,
+        "initvals": initvals,
+    }
+    with staged_progress(progressbar) as report:
+        units, dependence = read_options(model, small_sample, options)
+        _refuse_dims(units.likelihood.model)
+        fit = Calibrator(units.likelihood, small_sample).fit(
+            units, dependence, method, random_seed, report
+        )
+        record = _record(fit)
+        has_clusters = clusters is not None and units.are_replicates
+        by_name = units.split(np.asarray(dependence.codes)) if has_clusters else {}
+        records = [record, *(pt.constant(codes, name=CLUSTERS + k) for k, codes in by_name.items())]
+        record.tag.observed = {rv.name for rv in units.likelihood.model.observed_RVs}
+        new = _with_godambe(
+            adjusted_model(units.likelihood, fit.adjustment, records), record.tag.godambe
+        )
+    if new.godambe.doubts:
+        warn(" ".join(new.godambe.doubts))
+    return with_pymc_model(model, new) if is_bambi(model) else new
+
+
+def _record(fit: SandwichFit | PenalisedFit) -> pt.TensorConstant:
+    """Give the constant that marks a model and its draws, tagged with the errors it aims at."""
+    if isinstance(fit, PenalisedFit):
+        directions, found = fit.directions, PenalisedGodambe.of(fit)
+        record = pt.constant(
+            np.append(directions.common, np.sort(directions.ratios)), name=CURVATURE
+        )
+        record.tag.godambe, record.tag.se, record.tag.se_mcse = found, found.se, 0 * found.se
+        return record
+    analysis, adjustment = fit.analysis, fit.adjustment
+    if fit.method == "magnitude":
+        record = pt.constant(adjustment.power, name=MAGNITUDE)
+    else:
+        record = pt.constant(adjustment.stretch, name=CURVATURE)
+    doubts = analysis.variability.doubts if fit.is_widened else analysis.doubts()
+    record.tag.godambe = result = tabulated(analysis, doubts)
+    errors = np.linalg.norm(analysis.contrasts @ fit.sandwich.spread, axis=1)
+    record.tag.se, record.tag.se_mcse = pd.Series(errors, result.se.index), result.se_mcse
+    return record
+
+
+def _refuse_dims(model: pm.Model) -> None:
     if named := [rv.name for rv in model.observed_RVs if not isinstance(rv, pt.TensorVariable)]:
         raise ValueError(
             f"{listing(named)} comes from `pymc.dims`, whose log density cannot be adjusted. "
             "Declare it as a `Clue`, with `.values` of its parameters."
         )
-    analysis = analyse(
-        model,
-        clusters=clusters,
-        neighbours=neighbours,
-        window=window,
-        grid=grid,
-        simulate=simulate,
-        simulations=simulations,
-        small_sample=small_sample,
-        potentials=potentials,
-        initvals=initvals,
-        random_seed=random_seed,
-        progressbar=progressbar,
-    )
-    adjustment = Adjustment.of(method, analysis.sandwich)
-    if method == "magnitude":
-        record = pt.constant(adjustment.power, name=MAGNITUDE)
-    else:
-        record = pt.constant(adjustment.stretch, name=CURVATURE)
-    record.tag.godambe = analysis.result
-    record.tag.observed = {rv.name for rv in model.observed_RVs}
-    new = adjustment.applied_to(analysis.likelihood, record)
-    return _with_godambe(new, analysis.result)
 
 
 class CalibratedModel(pm.Model):
     """A model whose copies keep its sandwich errors."""
 
-    godambe: Godambe
+    godambe: Godambe | PenalisedGodambe
 
     def copy(self) -> pm.Model:
         """Copy the model, as `pm.Model.copy` does."""
         return _with_godambe(super().copy(), self.godambe)
 
 
-def _with_godambe(model: pm.Model, fit: Godambe) -> pm.Model:
+def _with_godambe(model: pm.Model, fit: Godambe | PenalisedGodambe) -> pm.Model:
     if type(model) is pm.Model:
         model.__class__ = CalibratedModel
     model.godambe = fit

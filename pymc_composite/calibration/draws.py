@@ -8,8 +8,9 @@ import pymc as pm
 import xarray as xr
 from arviz_stats.base import array_stats
 
+from pymc_composite._support.bambi import pymc_model, uncentred
 from pymc_composite._support.types import Clusters
-from pymc_composite.calibration.godambe import analyse
+from pymc_composite.calibration.godambe import examine
 from pymc_composite.distributions.calibrated import calibration_of
 from pymc_composite.distributions.record import OPEN_FACED, constants_of, require_same_data
 from pymc_composite.engine import draws_of, element_labels, label_draws, read_chains, with_chains
@@ -56,14 +57,14 @@ def check_calibration(
     ...     pmc.check_calibration(idata, progressbar=False)["agree"].tolist()
     [True]
     """
-    model = pm.modelcontext(model).root
+    given, model = model, pymc_model(model)
     free = {rv.name: rv for rv in model.free_RVs}
     require_same_data(idata, model)
     values = dict(zip(free, draws_of(idata, model, list(free.values())), strict=True))
     if not (record := calibration_of(model)):
-        fit = analyse(model, clusters=clusters, **options).result
+        fit = examine(given, clusters=clusters, **options)[1]
     elif clusters is None and set(options) <= {"progressbar"}:
-        fit = model[record].tag.godambe
+        fit = model[record].tag
         if absent := [name for name in fit.se.index if name.partition("[")[0] not in free]:
             raise ValueError(
                 f"The model was calibrated with {listing(absent)} free, so its sandwich errors no "
@@ -72,7 +73,10 @@ def check_calibration(
     else:
         raise ValueError("A calibrated model has its own sandwich errors. Leave out the options.")
     labels = element_labels(model, {name: v.shape[1:] for name, v in values.items()})
-    draws = np.hstack([v.reshape(len(v), -1) for v in values.values()])
+    each = (dict(zip(values, draw, strict=True)) for draw in zip(*values.values(), strict=True))
+    draws = np.array(
+        [np.hstack([*map(np.ravel, uncentred(draw, model).values())]) for draw in each]
+    )
     draws = draws[:, labels.get_indexer(fit.se.index)]
     chains = draws.reshape(idata["posterior"].sizes["chain"], -1, len(fit.se))
     table = pd.DataFrame({"sd": draws.std(axis=0, ddof=1)}, fit.se.index)
@@ -138,8 +142,9 @@ def open_faced_sandwich(
     model = pm.modelcontext(model).root
     if isinstance(idata, xr.DataTree) and calibration_of(idata):
         raise ValueError("These draws are calibrated already. Pass those of the plain model.")
-    analysis = analyse(model, clusters=clusters, **options)
-    likelihood, sandwich = analysis.likelihood, analysis.sandwich
+    analysis, _ = examine(model, clusters=clusters, **options)
+    likelihood = analysis.likelihood
+    sandwich = analysis.widened if analysis.correction else analysis.sandwich
     require_same_data(idata, model)
     rows = read_chains(idata, model, likelihood.flat).rows[:, likelihood.active]
     centre = rows.mean(axis=0)

@@ -1,8 +1,7 @@
 """The Godambe information: errors for an estimate from a likelihood that is not the true one."""
 
-import itertools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -14,30 +13,40 @@ from scipy import sparse
 
 from pymc_composite._support.progress import staged_progress
 from pymc_composite._support.types import Clusters, Initvals, Potentials, Seed
-from pymc_composite.calibration import variability
+from pymc_composite.calibration.analysis import Analysis, analyse
+from pymc_composite.calibration.bambi import read_model
+from pymc_composite.calibration.dependence import Dependence, SmallSample, read_dependence
+from pymc_composite.calibration.groupings import Crossed
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.result import Godambe
-from pymc_composite.calibration.sandwich import Sandwich
+from pymc_composite.calibration.sandwich import NeedsPriorError
 from pymc_composite.calibration.units import Units
 from pymc_composite.clues.axes import along_clue_axis
 from pymc_composite.clues.given_logp import is_given_logp
 from pymc_composite.distributions.record import read_records
-from pymc_composite.errors import listing, require_count, warn
+from pymc_composite.errors import warn
 
 type Neighbours = ArrayLike | sparse.sparray | sparse.spmatrix | None
+type Locations = ArrayLike | str | None
+type Bandwidth = float | timedelta | Sequence[float | timedelta] | None
 type Simulate = Callable[[dict[str, np.ndarray], np.random.Generator], Mapping[str, ArrayLike]]
+
+_WITH_THE_PRIOR = "Where only a prior pins the parameters down, use `pmc.calibrate`."
 
 
 def godambe(
     model: pm.Model | None = None,
     *,
-    clusters: Clusters = None,
+    clusters: Clusters | Crossed = None,
+    strata: Clusters = None,
+    locations: Locations = None,
+    bandwidth: Bandwidth = None,
     neighbours: Neighbours = None,
     window: int | tuple[int, ...] | None = None,
     grid: tuple[int, ...] | None = None,
     simulate: Simulate | None = None,
     simulations: int = 1000,
-    small_sample: bool = False,
+    small_sample: SmallSample = False,
     potentials: Potentials = None,
     initvals: Initvals = None,
     random_seed: Seed = None,
@@ -48,21 +57,30 @@ def godambe(
     Ordinary observed variables count as clues of weight 1, with replicates along their first axis.
     Priors play no part, except by the range that they allow.
 
-    Give at most one of `clusters`, `neighbours`, `window` and `simulate`. The first three speak of
-    *units*: the replicates or, if there is only one, its clues.
+    Give at most one of `clusters`, `bandwidth`, `neighbours`, `window` and `simulate`. All but the
+    last speak of *units*: the replicates or, if there is only one, its clues.
 
     Parameters
     ----------
-    model : Model, optional
-        By default the enclosing one. It is not changed.
-    clusters : sequence, Series or mapping, optional
+    model : Model or bambi.Model, optional
+        By default the enclosing one. It is not changed. For a Bambi model, `clusters`, `strata`
+        and `locations` may name columns of its data.
+    clusters : sequence, Series, mapping or Crossed, optional
         A label for each unit; units with different labels are independent. By default each
         replicate is a cluster. If the variables have different rows, map each name to its labels.
         A Series is aligned with a labelled `Clue` or with coords, and otherwise goes by position.
+    strata : sequence or Series, optional
+        The stratum of each unit, in a survey whose clusters were drawn within strata.
+    locations : array_like, Series or DataFrame, optional
+        The date or the coordinates of each unit, or of each site of a builder's clue. Builders
+        know their own, as do replicates that are labelled by date.
+    bandwidth : float, Timedelta or sequence of these, optional
+        The distance along each axis at which the weight of two units has fallen to 0.
     neighbours : array_like or sparse array, optional
         The pairs of units whose scores are correlated, such as ``clue.neighbours``.
     window : int or tuple of int, optional
         The longest lag between units that is counted, with Bartlett's falling weights.
+        Replicates that are labelled by date go by date.
     grid : tuple of int, optional
         With `window`, the shape of the lattice in which the units lie. By default it is a line.
     simulate : callable, optional
@@ -70,8 +88,10 @@ def godambe(
         model's `pm.Data`, by name, drawn with their true dependence.
     simulations : int, default 1000
         How many data sets to simulate.
-    small_sample : bool, default False
-        Multiply J by n / (n - 1), for n clusters.
+    small_sample : {False, True, "CR2", "CR3"}, default False
+        True multiplies J by n / (n - 1), for n clusters. ``"CR2"`` corrects each cluster for its
+        leverage, and ``"CR3"``, the jackknife, does so twice over. With these two, intervals and
+        tests use each parameter's degrees of freedom.
     potentials : {"prior", "likelihood"} or mapping, optional
         What each `pm.Potential` is. Needed if the model has any.
     initvals : mapping, optional
@@ -93,7 +113,7 @@ def godambe(
     Warns
     -----
     CompositeWarning
-        If J rests on few clusters.
+        If a parameter has under 10 degrees of freedom.
 
     Examples
     --------
@@ -106,9 +126,12 @@ def godambe(
     >>> bool(np.isclose(fit.se["mu"], z.std() / np.sqrt(50)))
     True
     """
-    return analyse(
-        pm.modelcontext(model).root,
+    return examine(
+        model,
         clusters=clusters,
+        strata=strata,
+        locations=locations,
+        bandwidth=bandwidth,
         neighbours=neighbours,
         window=window,
         grid=grid,
@@ -119,80 +142,46 @@ def godambe(
         initvals=initvals,
         random_seed=random_seed,
         progressbar=progressbar,
-    ).result
+    )[1]
 
 
-@dataclass(frozen=True)
-class Analysis:
-    """The result of `godambe`, with what adjustments need beside it."""
-
-    likelihood: Likelihood
-    sandwich: Sandwich
-    result: Godambe
-
-
-def analyse(
-    model: pm.Model,
+def examine(
+    model: Any,
     *,
-    simulations: int = 1000,
-    small_sample: bool = False,
-    grid: Any = None,
-    potentials: Potentials = None,
-    initvals: Initvals = None,
+    small_sample: SmallSample = False,
     random_seed: Seed = None,
     progressbar: bool = True,
-    **sources: Any,
-) -> Analysis:
-    """Take the arguments of `godambe`."""
-    source, given = _read_source(sources, small_sample, grid)
-    require_count(simulations, "simulations", 50)
+    **options: Any,
+) -> tuple[Analysis, Godambe]:
+    """Take the arguments of `godambe`, and give its result with what lies behind it."""
     with staged_progress(progressbar) as report:
-        likelihood = Likelihood(model, potentials, initvals)
-        units = Units.of(likelihood)
-        # Before the climb, so that bad input is refused at once.
-        estimator = {
-            "clusters": lambda: variability.by_cluster(units, given, small_sample),
-            "neighbours": lambda: variability.by_neighbours(units, given),
-            "window": lambda: variability.by_window(units, given, grid),
-            "simulate": lambda: None,
-        }[source]()
-        report("Maximising", 0.2)
-        best = likelihood.maximum()
-        report("Differentiating", 0.6)
-        if estimator is not None:
-            spread = estimator(units.scores(best))
-        else:
-            rng = np.random.default_rng(random_seed)
-            estimate = {k: v[0] for k, v in likelihood.constrain(best.position[None]).items()}
-            first = given(estimate, rng)
-            data_sets = itertools.chain([first], (given(estimate, rng) for _ in itertools.count()))
-            changing = Likelihood(model, potentials, initvals, first)
-            spread = variability.by_simulation(changing, best, data_sets, simulations, report)
-    sandwich = Sandwich(best.position, best.frame, spread)
-    sandwich.require_sound(likelihood.names_of)
-    result = _on_natural_scale(likelihood, sandwich, best.value)
+        units, dependence = read_options(model, small_sample, options)
+        try:
+            analysis = analyse(
+                units, dependence, small_sample, random_seed=random_seed, report=report
+            )
+        except NeedsPriorError as error:
+            raise ValueError(f"{error} {_WITH_THE_PRIOR}") from None
+        result = tabulated(analysis, analysis.doubts())
     if result.doubts:
         warn(" ".join(result.doubts))
-    return Analysis(likelihood, sandwich, result)
+    return analysis, result
 
 
-def _read_source(sources: dict[str, Any], small_sample: bool, grid: Any) -> tuple[str, Any]:
-    if unknown := set(sources) - {"clusters", "neighbours", "window", "simulate"}:
-        raise TypeError(f"{listing(sorted(unknown))} is not an argument of `godambe`.")
-    given = {name: value for name, value in sources.items() if value is not None}
-    if len(given) > 1:
-        raise ValueError(f"{listing(given)} are different ways to estimate J. Give one of them.")
-    source, value = next(iter(given.items()), ("clusters", None))
-    if (small_sample and source != "clusters") or (grid is not None and source != "window"):
-        raise ValueError("`small_sample` goes only with clusters, and `grid` only with `window`.")
-    if source == "simulate" and not callable(value):
-        raise TypeError("`simulate` must be a function of the estimate and a random generator.")
-    return source, value
+def read_options(
+    model: Any, small_sample: SmallSample | None, options: dict[str, Any]
+) -> tuple[Units, Dependence]:
+    """Read the model and its dependence, so that bad input is refused before any search."""
+    model, options = read_model(model, options)
+    likelihood = Likelihood(model, options.pop("potentials", None), options.pop("initvals", None))
+    units = Units.of(likelihood)
+    return units, read_dependence(units, small_sample, **options)
 
 
-def _on_natural_scale(likelihood: Likelihood, sandwich: Sandwich, value: float) -> Godambe:
+def tabulated(analysis: Analysis, doubts: Sequence[str]) -> Godambe:
+    """Put everything on the parameters' natural scale."""
+    likelihood, sandwich, forward = analysis.likelihood, analysis.sandwich, analysis.contrasts
     labels, spread = likelihood.labels, sandwich.variability
-    forward = likelihood.natural_frame(sandwich.position, sandwich.frame)
     naive_se = np.linalg.norm(forward, axis=1)
     # A simplex has more natural values than coordinates, and then this is no true inverse.
     jacobian = likelihood.natural_frame(sandwich.position, np.eye(len(sandwich.position)))
@@ -214,16 +203,18 @@ def _on_natural_scale(likelihood: Likelihood, sandwich: Sandwich, value: float) 
         square(forward @ sandwich.spread),
         square(back),
         square(back @ sandwich.spread),
-        value,
+        analysis.best.value,
         sandwich.penalty,
         sandwich.magnitude,
         f"{spread.count:.0f} {spread.source}",
-        tuple(sandwich.doubts()),
+        tuple(doubts),
         _total_weight(likelihood, sandwich.position),
         spread.cluster_terms,
         spread.cluster_labels,
         _checksum(likelihood),
         {label: w for pool in read_records(likelihood.model) for label, w in pool.weights.items()},
+        analysis.correction,
+        analysis,
     )
 
 

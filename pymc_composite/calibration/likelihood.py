@@ -8,9 +8,14 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor import scalar
 from pytensor.graph.replace import vectorize_graph
+from pytensor.graph.traversal import graph_inputs, toposort
+from pytensor.tensor.math import Max, Min
+from pytensor.tensor.shape import Shape, Shape_i
 
-from pymc_composite._support.symbolic import interpreted, is_discrete, substitute
+from pymc_composite._support.bambi import uncentred
+from pymc_composite._support.symbolic import interpreted, is_discrete, substitute, unchecked
 from pymc_composite._support.types import Initvals, Potentials
 from pymc_composite.calibration.changing_data import ChangingData
 from pymc_composite.distributions.calibrated import refuse_calibrated
@@ -18,12 +23,10 @@ from pymc_composite.distributions.record import read_records
 from pymc_composite.engine import (
     Density,
     Kernel,
-    Maximum,
     ModelParts,
     Objective,
     Program,
     element_labels,
-    find_maximum,
     flatten,
     in_place_of,
     program_of,
@@ -46,7 +49,7 @@ class Likelihood:
         self, model: pm.Model, potentials: Potentials, initvals: Initvals, example: Any = None
     ) -> None:
         refuse_calibrated(model, "Use the model that it was made from.")
-        self.model = model
+        self.model, self._options = model, (potentials, initvals)
         self.data = ChangingData.of(model, {} if example is None else example)
         self.slots = list(self.data.slots.values())
         parts = ModelParts.of(model, initvals=read_initvals(initvals, model))
@@ -71,15 +74,38 @@ class Likelihood:
         return {name: known.get(name) for name in self.terms}
 
     @cached_property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of each array of terms, under the model's own data."""
-        return {k: v.shape for k, v in self.terms_at(self.whole_start[self.active]).items()}
-
-    @cached_property
     def labels(self) -> pd.Index:
         """Names for the parameters on their natural scale."""
         values = self.constrain(self.whole_start[self.active][None])
         return element_labels(self.model, {name: v.shape[1:] for name, v in values.items()})
+
+    @cached_property
+    def is_positive(self) -> np.ndarray:
+        """Flags for the coordinates that are the logs of parameters."""
+        flat = self.flat
+        is_log = [
+            getattr(flat.parts.transforms[name], "name", None) == "log" for name in self.names
+        ]
+        return np.repeat(is_log, [len(flat.spans[name]) for name in self.names])
+
+    @cached_property
+    def may_have_kinks(self) -> bool:
+        """Whether the parameters pass through any operation that is not smooth."""
+        rough = scalar.Abs | scalar.Sign | scalar.Maximum | scalar.Minimum | scalar.Clip
+        rough |= scalar.LT | scalar.GT | scalar.LE | scalar.GE
+        graphs = unchecked(list(self.terms.values()))
+        varying = {root for root in graph_inputs(graphs) if root.name == self.position.name}
+        for node in toposort(graphs):
+            if not varying.isdisjoint(node.inputs) and not isinstance(node.op, Shape | Shape_i):
+                is_rough = isinstance(getattr(node.op, "scalar_op", None), rough)
+                if is_rough or isinstance(node.op, Max | Min):
+                    return True
+                varying.update(node.outputs)
+        return False
+
+    def changing(self, example: Any) -> "Likelihood":
+        """Give the same likelihood, with a slot for each `pm.Data` that `example` names."""
+        return Likelihood(self.model, *self._options, example)
 
     def terms_at(self, position: np.ndarray, arguments: Arguments = None) -> dict[str, np.ndarray]:
         """Give each array of terms."""
@@ -113,16 +139,10 @@ class Likelihood:
         origin, axes = np.zeros(len(self.active)), np.eye(len(self.active))[:, coordinates]
         return listing(self.labels[self.natural_frame(origin, axes).any(axis=1)])
 
-    def maximum(self, arguments: Arguments = None, searches: float = 1) -> Maximum:
-        """Give the highest point, and refuse one that is no proper peak."""
-        best = find_maximum(self.density(arguments, searches))
-        if fault := best.fault(self.names_of):
-            raise ValueError(fault)
-        return best
-
     @cached_property
     def _natural(self) -> list[pt.TensorVariable]:
-        return self._own([self.flat.natural[name] for name in self.names])
+        reported = uncentred({name: self.flat.natural[name] for name in self.names}, self.model)
+        return self._own(list(reported.values()))
 
     def _given(self, arguments: Arguments) -> Sequence[np.ndarray]:
         return self.data.current if arguments is None else arguments

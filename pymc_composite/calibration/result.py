@@ -1,13 +1,22 @@
-"""What `godambe` returns, and how such results are compared."""
+"""What `godambe` returns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
+from arviz_base import rcParams
+from numpy.typing import ArrayLike
+from scipy import stats
 
-from pymc_composite._support.labels import aligned, same_labels
-from pymc_composite.errors import listing, warn
+from pymc_composite._support.arrays import as_floats
+from pymc_composite._support.labels import aligned, row_labels
+from pymc_composite.calibration.analysis import Analysis
+from pymc_composite.calibration.inference import HypothesisTest, ProfileLikelihood
+from pymc_composite.errors import listing
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +46,8 @@ class Godambe:
         The number of parameters over `penalty`: the power that `calibrate` can apply.
     source : str
         What J was estimated from.
+    small_sample : {"CR2", "CR3"} or None
+        The correction for leverage that J has had.
     reliable : bool
         False if there was a warning, which `doubts` then holds.
 
@@ -70,6 +81,114 @@ class Godambe:
     # A weighted checksum of the observations, where they can be seen, and each clue's weight.
     _checksum: float | None = field(default=None, repr=False)
     _weights: dict | None = field(default=None, repr=False)
+    small_sample: str | None = None
+    # What the degrees of freedom and the profiles are computed from, when they are asked for.
+    _analysis: Analysis | None = field(default=None, repr=False)
+
+    @cached_property
+    def df(self) -> pd.Series:
+        """Each parameter's degrees of freedom: Satterthwaite's for clusters, else the design's."""
+        return pd.Series(self._live.df, self.estimate.index)
+
+    @property
+    def not_calibrated(self) -> tuple[str, ...]:
+        """What keeps the model's own width, which here is nothing."""
+        return ()
+
+    def interval(self, prob: float | None = None, method: str = "wald") -> pd.DataFrame:
+        """Give a confidence interval for each parameter.
+
+        Parameters
+        ----------
+        prob : float, optional
+            Its coverage. The default is ArviZ's.
+        method : {"wald", "profile"}, default "wald"
+            The estimate give or take a multiple of `se`, or the values that the adjusted
+            likelihood ratio accepts, which follow any skew. Both use `df` under CR2 and CR3.
+
+        Returns
+        -------
+        DataFrame
+            With ``lower`` and ``upper``.
+
+        Examples
+        --------
+        >>> with pm.Model():
+        ...     _ = pm.Poisson("z", pm.HalfFlat("rate"), observed=np.tile([0, 0, 0, 4], 10))
+        ...     pmc.godambe(progressbar=False).interval(0.95, method="profile").round(2)
+              lower  upper
+        rate   0.55   1.64
+        """
+        prob = rcParams["stats.ci_prob"] if prob is None else prob
+        if not (isinstance(prob, float | np.floating) and 0 < prob < 1):
+            raise ValueError(f"`prob` is {prob!r}. Give a probability, such as 0.95.")
+        _require_method(method, "profile")
+        df = self.df.to_numpy() if self.small_sample else np.full(len(self.se), np.inf)
+        quantiles = np.outer(stats.t.ppf((1 + prob) / 2, df), [-1, 1])
+        errors = self.se.to_numpy()
+        limits = self.estimate.to_numpy()[:, None] + errors[:, None] * quantiles
+        for row in np.flatnonzero(errors) if method == "profile" else ():
+            profile = ProfileLikelihood(self._live, np.array([row]))
+            limits[row] = [profile.limit(errors[row], quantile) for quantile in quantiles[row]]
+        return pd.DataFrame(limits, self.estimate.index, ["lower", "upper"])
+
+    def test(
+        self, values: Mapping[str, ArrayLike], method: str = "likelihood_ratio"
+    ) -> HypothesisTest:
+        """Test that some parameters have the given values, all at once.
+
+        Parameters
+        ----------
+        values : mapping
+            By the label of an element, such as ``"b[1]"``, or by the name of a whole variable.
+        method : {"likelihood_ratio", "wald"}, default "likelihood_ratio"
+            The first maximises over the other parameters, and rescales the fall by the sandwich.
+
+        Returns
+        -------
+        HypothesisTest
+            With ``statistic``, ``df`` and ``p_value``.
+
+        References
+        ----------
+        Chandler and Bate (2007). Inference for clustered data using the independence
+        loglikelihood. Biometrika 94, 167-183.
+
+        Examples
+        --------
+        >>> with pm.Model():
+        ...     _ = pm.Poisson("z", pm.HalfFlat("rate"), observed=np.tile([0, 0, 0, 4], 10))
+        ...     round(pmc.godambe(progressbar=False).test({"rate": 0.5}).p_value, 3)
+        0.023
+        """
+        _require_method(method, "likelihood_ratio")
+        wanted = self._by_element(values)
+        rows = self.estimate.index.get_indexer(wanted.index)
+        errors, covariance = (
+            self.se.to_numpy()[rows],
+            self.covariance.to_numpy()[np.ix_(rows, rows)],
+        )
+        if not errors.all() or np.linalg.eigvalsh(covariance / np.outer(errors, errors))[0] < 1e-10:
+            raise ValueError(
+                f"The values of {listing(wanted.index)} are tied to each other, or fixed, as the "
+                "shares of a simplex are. Leave one of them out."
+            )
+        offsets = wanted.to_numpy() - self.estimate.to_numpy()[rows]
+        if method == "wald":
+            statistic = offsets @ np.linalg.solve(covariance, offsets)
+        elif np.isnan(
+            statistic := ProfileLikelihood(self._live, rows).statistic(wanted.to_numpy())
+        ):
+            raise ValueError(
+                f"The likelihood cannot be maximised with {listing(wanted.index)} at these values. "
+                "Give values strictly inside the range of the parameters."
+            )
+        df = (
+            self._live.leverage.joint_df(self._live.contrasts[rows])
+            if self.small_sample
+            else np.inf
+        )
+        return HypothesisTest.of(float(statistic), len(rows), float(df), method)
 
     @property
     def clic(self) -> float:
@@ -84,6 +203,7 @@ class Godambe:
     def summary(self) -> pd.DataFrame:
         """Tabulate the estimate and its errors."""
         columns = {"estimate": self.estimate, "se": self.se, "naive_se": self.naive_se}
+        columns |= {"df": self.df} if self.small_sample else {}
         return pd.DataFrame(columns | ({"se_mcse": self.se_mcse} if self.se_mcse.any() else {}))
 
     def __repr__(self) -> str:
@@ -91,86 +211,43 @@ class Godambe:
             f"log-likelihood {self.log_likelihood:.2f}, CLIC {self.clic:.2f}, "
             f"magnitude {self.magnitude:.4g}, J from {self.source}"
         )
+        line += f", by {self.small_sample}" if self.small_sample else ""
         return "\n".join([repr(self.summary()), line, *self.doubts])
 
+    def __getstate__(self) -> dict[str, Any]:
+        # The model and its compiled functions are not things to store.
+        known = {"df": self.df} if self._analysis and self._analysis.is_affordable else {}
+        return vars(self) | known | {"_analysis": None}
 
-def compare_clic(fits: Mapping[str, Godambe]) -> pd.DataFrame:
-    """Rank models of the same clues, under the same weights, by CLIC.
+    @property
+    def _live(self) -> Analysis:
+        if self._analysis is None:
+            raise ValueError(
+                "This needs the model, which a pickled result leaves behind. Call `pmc.godambe` "
+                "again."
+            )
+        return self._analysis
 
-    Parameters
-    ----------
-    fits : mapping
-        Results of `godambe`, by the name of the model.
-
-    Returns
-    -------
-    DataFrame
-        Best first. ``difference`` is the CLIC above the best, and ``difference_se`` its standard
-        error over the clusters, or NaN if the fits do not share clusters. Clusters are paired by
-        label where both fits have the same labels, and otherwise by position.
-
-    Warns
-    -----
-    CompositeWarning
-        If the fits do not score the same observations under the same weights.
-
-    References
-    ----------
-    Varin and Vidoni (2005). A note on composite likelihood inference and model selection.
-    Biometrika 92, 519-528.
-
-    Examples
-    --------
-    >>> z, fits = np.random.default_rng(0).normal(size=(200, 2)), {}
-    >>> for family in pm.Cauchy, pm.Normal:
-    ...     with pm.Model():
-    ...         _ = family("z", pm.Flat("mu"), 1, observed=z)
-    ...         fits[family.__name__] = pmc.godambe(progressbar=False)
-    >>> list(pmc.compare_clic(fits).index)
-    ['Normal', 'Cauchy']
-    """
-    if not (isinstance(fits, Mapping) and fits) or {type(f) for f in fits.values()} != {Godambe}:
-        raise TypeError("Give a mapping from each model's name to its result from `pmc.godambe`.")
-    totals = {name: float(fit._total_weight) for name, fit in fits.items()}
-    first = next(iter(fits))
-    if not np.allclose(list(totals.values()), max(totals.values())):
-        warn(
-            f"The fits' weights, summed over their terms, differ: {totals}. CLIC compares only "
-            "likelihoods of the same clues, with the same gaps, under the same weights."
-        )
-    elif unlike := [name for name, fit in fits.items() if not _scores_alike(fit, fits[first])]:
-        warn(
-            f"The fits {listing([first, *unlike])} score different observations, or give them "
-            "different weights. CLIC compares only likelihoods of the same clues, in the same "
-            "units, under the same weights."
-        )
-    best, rows = min(fits.values(), key=lambda fit: fit.clic), {}
-    for name, fit in fits.items():
-        rows[name] = {
-            "clic": fit.clic,
-            "difference": fit.clic - best.clic,
-            "difference_se": _difference_se(fit, best),
-            "log_likelihood": fit.log_likelihood,
-            "penalty": fit.penalty,
-            "reliable": fit.reliable,
-        }
-    return pd.DataFrame(list(rows.values()), index=list(rows)).sort_values("clic", kind="stable")
+    def _by_element(self, values: Any) -> pd.Series:
+        labels = self.estimate.index
+        found: dict[str, float] = {}
+        for key, given in dict(values).items():
+            name = getattr(key, "name", key)
+            own = [k for k in labels if k == name or k.startswith(f"{name}[")]
+            numbers = as_floats(given, f"The value of {name!r}")
+            if isinstance(given, pd.Series | xr.DataArray) and numbers.ndim == 1:
+                cells = [k[len(name) + 1 : -1] for k in own]
+                numbers = aligned(numbers, row_labels(given), cells, f"The value of {name!r}")
+            if not own or numbers.size not in (1, len(own)) or not np.isfinite(numbers).all():
+                raise ValueError(
+                    f"Give a finite value for each parameter to test, among {listing(labels)}."
+                )
+            found |= dict(zip(own, np.resize(numbers, len(own)), strict=True))
+        if not found:
+            raise ValueError(f"Name a parameter to test, among {listing(labels)}.")
+        return pd.Series(found)
 
 
-def _scores_alike(one: Godambe, other: Godambe) -> bool:
-    ours, theirs = one._weights or {}, other._weights or {}
-    if ours.keys() == theirs.keys() and not np.allclose([ours[k] - theirs[k] for k in ours], 0):
-        return False
-    if one._checksum is None or other._checksum is None:
-        return True
-    return bool(abs(one._checksum - other._checksum) <= 1e-9 * one._total_weight)
-
-
-def _difference_se(fit: Godambe, best: Godambe) -> float:
-    ours, theirs = fit._cluster_terms, best._cluster_terms
-    if ours is None or theirs is None or ours.shape != theirs.shape:
-        return np.nan
-    own, wanted = fit._cluster_labels, best._cluster_labels
-    if own is not None and own.is_unique and same_labels(own, wanted):
-        ours = aligned(ours, own, wanted, "The clusters")
-    return 2 * np.sqrt(len(ours) * np.var(ours - theirs, ddof=1))
+def _require_method(method: str, other: str) -> None:
+    if method not in ("wald", other):
+        raise ValueError(f"`method` is {method!r}. Choose 'wald' or {other!r}.")

@@ -10,9 +10,9 @@ from scipy import linalg
 from pymc_composite.calibration.variability import Variability
 from pymc_composite.engine import conditional_scales
 
-# With fewer, sandwich errors are noisy and tend to be too small.
-_FEW_CLUSTERS, _CLUSTERS_PER_PARAMETER = 20, 3
-_MAX_SCORE_BIAS = 5
+
+class NeedsPriorError(ValueError):
+    """The likelihood alone gives no sandwich, though with the prior there may be one."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ class Sandwich:
     def require_sound(self, names: Callable[[np.ndarray], str]) -> None:
         """Refuse a J that cannot be inverted. `names` gives those of flagged coordinates."""
         source, count, size = self.variability.source, self.variability.count, len(self.position)
-        if count <= size:
+        if count <= (1 if source == "crossed clusters" else size):
             found = "is one cluster" if (source, count) == ("clusters", 1) else "are too few"
-            raise ValueError(
+            raise NeedsPriorError(
                 f"There {found}: J needs more independent {source} ({count:.0f}) than parameters "
                 f"({size}). Use smaller ones if they are still independent, or else "
                 "`godambe(simulate=...)`."
@@ -40,27 +40,11 @@ class Sandwich:
         if (lost := variances < 1e-9 * variances.max()).any():
             loadings = abs(self.frame @ axes[:, lost]) / conditional_scales(self.frame)[:, None]
             negative = " Sums over neighbours can go negative: use `window` or `simulate`."
-            raise ValueError(
+            raise NeedsPriorError(
                 f"J is not positive definite in {names((loadings > 0.05).any(axis=1))}. Each "
                 f"parameter must be informed by several {source}."
                 + (negative if source == "neighbourhoods" else "")
             )
-
-    def doubts(self) -> list[str]:
-        """List reasons not to trust J."""
-        source, count = self.variability.source, self.variability.count
-        enough, doubts = max(_FEW_CLUSTERS, _CLUSTERS_PER_PARAMETER * len(self.position)), []
-        if count < enough:
-            doubts.append(
-                f"J rests on {count:.0f} independent {source}, below {enough}: too few, so the "
-                "errors are noisy and probably too small. Use more, or pass `simulate`."
-            )
-        if (bias := self.variability.bias) > _MAX_SCORE_BIAS:
-            doubts.append(
-                f"The simulated scores lie {bias:.1f} errors from 0, above {_MAX_SCORE_BIAS}. "
-                "Make `simulate` draw from the model's clues at the parameters it is given."
-            )
-        return doubts
 
     @cached_property
     def spread(self) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import ndimage, sparse
+from scipy import sparse
 
 from pymc_composite._support.labels import read_positions
 from pymc_composite._support.progress import Report
@@ -15,6 +15,7 @@ from pymc_composite.calibration.units import Scores, Units
 from pymc_composite.engine import Maximum, curvature
 
 _BATCHES = 25
+_MAX_SCORE_BIAS = 5
 
 
 @dataclass(frozen=True)
@@ -27,29 +28,12 @@ class Variability:
     cluster_terms: np.ndarray | None = None  # each cluster's log-likelihood
     cluster_labels: pd.Index | None = None
     jackknife: np.ndarray | None = None  # J without each batch of simulations in turn
-    bias: float = 0.0  # how many errors the mean simulated score lies from 0
+    # What the design gives every parameter. Under plain clusters each has its own.
+    df: float | None = None
+    doubts: tuple[str, ...] = ()
 
 
 type Estimator = Callable[[Scores], Variability]
-
-
-def by_cluster(units: Units, clusters: Any, small_sample: bool) -> Estimator:
-    """Sum the outer products of the clusters' scores."""
-    codes, labels = units.cluster_codes(clusters)
-    return lambda found: clustered(found, codes, small_sample, labels)
-
-
-def clustered(
-    found: Scores, codes: np.ndarray, small_sample: bool, labels: pd.Index | None = None
-) -> Variability:
-    """Do so given a code for each unit of each variable in turn."""
-    member = sparse.csr_array((np.ones(len(codes)), (codes, np.arange(len(codes)))))
-    scores = member @ np.concatenate(found.slopes)
-    terms = member @ np.concatenate(found.terms)
-    # A cluster whose data are all missing is none.
-    count = int((terms != 0).sum())
-    factor = count / max(count - 1, 1) if small_sample else 1
-    return Variability(factor * scores.T @ scores, "clusters", count, terms, labels)
 
 
 def by_neighbours(units: Units, neighbours: Any) -> Estimator:
@@ -64,38 +48,9 @@ def by_neighbours(units: Units, neighbours: Any) -> Estimator:
     links = (links + links.T + sparse.eye_array(count)).sign()
 
     def estimate(found: Scores) -> Variability:
-        scores = np.sum(found.slopes, axis=0)
-        apart = _present(found) * count / links.sum()
-        return Variability(scores.T @ (links @ scores), "neighbourhoods", apart)
-
-    return estimate
-
-
-def by_window(units: Units, window: Any, grid: Any) -> Estimator:
-    """Sum those products with Bartlett's weights, which fall to 0 just beyond the window."""
-    lags, shape = np.atleast_1d(window), np.atleast_1d(units.count if grid is None else grid)
-    if lags.dtype.kind not in "iu" or lags.ndim != 1 or (lags < 0).any():
-        raise ValueError(f"`window` is {window!r}. Give the longest lag, a whole number.")
-    if (
-        shape.dtype.kind not in "iu"
-        or shape.prod() != units.count
-        or len(lags) not in (1, len(shape))
-    ):
-        raise ValueError(
-            f"`window` is {window!r} and `grid` is {grid!r}. Give the shape in which the "
-            f"{units.count} {units.kind} lie as `grid`, and one lag in all or one for each axis."
-        )
-    lags = np.minimum(lags, shape)
-
-    def estimate(found: Scores) -> Variability:
-        scores = np.sum(found.slopes, axis=0)
-        smooth, reach = scores.reshape(*shape, -1), 1.0
-        for axis, lag in enumerate(lags):
-            weights = 1 - abs(np.arange(-lag, lag + 1)) / (lag + 1)
-            smooth = ndimage.convolve1d(smooth, weights, axis, mode="constant")
-            reach *= (weights**2).sum()
-        matrix = scores.T @ smooth.reshape(scores.shape)
-        return Variability(matrix, "windows", _present(found) / reach)
+        scores, present = found.by_unit(count)
+        apart = present.sum() * count / links.sum()
+        return Variability(scores.T @ (links @ scores), "neighbourhoods", apart, df=apart)
 
     return estimate
 
@@ -136,8 +91,9 @@ def by_simulation(
 
     bias = np.max(abs(scores.mean(axis=0)) / scores.std(axis=0)) * np.sqrt(count)
     jackknife = np.array([without(b) for b in range(_BATCHES)])
-    return Variability(without(-1), "simulations", count, jackknife=jackknife, bias=bias)
-
-
-def _present(found: Scores) -> int:
-    return int(np.any(found.terms, axis=0).sum())
+    off_centre = (
+        f"The simulated scores lie {bias:.1f} errors from 0, above {_MAX_SCORE_BIAS}. Make "
+        "`simulate` draw from the model's clues at the parameters it is given."
+    )
+    doubts = (off_centre,) if bias > _MAX_SCORE_BIAS else ()
+    return Variability(without(-1), "simulations", count, None, None, jackknife, np.inf, doubts)

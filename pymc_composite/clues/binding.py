@@ -13,6 +13,7 @@ from pymc_composite._support.labels import require_unique
 from pymc_composite._support.symbolic import random_ancestors
 from pymc_composite.clues.alignment import Aligner
 from pymc_composite.clues.clue import Clue
+from pymc_composite.clues.geometry import Geometry
 from pymc_composite.clues.given_logp import GivenLogpRV
 from pymc_composite.clues.missing import drop_missing_conditions, observed_tensor
 from pymc_composite.errors import listing
@@ -34,6 +35,7 @@ class BoundClue:
     # Labels and length of each dim that the model lacked.
     new_dims: dict[str, tuple[Sequence[Any] | None, int]]
     replicates: pd.Index | None  # their labels, if any clue of the pool has them
+    geometry: Geometry | None
 
 
 def clue_list(clues: Clue | Iterable[Clue]) -> list[Clue]:
@@ -71,7 +73,8 @@ def bind_clues(clues: Clue | Iterable[Clue], model: pm.Model) -> list[BoundClue]
             if dim in (clue.dims or ())
         }
         axes = clue.clue_axis, _members(clue, labels), clue.dims, labels, new_dims
-        bound.append(BoundClue(clue.name, dist, value, present, *axes, aligner.replicates(clue)))
+        places = aligner.replicates(clue), clue.geometry
+        bound.append(BoundClue(clue.name, dist, value, present, *axes, *places))
     return bound
 
 

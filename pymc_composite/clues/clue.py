@@ -23,6 +23,7 @@ from pymc_composite._support.symbolic import (
 )
 from pymc_composite._support.tables import table_axes
 from pymc_composite._support.types import TensorLike
+from pymc_composite.clues.geometry import Geometry
 from pymc_composite.clues.given_logp import given_logp
 
 
@@ -60,6 +61,7 @@ class Clue:
 
     # Pairs of members that are conditional on each other, where a builder knows them.
     neighbours: np.ndarray | None = None
+    geometry: Geometry | None = None
 
     def __init__(
         self,

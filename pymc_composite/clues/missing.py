@@ -9,7 +9,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.raise_op import CheckAndRaise
 
 from pymc_composite._support.symbolic import (
-    INTERPRETED,
+    evaluated_near_start,
     fixed_value,
     is_discrete,
     substitute,
@@ -94,13 +94,4 @@ def _terms_near_start(dist: pt.TensorVariable, value: np.ndarray, model: pm.Mode
     model = model.root
     (dist,) = model.replace_rvs_by_values([dist])
     (logp,) = unchecked([pm.logp(dist, value.astype(dist.dtype))])
-    evaluate = model.compile_fn(
-        logp, inputs=model.value_vars, on_unused_input="ignore", mode=INTERPRETED
-    )
-    start, rng = model.initial_point(random_seed=0), np.random.default_rng(0)
-    beside = {
-        name: np.asarray(x + rng.uniform(0, 0.1, x.shape), x.dtype) if x.dtype.kind == "f" else x
-        for name, x in start.items()
-    }
-    with np.errstate(all="ignore"):
-        return np.array([evaluate(start), evaluate(beside)])
+    return evaluated_near_start(logp, model)

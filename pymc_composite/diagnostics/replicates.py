@@ -1,6 +1,6 @@
 """Log-likelihoods per replicate, and cross-validation that leaves out whole replicates."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,10 +9,14 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
+from pymc_composite._support.bambi import is_bambi, named_columns
+from pymc_composite._support.labels import row_labels, storable_labels
+from pymc_composite._support.rows import Rows, group_codes, membership
+from pymc_composite._support.types import Clusters
 from pymc_composite.clues.axes import replicate_axis
 from pymc_composite.diagnostics.terms import Observed, select_observed, summed_terms
 from pymc_composite.distributions.calibrated import calibration_of
-from pymc_composite.distributions.record import OPEN_FACED
+from pymc_composite.distributions.record import CLUSTERS, OPEN_FACED, constants_of
 from pymc_composite.engine import with_chains
 from pymc_composite.errors import listing
 
@@ -75,12 +79,13 @@ def replicate_log_likelihood(
 def loo(
     idata: xr.DataTree,
     *,
+    clusters: Clusters = None,
     pointwise: bool | None = None,
     var_names: str | Sequence[str] | None = None,
     model: pm.Model | None = None,
     progressbar: bool = True,
 ) -> Any:
-    """Estimate predictive accuracy, leaving out one replicate with all its clues at a time.
+    """Estimate predictive accuracy, leaving out a whole replicate or cluster at a time.
 
     Leaving out a single clue, as `az.loo` would, lets the replicate's other clues give it away.
     The importance ratios come from the likelihood that was fitted, but each replicate is scored
@@ -90,6 +95,9 @@ def loo(
     ----------
     idata : DataTree
         Posterior draws. It is not changed.
+    clusters : sequence, Series or mapping, optional
+        Leave out whole clusters, given as for `godambe`. By default they are those of any
+        calibration, and otherwise each replicate is one.
     pointwise : bool, optional
         Keep each replicate's score and Pareto k. The default is ArviZ's.
     var_names, model, progressbar : optional
@@ -116,7 +124,13 @@ def loo(
     >>> int(pmc.loo(idata, model=model, progressbar=False).n_data_points)
     30
     """
-    variables = _sharing_replicates(idata, var_names)
+    clusters = named_columns(model, clusters) if is_bambi(model) else clusters
+    variables = select_observed(idata, var_names)
+    clusters = _recorded_clusters(idata, variables) if clusters is None else clusters
+    variables = _sharing_replicates(idata, var_names, labelled=isinstance(clusters, Mapping))
+    total = partial(
+        _total if clusters is None else partial(_by_cluster, clusters), idata, variables
+    )
     if calibration_of(idata) == OPEN_FACED:
         raise ValueError(
             "These draws were corrected after sampling, so no likelihood gives their importance "
@@ -132,10 +146,10 @@ def loo(
         progressbar=progressbar,
     )
     terms = read()
-    fitted = _total(idata, variables, terms)
+    fitted = total(terms)
     terms = read(calibrated=False) if calibration_of(idata) else terms
     rescaled = [term / v.pool_weight for term, v in zip(terms, variables, strict=True)]
-    scores = _total(idata, variables, rescaled)
+    scores = total(rescaled)
     has_data = {fitted.dims[-1]: (fitted != 0).any(_SAMPLE_DIMS).to_numpy()}
     fitted, scores = fitted.isel(has_data), scores.isel(has_data)
     if fitted.shape[-1] < 2:
@@ -171,14 +185,14 @@ def _smoothed_ratios(fitted: xr.DataArray, efficiency: float) -> tuple[xr.DataAr
 
 
 def _sharing_replicates(
-    idata: xr.DataTree, var_names: str | Sequence[str] | None
+    idata: xr.DataTree, var_names: str | Sequence[str] | None, labelled: bool = False
 ) -> list[Observed]:
     variables = select_observed(idata, var_names)
     for variable in variables:
         _refuse_scattered_cells(idata, variable.name, alone=len(variables) == 1)
     pools = dict.fromkeys(v.pool for v in variables)
     dims = {_replicate_dim(idata, v) for v in variables}
-    if var_names is None and len(pools) > 1 and (len(dims) > 1 or None in dims):
+    if var_names is None and not labelled and len(pools) > 1 and (len(dims) > 1 or None in dims):
         raise ValueError(
             f"It is not clear whether {listing(pools)} share their replicates. Choose one with "
             "`var_names`. If they do share them, list them all there, or give them the same dims."
@@ -226,3 +240,47 @@ def _total(
     else:
         coords["replicate"] = np.arange(total.shape[-1])
     return xr.DataArray(total, coords=coords, dims=list(coords))
+
+
+def _recorded_clusters(idata: xr.DataTree, variables: Sequence[Observed]) -> dict | None:
+    constants = constants_of(idata)
+    if any(CLUSTERS + v.name not in constants for v in variables):
+        return None
+    recorded = {v.name: constants[CLUSTERS + v.name].to_numpy() for v in variables}
+    if any(codes.ndim > 1 for codes in recorded.values()):
+        raise ValueError(
+            "The calibration has crossed clusters, and only one grouping can be left out at a "
+            "time. Pass the one whose new groups you want to predict as `clusters`."
+        )
+    return recorded
+
+
+def _by_cluster(
+    clusters: Any, idata: xr.DataTree, variables: Sequence[Observed], terms: Sequence[np.ndarray]
+) -> xr.DataArray:
+    columns = []
+    for v, term in zip(variables, terms, strict=True):
+        if isinstance(clusters, Mapping) and v.name not in clusters:
+            raise ValueError(f"As a mapping, `clusters` needs the key {v.name!r}.")
+        dim = _replicate_dim(idata, v)
+        rows = Rows(
+            term.shape[-1], f"replicates of {v.name!r}", idata["observed_data"].indexes.get(dim)
+        )
+        given = clusters[v.name] if isinstance(clusters, Mapping) else clusters
+        if (
+            rows.labels is None
+            and (own := row_labels(given)) is not None
+            and not own.is_monotonic_increasing
+        ):
+            raise ValueError(
+                f"`clusters` has an unsorted index, and the draws hold no labels for the "
+                f"{rows.description}. "
+                "Pass `.to_numpy()` if it is in the order of the observations."
+            )
+        columns.append(rows.take(given, "`clusters`"))
+    codes, labels = group_codes(columns, "`clusters`")
+    joined = np.concatenate(terms, axis=-1)
+    sums = joined.reshape(-1, len(codes)) @ membership(codes).T
+    coords = {dim: idata["posterior"][dim].to_numpy() for dim in _SAMPLE_DIMS}
+    coords["cluster"] = storable_labels(labels)
+    return xr.DataArray(sums.reshape(*joined.shape[:2], -1), coords, list(coords))

@@ -10,6 +10,7 @@ import pymc as pm
 import xarray as xr
 from pymc.logprob.utils import replace_rvs_by_values
 
+from pymc_composite._support.bambi import is_from_bambi, pymc_model
 from pymc_composite._support.symbolic import as_tensor
 from pymc_composite.clues.axes import by_replicate_and_clue
 from pymc_composite.distributions.calibrated import CalibratedRV, calibration_of
@@ -79,6 +80,8 @@ def summed_terms(
     power = constants_of(idata)[MAGNITUDE].item() if plain and adjustment == MAGNITUDE else 1.0
     axis = -1 if per == "replicate" else -2
     stored = idata["log_likelihood"].data_vars if "log_likelihood" in idata else {}
+    if adjustment and is_from_bambi(idata["posterior"]):  # which knows nothing of the adjustment
+        stored = {}
     # A stored term of weight 0 is 0, and says nothing of the unweighted one.
     enough = all(v.name in stored and (weighted or v.weights.all()) for v in variables)
     if enough and not (plain and adjustment == CURVATURE):
@@ -97,6 +100,7 @@ def summed_terms(
             "saving; the unweighted terms of a clue with weight 0 always need it, as does "
             "undoing a curvature adjustment."
         )
+    model = pymc_model(model)
     require_same_data(idata, model)
     inputs = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
     tables = [(_terms(model, v.name, inputs, weighted, plain), v.clue_axis) for v in variables]

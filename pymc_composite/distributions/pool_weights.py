@@ -1,6 +1,6 @@
 """The weights of one pool as a tensor: fixed numbers, or data that can change between fits."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +14,10 @@ from pytensor.graph.basic import Variable
 from pytensor.raise_op import CheckAndRaise
 
 from pymc_composite._support.arrays import as_floats
+from pymc_composite._support.rows import Rows
 from pymc_composite._support.symbolic import as_tensor, current_value, fixed_value, random_ancestors
+from pymc_composite.clues import BoundClue
+from pymc_composite.clues.axes import by_replicate_and_clue
 from pymc_composite.errors import listing
 from pymc_composite.weights import UNIT_SUM_TOLERANCE, ClueIndex, resolve_vector
 
@@ -80,6 +83,25 @@ def pool_weights(
     return PoolWeights(
         values, current, bool(normalize), (weights.name, order - 1) if whole else None
     )
+
+
+def replicate_weights(given: Any, clues: Sequence[BoundClue]) -> pt.TensorVariable:
+    """Read `sample_weight`, and put it in the order of the replicates that the clues share."""
+    what, rule = "`sample_weight`", "finite, not negative and not all zero"
+    if isinstance(given, Variable):
+        refuse_random_weights(given, "The sample weights")
+    values = current_value(as_tensor(given)) if isinstance(given, Variable) else given
+    for clue in clues:
+        count = len(by_replicate_and_clue(clue.present, clue.clue_axis))
+        rows = Rows(count, f"replicates of {clue.name!r}", clue.replicates, own_labels=True)
+        ordered = as_floats(rows.take(values, what, "a weight"), what)
+    if ordered.ndim != 1 or not ((ordered >= 0).all() and 0 < ordered.sum() < np.inf):
+        raise ValueError(f"{what} must be one number for each replicate: {rule}.")
+    if not isinstance(given, Variable):
+        return pt.constant(ordered)
+    tensor = as_tensor(given)
+    valid = pt.all(tensor >= 0) & (tensor.sum() > 0) & (tensor.sum() < np.inf)
+    return CheckAndRaise(ValueError, f"{what} must be {rule}.")(tensor, valid)
 
 
 def refuse_random_weights(weights: Variable, what: str) -> None:

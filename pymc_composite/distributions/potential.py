@@ -23,8 +23,12 @@ from pymc_composite._support.symbolic import (
 from pymc_composite._support.types import TensorLike
 from pymc_composite._support.upstream import print_as_distribution
 from pymc_composite.clues import BoundClue, Clue, bind_clues, clue_index
-from pymc_composite.clues.axes import along_clue_axis, by_replicate_and_clue
-from pymc_composite.distributions.pool_weights import pool_weights, refuse_random_weights
+from pymc_composite.clues.axes import along_clue_axis, by_replicate_and_clue, replicate_axis
+from pymc_composite.distributions.pool_weights import (
+    pool_weights,
+    refuse_random_weights,
+    replicate_weights,
+)
 from pymc_composite.distributions.record import new_record, reserved_names
 from pymc_composite.distributions.weighted import WeightedRV
 from pymc_composite.errors import listing, warn
@@ -52,6 +56,9 @@ class CompositePotential:
         which removes its term. The default gives 1/n to each of the n clues.
     normalize : bool, optional
         None demands weights that sum to 1, True rescales them, and False keeps them.
+    sample_weight : array_like, Series or pm.Data, optional
+        One weight per replicate, as in a survey, which multiplies all of its terms as it stands.
+        The posterior is then as narrow as if these were counts, until it is calibrated.
 
     Returns
     -------
@@ -83,6 +90,7 @@ class CompositePotential:
         weights: Weights | Variable = None,
         *,
         normalize: bool | None = None,
+        sample_weight: TensorLike | None = None,
     ) -> Any:
         """Register the clues with the enclosing model."""
         model = pm.modelcontext(None)
@@ -96,8 +104,9 @@ class CompositePotential:
         hint_at_clue_axis(bound)
         by_clue = index.split(resolved.values)
         record = new_record(model, model.name_for(name), bound, resolved)
+        by_row = None if sample_weight is None else replicate_weights(sample_weight, bound)
         variables = {
-            c.name: weighted_variable(c, carrying(by_clue[c.name], record.variables), model)
+            c.name: weighted_variable(c, carrying(by_clue[c.name], record.variables), by_row, model)
             for c in bound
         }
 
@@ -151,8 +160,10 @@ class CompositePotential:
         return WeightedRV.rv_op(repaired_dist(dist), as_tensor(weights))
 
 
-def weighted_variable(clue: BoundClue, weights: Any, model: pm.Model) -> pt.TensorVariable:
-    """Make the unregistered variable of a clue, given the weights of its members."""
+def weighted_variable(
+    clue: BoundClue, weights: Any, by_row: Any, model: pm.Model
+) -> pt.TensorVariable:
+    """Make the unregistered variable of a clue, given the weights of its members and rows."""
     ndim = clue.present.ndim
     lengths: list[Any] = list(clue.present.shape)
     for axis in range(ndim):
@@ -164,6 +175,9 @@ def weighted_variable(clue: BoundClue, weights: Any, model: pm.Model) -> pt.Tens
         elif clue.dims is not None and clue.dims[axis] in model.dim_lengths:
             lengths[axis] = model.dim_lengths[clue.dims[axis]]
     dist = change_dist_size(clue.dist, lengths)
+    if by_row is not None:
+        rows = replicate_axis(ndim, clue.clue_axis)
+        dist = WeightedRV.rv_op(dist, along_clue_axis(by_row, ndim, rows))
     return WeightedRV.rv_op(dist, along_clue_axis(weights, ndim, clue.clue_axis))
 
 
@@ -178,6 +192,7 @@ def register_clue(model: pm.Model, clue: BoundClue, variable: pt.TensorVariable)
     model.create_value_var(variable, default_transform=None, transform=None, value_var=clue.value)
     variable.tag.observations = clue.value
     variable.tag.replicates = clue.replicates  # for lining up labelled clusters
+    variable.tag.geometry = clue.geometry
     print_as_distribution(variable)
 
 

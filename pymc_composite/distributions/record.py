@@ -33,6 +33,9 @@ from pymc_composite.errors import listing
 # What a calibration records: its power, its map, or a mark on draws that were corrected.
 MAGNITUDE, CURVATURE = "calibration_magnitude", "calibration_curvature"
 OPEN_FACED = "calibration_open_faced"
+# Before an observed variable's name: the cluster of each replicate, with a row for each crossed
+# way.
+CLUSTERS = "calibration_clusters::"
 
 _SUFFIXES = (
     "clue",

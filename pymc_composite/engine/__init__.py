@@ -31,7 +31,7 @@ from pymc_composite.engine.normalization import (
     own_ops,
     require_whole_densities,
 )
-from pymc_composite.engine.nuts import Sampling, sample
+from pymc_composite.engine.nuts import Sampling, sample, sample_from
 from pymc_composite.engine.optimiser import FINE, ROUGH, Penalised, bfgs
 from pymc_composite.engine.parts import ModelParts, read_initvals, require_known_initvals
 from pymc_composite.engine.program import (
@@ -99,6 +99,7 @@ __all__ = [
     "require_whole_densities",
     "resolve_seed",
     "sample",
+    "sample_from",
     "slopes_along",
     "step_lengths",
     "with_chains",

@@ -20,7 +20,8 @@ def whitened_callback(
 ) -> tuple[Any, np.ndarray, tuple]:
     """Give the C function, the table through which it reads its arrays, and those arrays.
 
-    `factor` is lower triangular. The caller keeps the arrays alive while the table is in use.
+    `factor` is lower triangular, or else a column that holds its diagonal. The caller keeps the
+    arrays alive while the table is in use.
     """
     function, data = kernel.numba_form
     position = np.empty(len(centre))
@@ -49,10 +50,12 @@ def _compiled(function: Callable, kind: Any) -> Any:
     @numba.cfunc(types.int64(types.int64, _DOUBLES, _DOUBLES, _DOUBLES, types.voidptr))
     def log_density(size: int, z: Any, gradient: Any, value: Any, table: Any) -> int:
         (centre, factor, position), arguments = arrays_in(table)
+        width = factor.shape[1]
         for i in range(size):
             position[i], gradient[i] = centre[i], 0.0
-            for j in range(i + 1):
-                position[i] += factor[i, j] * z[j]
+            first = max(i + 1 - width, 0)
+            for j in range(first, i + 1):
+                position[i] += factor[i, j - first] * z[j]
         try:
             height, slope = function(*arguments)
         except Exception:
@@ -60,8 +63,9 @@ def _compiled(function: Callable, kind: Any) -> Any:
         value[0] = total = height[()]
         for i in range(size):
             total += slope[i]
-            for j in range(i + 1):
-                gradient[j] += factor[i, j] * slope[i]
+            first = max(i + 1 - width, 0)
+            for j in range(first, i + 1):
+                gradient[j] += factor[i, j - first] * slope[i]
         return AT_WALL if value[0] == -np.inf else 0 if abs(total) < np.inf else FAULTY
 
     return log_density

@@ -13,6 +13,7 @@ import xarray as xr
 from arviz_base import dict_to_dataset, rc_context, rcParams
 from pytensor.graph.basic import Variable
 
+from pymc_composite._support.bambi import as_sampled
 from pymc_composite._support.labels import as_index, is_shuffled, label_order
 from pymc_composite._support.progress import staged_progress
 from pymc_composite._support.symbolic import current_shape, lowered, substitute
@@ -120,7 +121,7 @@ def draws_of(
     idata: xr.DataTree, model: pm.Model, variables: Sequence[Variable]
 ) -> list[np.ndarray]:
     """Give each variable's draws in the order of the model's coords, with the chains end to end."""
-    posterior = idata["posterior"].to_dataset()
+    posterior = as_sampled(idata["posterior"].to_dataset(), model)
     if absent := [rv.name for rv in variables if rv.name not in posterior]:
         raise ValueError(
             f"The draws lack {listing(absent)}. Pass the model that was sampled, and keep all its "

@@ -91,8 +91,9 @@ def _inner_graph(node: Apply) -> tuple[list[Variable], list[Variable]] | None:
         return None
     if op is node.op:
         return op.inner_inputs, op.inner_outputs
-    batched = {x: outer.type() for x, outer in zip(op.inner_inputs, node.inputs, strict=True)}
-    return list(batched.values()), vectorize_graph(op.inner_outputs, batched)
+    inner = op.fgraph.unfreeze()
+    batched = {x: outer.type() for x, outer in zip(inner.inputs, node.inputs, strict=True)}
+    return list(batched.values()), vectorize_graph(inner.outputs, batched)
 
 
 def _ufunc(op: Elemwise) -> Callable[..., Any] | None:

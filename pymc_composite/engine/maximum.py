@@ -79,7 +79,7 @@ def maximum_near(surface: Surface, end: Iterate, tolerance: float) -> Maximum:
         loadings = abs(end.frame @ axes[:, level]) / conditional_scales(end.frame)[:, None]
         culprits = inflation(end.frame) > MAX_INFLATION / 10
         culprits |= ~culprits.any() & (loadings > 0.05 * loadings.max(axis=0)).any(axis=1)
-        if found.converged and culprits.any():
+        if found.converged and culprits.any() and not _is_at_edge(surface, end.position):
             verdicts.append(replace(found, shape="ridge", culprits=culprits))
         else:
             verdicts.append(replace(found, shape="kink", converged=False))
@@ -88,6 +88,11 @@ def maximum_near(surface: Surface, end: Iterate, tolerance: float) -> Maximum:
     if (running := _running(surface, end)).any():
         return replace(found, shape="boundary", culprits=running)
     return verdicts[0]
+
+
+def _is_at_edge(surface: Surface, position: np.ndarray) -> bool:
+    steps = 1e-6 * np.diag(1 + abs(position))
+    return bool(np.isneginf(surface(position + np.vstack([steps, -steps]))).any())
 
 
 def _running(surface: Surface, end: Iterate) -> np.ndarray:

@@ -59,9 +59,17 @@ def sample(density: Density, sampling: Sampling, mode: Mode | None = None) -> Ch
     else:
         # An irregular mode may lie in the neck of a funnel, far from the mass.
         centre = density.start if np.isfinite(density(density.start)) else centre
-        factor = np.eye(density.size)
+        factor = np.ones((density.size, 1))
     longer = replace(sampling, tune=max(sampling.tune, 1000), draws=max(sampling.draws, 1000))
     return _run(density, centre, factor, longer, target_accept=0.95)
+
+
+@np.errstate(all="ignore")
+def sample_from(
+    density: Density, sampling: Sampling, centre: np.ndarray, scales: np.ndarray
+) -> Chains:
+    """Draw with no search for a mode and no dense matrix, as hierarchical models need."""
+    return _run(density, centre, scales[:, None], sampling, target_accept=0.8)
 
 
 def _run(
@@ -77,10 +85,13 @@ def _run(
     )
     evaluate = density.gradient.function(compiled=True)
 
+    def unwhitened(z: np.ndarray) -> np.ndarray:
+        return centre + (z * factor[:, 0] if factor.shape[1] == 1 else z @ factor.T)
+
     def initial_point(seed: int) -> np.ndarray:
         z = np.random.default_rng(seed).uniform(-2, 2, density.size)
         for _ in range(40):
-            if np.isfinite(evaluate(centre + factor @ z, *density.arguments)[0]):
+            if np.isfinite(evaluate(unwhitened(z), *density.arguments)[0]):
                 break
             z = z / 2
         return z
@@ -98,4 +109,4 @@ def _run(
         seed=sampling.stream_seed("nuts"),
         **options,
     )
-    return Chains(centre + whitened @ factor.T, stats)
+    return Chains(unwhitened(whitened), stats)

@@ -4,7 +4,7 @@ import numpy as np
 
 from pymc_composite._support.types import Seed
 
-_STREAMS = ("mode", "points", "nuts", "smc", "refit")
+_STREAMS = ("mode", "points", "nuts", "smc", "refit", "pilot")
 
 
 def resolve_seed(random_seed: Seed) -> int:

@@ -6,8 +6,8 @@ import pandas as pd
 import pymc as pm
 
 from pymc_composite._support.types import Initvals, Potentials
+from pymc_composite.calibration.analysis import maximum_of
 from pymc_composite.calibration.likelihood import Likelihood
-from pymc_composite.engine import find_maximum
 from pymc_composite.errors import warn
 
 
@@ -83,7 +83,7 @@ def maximum_likelihood(
     0.3
     """
     likelihood = Likelihood(pm.modelcontext(model).root, potentials, initvals)
-    best = find_maximum(likelihood.density())
+    best, _ = maximum_of(likelihood)
     if fault := best.fault(likelihood.names_of):
         warn(fault)
     estimate = pd.Series(likelihood.natural(best.position[None])[0], likelihood.labels)

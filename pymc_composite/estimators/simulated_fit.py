@@ -1,23 +1,25 @@
 """Every estimator of one model, for any number of data sets, compiled once."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pytensor
 from scipy import stats
 
-from pymc_composite.calibration.adjustment import METHODS, Adjustment
+from pymc_composite.calibration.adjustment import METHODS, Adjustment, adjusted_model
+from pymc_composite.calibration.analysis import analyse, maximum_of
+from pymc_composite.calibration.calibrator import Calibrator
 from pymc_composite.calibration.changing_data import ChangingData
+from pymc_composite.calibration.dependence import Dependence, read_dependence
 from pymc_composite.calibration.likelihood import Likelihood
-from pymc_composite.calibration.sandwich import Sandwich
+from pymc_composite.calibration.penalised.stretch import PredictorStretch
 from pymc_composite.calibration.units import Units
-from pymc_composite.calibration.variability import clustered
 from pymc_composite.engine import (
     Density,
     FlatModel,
-    Maximum,
     ModelParts,
     Objective,
     Program,
@@ -27,49 +29,65 @@ from pymc_composite.engine import (
     in_place_of,
     program_of,
     sample,
+    sample_from,
 )
+from pymc_composite.errors import listing
 
 ESTIMATORS = ("maximum_likelihood", "sandwich", "map", "posterior", *METHODS)
+# With more, a posterior is taken to be hierarchical, and its mode to be no guide.
+_FEW_PARAMETERS, _MAX_R_HAT_OF_MANY = 20, 1.3
 
 
 @dataclass(frozen=True)
 class Study:
     """What all data sets share."""
 
-    likelihood: Likelihood
+    calibrator: Calibrator
     initvals: dict[str, Any]
-    size: int  # the number of data sets
     ci_prob: float
-    _programs: dict[str, Program] = field(default_factory=dict)
+    reported: list[str]  # variables or deterministics
+    _programs: dict[Hashable, Program] = field(default_factory=dict)
 
-    @cached_property
-    def units(self) -> Units:
-        """The replicates, each a cluster, if there are several."""
-        return Units.of(self.likelihood)
+    @property
+    def likelihood(self) -> Likelihood:
+        """With a slot for each `pm.Data` that is simulated."""
+        return self.calibrator.likelihood
 
     def posterior(
-        self, estimator: str, arguments: list[np.ndarray], adjustment: Adjustment | None
+        self,
+        estimator: str,
+        arguments: list[np.ndarray],
+        adjustment: Adjustment | PredictorStretch | None,
     ) -> Density:
         """Give the posterior of one data set. The numbers of any adjustment are inputs too."""
-        numbers = [np.array(x, order="C") for x in adjustment or () if x is not None]
-        if estimator not in self._programs:
-            flat = self._adjusted(numbers) if numbers else self.likelihood.flat
+        fields = adjustment._asdict() if adjustment else {}
+        numbers = {
+            k: np.array(x, order="C") for k, x in fields.items() if isinstance(x, np.ndarray)
+        }
+        if (key := (estimator, *numbers)) not in self._programs:
+            flat = self._adjusted(adjustment, numbers) if adjustment else self.likelihood.flat
             if estimator == "map":  # on the natural scale
                 flat = replace(flat, log_prior=flat.log_prior - flat.log_jacobian)
-            self._programs[estimator] = program_of(Objective.of(flat))
-        program, start = self._programs[estimator], self.likelihood.whole_start
-        sampled = estimator != "map"
-        return program.density(start, arguments + numbers, searches=self.size, sampled=sampled)
+            self._programs[key] = program_of(Objective.of(flat))
+        start, given = self.likelihood.whole_start, [*arguments, *numbers.values()]
+        searches = self.calibrator.searches
+        return self._programs[key].density(
+            start, given, searches=searches, sampled=estimator != "map"
+        )
 
-    def _adjusted(self, example: list[np.ndarray]) -> FlatModel:
+    def _adjusted(self, adjustment: Any, example: dict[str, np.ndarray]) -> FlatModel:
         """Flatten the very model that `calibrate` makes, with inputs in place of its numbers."""
-        numbers = [pytensor.shared(x, shape=x.shape) for x in example]
-        model = Adjustment(*numbers).applied_to(self.likelihood)
+        # The predictors' arrays change size from one data set to the next.
+        is_fixed = isinstance(adjustment, Adjustment)
+        numbers = {
+            k: pytensor.shared(x, shape=x.shape if is_fixed else None) for k, x in example.items()
+        }
+        model = adjusted_model(self.likelihood, adjustment._replace(**numbers))
         data = ChangingData.of(model, dict.fromkeys(self.likelihood.data.names))
-        slots = data.slots | {x: x.type() for x in numbers}
+        slots = data.slots | {x: x.type() for x in numbers.values()}
         parts = ModelParts.of(model, initvals=self.initvals)
         parts = parts.frozen({x: in_place_of(x, slot) for x, slot in slots.items()})
-        return flatten(parts, list(slots.values()), data.current + example)
+        return flatten(parts, list(slots.values()), [*data.current, *example.values()])
 
 
 @dataclass(frozen=True)
@@ -78,48 +96,81 @@ class SimulatedFit:
 
     study: Study
     arguments: list[np.ndarray]
+    clusters: Any
     sampling: Sampling
 
     def run(self, estimator: str) -> np.ndarray:
         """Give three rows: the estimate, and the two ends of its interval."""
-        likelihood, ci_prob = self.study.likelihood, self.study.ci_prob
-        natural = partial(likelihood.natural, arguments=self.arguments)
+        study, likelihood, tail = self.study, self.study.likelihood, (1 - self.study.ci_prob) / 2
         if estimator in ("maximum_likelihood", "sandwich"):
-            best = self._maximum
-            root = best.frame @ self._sandwich.spread if estimator == "sandwich" else best.frame
-            se = np.linalg.norm(
-                likelihood.natural_frame(best.position, root, self.arguments), axis=1
+            return self._by_likelihood(estimator, tail)
+        fit = None
+        if estimator in METHODS:
+            fit = study.calibrator.fit(
+                self._units, self._dependence, estimator, self.sampling.stream_seed("pilot")
             )
-            return natural(best.position[None]) + np.outer([0, *stats.norm.interval(ci_prob)], se)
-        adjustment = Adjustment.of(estimator, self._sandwich) if estimator in METHODS else None
-        density = self.study.posterior(estimator, self.arguments, adjustment)
+        density = study.posterior(estimator, self.arguments, fit.adjustment if fit else None)
         if estimator == "map":
             best = find_maximum(density)
             if fault := best.fault(lambda flags: "a parameter"):
                 raise ValueError(fault)
-            return natural(best.position[None, likelihood.active]) * [[1], [np.nan], [np.nan]]
-        chains = sample(density, self.sampling)
-        if doubts := chains.doubts():
+            return self._reported(best.position[None]) * [[1], [np.nan], [np.nan]]
+        if density.size <= _FEW_PARAMETERS:
+            chains = sample(density, self.sampling)
+            doubts = chains.doubts()
+        else:
+            longer = replace(self.sampling, tune=2 * self.sampling.tune)
+            chains = sample_from(
+                density, longer, likelihood.whole_start, np.full(density.size, 0.3)
+            )
+            # Among many effects, some always mix slowly in so short a run.
+            doubts = chains.doubts() if chains.diagnostics["r_hat"] > _MAX_R_HAT_OF_MANY else []
+        if doubts:
             raise ValueError(doubts[0])
-        values, tail = natural(chains.rows[:, likelihood.active]), (1 - ci_prob) / 2
+        values = self._reported(chains.rows)
         return np.vstack([values.mean(axis=0), np.quantile(values, [tail, 1 - tail], axis=0)])
 
-    @cached_property
-    def _maximum(self) -> Maximum:
-        return self.study.likelihood.maximum(self.arguments, self.study.size)
+    def _reported(self, positions: np.ndarray) -> np.ndarray:
+        values = self.study.likelihood.flat.constrain(positions, self.arguments)
+        return np.hstack([values[name].reshape(len(positions), -1) for name in self.study.reported])
+
+    def _by_likelihood(self, estimator: str, tail: float) -> np.ndarray:
+        calibrator, likelihood = self.study.calibrator, self.study.likelihood
+        if others := [name for name in self.study.reported if name not in likelihood.names]:
+            raise ValueError(
+                f"{listing(others)} is no parameter of the likelihood, so only a posterior has it."
+            )
+        df: Any = np.inf
+        if estimator == "sandwich":
+            analysis = analyse(
+                self._units, self._dependence, calibrator.small_sample, searches=calibrator.searches
+            )
+            best, spread = analysis.best, analysis.sandwich.spread
+            df = analysis.df if analysis.correction else df
+        else:
+            best, _ = maximum_of(likelihood, self.arguments, calibrator.searches)
+            if fault := best.fault(likelihood.names_of):
+                raise ValueError(fault)
+            spread = np.eye(len(best.position))
+        root = likelihood.natural_frame(best.position, best.frame @ spread, self.arguments)
+        reach = stats.t.isf(tail, df) * np.linalg.norm(root, axis=1)
+        table = likelihood.natural(best.position[None], self.arguments) + np.outer(
+            [0, -1, 1], reach
+        )
+        owners = np.array([label.partition("[")[0] for label in likelihood.labels])
+        return np.hstack([table[:, owners == name] for name in self.study.reported])
 
     @cached_property
-    def _sandwich(self) -> Sandwich:
-        units = self.study.units
-        if not units.are_replicates:
+    def _units(self) -> Units:
+        return Units.of(self.study.likelihood, self.arguments)
+
+    @cached_property
+    def _dependence(self) -> Dependence:
+        if not self._units.are_replicates and self.clusters is None:
             raise ValueError(
                 "The model's data have one replicate, and a study takes J from several. Give its "
                 "`pm.Data` more rows, or choose estimators that need no J."
             )
-        units.cluster_codes(None)  # refuses variables that differ in their rows
-        best = self._maximum
-        scores = units.scores(best, self.arguments)
-        codes = np.concatenate([np.arange(len(terms)) for terms in scores.terms])
-        sandwich = Sandwich(best.position, best.frame, clustered(scores, codes, small_sample=False))
-        sandwich.require_sound(self.study.likelihood.names_of)
-        return sandwich
+        return read_dependence(
+            self._units, self.study.calibrator.small_sample, clusters=self.clusters
+        )

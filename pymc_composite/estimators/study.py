@@ -14,8 +14,10 @@ from numpy.typing import ArrayLike
 from pymc_composite._support.interrupts import interruptible
 from pymc_composite._support.labels import in_order
 from pymc_composite._support.progress import staged_progress
-from pymc_composite._support.tables import as_list, as_pandas
+from pymc_composite._support.tables import as_list
 from pymc_composite._support.types import Initvals, Potentials, Seed
+from pymc_composite.calibration.calibrator import Calibrator
+from pymc_composite.calibration.dependence import SmallSample
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.engine import Sampling, element_labels, read_initvals, resolve_seed
 from pymc_composite.errors import listing, require_count, warn
@@ -24,11 +26,13 @@ from pymc_composite.estimators.simulated_fit import ESTIMATORS, SimulatedFit, St
 
 def simulation_study(
     simulate: Callable[[int, np.random.Generator], Mapping[str, ArrayLike]],
-    truth: Mapping[str, ArrayLike],
+    truth: Mapping[str, ArrayLike | None],
     model: pm.Model | None = None,
     *,
     sizes: int | Iterable[int],
     estimators: str | Iterable[str] = "sandwich",
+    clusters: str | None = None,
+    small_sample: SmallSample | None = None,
     repeats: int = 200,
     ci_prob: float | None = None,
     draws: int = 500,
@@ -44,7 +48,8 @@ def simulation_study(
     simulate : callable
         Takes a sample size and a NumPy generator. Gives new values for the model's `pm.Data`.
     truth : mapping
-        The true value of each parameter of the likelihood that is to be reported.
+        The true value of each variable or deterministic that is to be reported. If that changes
+        with the data set, as a random effect does, give None, and let `simulate` return it too.
     model : Model, optional
         By default the enclosing one. It is not changed.
     sizes : int or sequence of int
@@ -53,7 +58,12 @@ def simulation_study(
         ``"maximum_likelihood"`` and ``"sandwich"`` are that estimate with normal intervals, from
         naive and from sandwich errors. ``"map"`` has no interval. ``"posterior"`` is the posterior
         mean with its equal-tailed interval, and ``"magnitude"`` and ``"curvature"`` are the same
-        after `calibrate`. Each replicate is a cluster.
+        after `calibrate`.
+    clusters : str, optional
+        The name under which `simulate` returns each replicate's cluster. By default each replicate
+        is one.
+    small_sample : optional
+        As for `calibrate`. The ``"sandwich"`` is corrected only if this says how.
     repeats : int, default 200
         The data sets at each size, which all the estimators share.
     ci_prob : float, optional
@@ -107,16 +117,34 @@ def simulation_study(
     results, failures = defaultdict(list), []
     with interruptible(), staged_progress(progressbar) as report, np.errstate(all="ignore"):
         example = simulate(counts[0], np.random.default_rng(0))
-        likelihood = Likelihood(pm.modelcontext(model).root, potentials, initvals, example)
-        study = Study(likelihood, read_initvals(initvals), repeats * len(counts), ci_prob)
-        true = _read_truth(truth, likelihood)
+        model, truth = pm.modelcontext(model).root, dict(truth)
+        extra = {name for name, value in truth.items() if value is None}
+        extra |= set() if clusters is None else {clusters}
+        if isinstance(example, Mapping) and (absent := sorted(extra - set(example))):
+            raise ValueError(f"`simulate` must return {listing(absent)} as well.")
+        extra -= {variable.name for variable in model.data_vars}
+
+        def data_in(given: Any) -> Any:
+            return {k: v for k, v in given.items() if k not in extra} if extra else given
+
+        likelihood = Likelihood(model, potentials, initvals, data_in(example))
+        calibrator = Calibrator(likelihood, small_sample, repeats * len(counts))
+        study = Study(calibrator, read_initvals(initvals), ci_prob, list(truth))
+        shapes = _shapes_of(truth, likelihood)
+        _true_values(truth, example, shapes, model)
         for i, size in enumerate(np.repeat(counts, repeats).tolist()):
             report(f"Size {size}", i / repeats / len(counts))
-            arguments = likelihood.data.arguments(simulate(size, rng))
-            fit = SimulatedFit(study, arguments, replace(sampling, round=i))
+            given = simulate(size, rng)
+            arguments, true = (
+                likelihood.data.arguments(data_in(given)),
+                _true_values(truth, given, shapes, model),
+            )
+            fit = SimulatedFit(
+                study, arguments, clusters and given[clusters], replace(sampling, round=i)
+            )
             for name in names:
                 try:
-                    results[name, size].append(fit.run(name))
+                    results[name, size].append(fit.run(name) - true)
                 except ValueError as error:
                     failures.append(error)
     if not any(results.values()):
@@ -126,32 +154,34 @@ def simulation_study(
             f"{len(failures)} fits failed, and the figures leave them out. One said: {failures[0]}"
         )
 
-    columns = likelihood.labels.get_indexer(true.index)
-    tables = {}
+    labels, tables = element_labels(model, shapes), {}
     for key in ((name, size) for name in names for size in counts):
-        fits = np.reshape(results[key], (-1, 3, len(likelihood.labels)))[..., columns]
-        tables[key] = _summary(fits, true).assign(failed=repeats - len(fits))
+        errors = np.reshape(results[key], (-1, 3, len(labels)))
+        tables[key] = _summary(errors, labels).assign(failed=repeats - len(errors))
     return pd.concat(tables, names=["estimator", "size", "parameter"])
 
 
-def _read_truth(truth: Any, likelihood: Likelihood) -> pd.Series:
-    start = likelihood.constrain(likelihood.whole_start[None, likelihood.active])
-    truth = dict(as_pandas(truth))
+def _shapes_of(truth: dict, likelihood: Likelihood) -> dict[str, tuple[int, ...]]:
+    start = likelihood.flat.constrain(likelihood.whole_start[None], likelihood.data.current)
     if not truth or not set(truth) <= set(start):
         raise ValueError(f"`truth` must map some of {listing(start)} to their true values.")
-    shapes, values = {name: start[name].shape[1:] for name in truth}, []
+    return {name: start[name].shape[1:] for name in truth}
+
+
+def _true_values(truth: dict, simulated: Mapping, shapes: dict, model: pm.Model) -> np.ndarray:
+    values = []
     for name, shape in shapes.items():
-        dims = likelihood.model.named_vars_to_dims.get(name, ())
-        coords = [likelihood.model.coords.get(dim) for dim in dims]
-        value = in_order(truth[name], coords, dims, f"The true {name!r}")
+        dims = model.named_vars_to_dims.get(name, ())
+        given = simulated[name] if truth[name] is None else truth[name]
+        value = in_order(given, [model.coords.get(dim) for dim in dims], dims, f"The true {name!r}")
         if value.shape not in ((), shape) or not np.isfinite(value).all():
             raise ValueError(f"The true {name!r} must be finite, and of shape {shape}.")
         values.append(np.broadcast_to(value, shape).ravel())
-    return pd.Series(np.concatenate(values), element_labels(likelihood.model, shapes))
+    return np.concatenate(values)
 
 
-def _summary(fits: np.ndarray, true: pd.Series) -> pd.DataFrame:
-    error, lower, upper = (pd.DataFrame(fits[:, k], columns=true.index) - true for k in range(3))
+def _summary(errors: np.ndarray, labels: pd.Index) -> pd.DataFrame:
+    error, lower, upper = (pd.DataFrame(errors[:, k], columns=labels) for k in range(3))
     covered = ((lower <= 0) & (upper >= 0)).astype(float).where(lower.notna())
     rmse = (error**2).mean() ** 0.5
     return pd.DataFrame(

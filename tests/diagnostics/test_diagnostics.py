@@ -2,6 +2,7 @@ import arviz as az
 import numpy as np
 import pymc as pm
 import pytest
+import xarray as xr
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -156,3 +157,23 @@ def test_other_sample_dims_change_nothing(fit, dims):
     wanted = pmc.loo(idata, **options).elpd
     with az.rc_context({"data.sample_dims": dims}):
         assert pmc.loo(idata, **options).elpd == wanted
+
+
+def test_long_data_leave_out_the_clusters_that_wide_data_have_as_rows(tmp_path):
+    z = np.random.default_rng(1).normal(size=(40, 1)) + np.random.default_rng(2).normal(
+        size=(40, 3)
+    )
+    child, fits = np.tile(np.arange(40), 3), []
+    for observed, clusters in (z, None), (z.T.ravel(), child):
+        with pm.Model():
+            pm.Normal("z", pm.Normal("mu"), 1.4, observed=observed)
+            model = pmc.calibrate(clusters=clusters, method="magnitude", progressbar=False)
+        fits.append(pm.compute_log_likelihood(sample(model), model=model, progressbar=False))
+    fits[1].to_netcdf(tmp_path / "fit.nc")
+    wide, long = (
+        pmc.loo(x, pointwise=True) for x in (fits[0], xr.load_datatree(tmp_path / "fit.nc"))
+    )
+    assert_allclose(long.elpd_i, wide.elpd_i, atol=0.05)
+    assert pmc.loo(fits[1], clusters=range(120)).n_data_points == 120
+    named = pmc.loo(fits[1], clusters=[f"child {i}" for i in child], pointwise=True)
+    assert named.elpd_i.sel(cluster="child 7") == long.elpd_i[7]

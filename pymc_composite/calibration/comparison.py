@@ -1,0 +1,92 @@
+"""Compare models by the composite likelihood information criterion."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from pymc_composite._support.labels import aligned, same_labels
+from pymc_composite.calibration.result import Godambe
+from pymc_composite.errors import listing, warn
+
+
+def compare_clic(fits: Mapping[str, Godambe]) -> pd.DataFrame:
+    """Rank models of the same clues, under the same weights, by CLIC.
+
+    Parameters
+    ----------
+    fits : mapping
+        Results of `godambe`, by the name of the model.
+
+    Returns
+    -------
+    DataFrame
+        Best first. ``difference`` is the CLIC above the best, and ``difference_se`` its standard
+        error over the clusters, or NaN if the fits do not share clusters. Clusters are paired by
+        label where both fits have the same labels, and otherwise by position.
+
+    Warns
+    -----
+    CompositeWarning
+        If the fits do not score the same observations under the same weights.
+
+    References
+    ----------
+    Varin and Vidoni (2005). A note on composite likelihood inference and model selection.
+    Biometrika 92, 519-528.
+
+    Examples
+    --------
+    >>> z, fits = np.random.default_rng(0).normal(size=(200, 2)), {}
+    >>> for family in pm.Cauchy, pm.Normal:
+    ...     with pm.Model():
+    ...         _ = family("z", pm.Flat("mu"), 1, observed=z)
+    ...         fits[family.__name__] = pmc.godambe(progressbar=False)
+    >>> list(pmc.compare_clic(fits).index)
+    ['Normal', 'Cauchy']
+    """
+    if not (isinstance(fits, Mapping) and fits) or {type(f) for f in fits.values()} != {Godambe}:
+        raise TypeError("Give a mapping from each model's name to its result from `pmc.godambe`.")
+    totals = {name: float(fit._total_weight) for name, fit in fits.items()}
+    first = next(iter(fits))
+    if not np.allclose(list(totals.values()), max(totals.values())):
+        warn(
+            f"The fits' weights, summed over their terms, differ: {totals}. CLIC compares only "
+            "likelihoods of the same clues, with the same gaps, under the same weights."
+        )
+    elif unlike := [name for name, fit in fits.items() if not _scores_alike(fit, fits[first])]:
+        warn(
+            f"The fits {listing([first, *unlike])} score different observations, or give them "
+            "different weights. CLIC compares only likelihoods of the same clues, in the same "
+            "units, under the same weights."
+        )
+    best, rows = min(fits.values(), key=lambda fit: fit.clic), {}
+    for name, fit in fits.items():
+        rows[name] = {
+            "clic": fit.clic,
+            "difference": fit.clic - best.clic,
+            "difference_se": _difference_se(fit, best),
+            "log_likelihood": fit.log_likelihood,
+            "penalty": fit.penalty,
+            "reliable": fit.reliable,
+        }
+    return pd.DataFrame(list(rows.values()), index=list(rows)).sort_values("clic", kind="stable")
+
+
+def _scores_alike(one: Godambe, other: Godambe) -> bool:
+    ours, theirs = one._weights or {}, other._weights or {}
+    if ours.keys() == theirs.keys() and not np.allclose([ours[k] - theirs[k] for k in ours], 0):
+        return False
+    if one._checksum is None or other._checksum is None:
+        return True
+    return bool(abs(one._checksum - other._checksum) <= 1e-9 * one._total_weight)
+
+
+def _difference_se(fit: Godambe, best: Godambe) -> float:
+    ours, theirs = fit._cluster_terms, best._cluster_terms
+    if ours is None or theirs is None or ours.shape != theirs.shape:
+        return np.nan
+    own, wanted = fit._cluster_labels, best._cluster_labels
+    if own is not None and own.is_unique and same_labels(own, wanted):
+        ours = aligned(ours, own, wanted, "The clusters")
+    return 2 * np.sqrt(len(ours) * np.var(ours - theirs, ddof=1))

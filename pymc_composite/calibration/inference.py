@@ -1,0 +1,154 @@
+"""Tests and intervals that allow for the dependence: Wald's, and the adjusted likelihood ratio."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import optimize, stats
+
+from pymc_composite.calibration.analysis import Analysis
+from pymc_composite.engine import FINE, Density, bfgs
+
+_STIFFNESS = 1e4
+
+
+@dataclass(frozen=True)
+class HypothesisTest:
+    """What `Godambe.test` returns.
+
+    Attributes
+    ----------
+    statistic : float
+        On the scale of a χ² with `df` degrees of freedom.
+    df : int
+        The number of parameters tested.
+    p_value : float
+        From that χ² or, under CR2 and CR3, from an F law with `denominator_df`.
+    denominator_df : float
+        Infinite for the χ².
+    method : str
+        ``"wald"`` or ``"likelihood_ratio"``.
+
+    Examples
+    --------
+    >>> with pm.Model():
+    ...     _ = pm.Normal("z", pm.Flat("mu"), 5, observed=np.tile([-0.8, 1.2], 50))
+    ...     pmc.godambe(progressbar=False).test({"mu": 0})
+    likelihood_ratio test: statistic 4 on 1 df, p = 0.0455
+    """
+
+    statistic: float
+    df: int
+    p_value: float
+    denominator_df: float
+    method: str
+
+    @classmethod
+    def of(cls, statistic: float, count: int, df: float, method: str) -> "HypothesisTest":
+        """Refer a statistic to Hotelling's law, given the degrees of freedom of its covariance."""
+        if df == np.inf:
+            return cls(statistic, count, float(stats.chi2.sf(statistic, count)), df, method)
+        if (left := df - count + 1) <= 0:
+            raise ValueError(
+                f"The clusters leave {df:.1f} degrees of freedom, too few to test {count} "
+                "parameters at once. Test fewer."
+            )
+        p_value = float(stats.f.sf(statistic * left / df / count, count, left))
+        return cls(statistic, count, p_value, left, method)
+
+    def __repr__(self) -> str:
+        df = (
+            self.df if self.denominator_df == np.inf else f"{self.df} and {self.denominator_df:.1f}"
+        )
+        return (
+            f"{self.method} test: statistic {self.statistic:.4g} on {df} df, p = {self.p_value:.3g}"
+        )
+
+
+@dataclass(frozen=True)
+class ProfileLikelihood:
+    """The likelihood, maximised with the natural values at `rows` held still."""
+
+    analysis: Analysis
+    rows: np.ndarray
+
+    @np.errstate(all="ignore")
+    def statistic(self, values: np.ndarray) -> float:
+        """Give twice the fall, rescaled by Wald's statistic over its naive form.
+
+        That is the adjustment of Chandler and Bate (2007). It is NaN for values out of range.
+        """
+        best, contrasts = self.analysis.best, self.analysis.contrasts[self.rows]
+        offsets = values - self.natural(best.position)
+        if not offsets.any():
+            return 0.0
+        spread = contrasts @ self.analysis.sandwich.spread
+        wald, naive = (offsets @ np.linalg.solve(x @ x.T, offsets) for x in (spread, contrasts))
+        return max(2 * (best.value - self._highest(values, naive)), 0.0) * wald / naive
+
+    def limit(self, error: float, quantile: float) -> float:
+        """Find where one value's statistic reaches `quantile` squared, on the side of its sign."""
+        centre = self.natural(self.analysis.best.position)
+
+        def excess(steps: float) -> float:
+            return np.sqrt(self.statistic(centre + steps * error * quantile)) - abs(quantile)
+
+        inside, outside, trial = 0.0, np.inf, 1.0
+        for _ in range(24):
+            if (found := excess(trial)) > 0:
+                return (
+                    centre.item()
+                    + optimize.brentq(excess, inside, trial, xtol=1e-5) * error * quantile
+                )
+            inside, outside = (inside, trial) if np.isnan(found) else (trial, outside)
+            trial = 2 * trial if outside == np.inf else (inside + outside) / 2
+        # The interval runs to the end of the parameter's range.
+        return centre.item() + outside * error * quantile
+
+    def _highest(self, values: np.ndarray, distance: float) -> float:
+        """Maximise by the method of multipliers, which suits tied parameters as well."""
+        best, contrasts = self.analysis.best, self.analysis.contrasts[self.rows]
+        whiten = np.linalg.inv(np.linalg.cholesky(contrasts @ contrasts.T))
+        held = whiten @ contrasts
+        frame = best.frame - (1 - _STIFFNESS**-0.5) * best.frame @ held.T @ held
+        position, shift = best.position, np.zeros(len(values))
+        for _ in range(8):
+            surface = _Tethered(self, whiten, values + shift)
+            position = bfgs(surface, position, frame, FINE).position
+            miss = values - self.natural(position)
+            if np.linalg.norm(whiten @ miss) < 1e-7 * (1 + distance**0.5):
+                break
+            shift = shift + miss
+        reached = np.linalg.norm(whiten @ miss) < 1e-3 * (1 + distance**0.5)
+        return float(self.density(position)) if reached else np.nan
+
+    @cached_property
+    def density(self) -> Density:
+        """The log-likelihood."""
+        return self.analysis.likelihood.density(self.analysis.units.arguments)
+
+    def natural(self, position: np.ndarray) -> np.ndarray:
+        """Give the values that are held."""
+        arguments = self.analysis.units.arguments
+        return self.analysis.likelihood.natural(position[None], arguments)[0, self.rows]
+
+
+@dataclass(frozen=True)
+class _Tethered:
+    """The log-likelihood, less a stiff penalty on leaving `values`."""
+
+    profile: ProfileLikelihood
+    whiten: np.ndarray
+    values: np.ndarray
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        return np.apply_along_axis(lambda point: self.with_gradient(point)[0], -1, points)
+
+    def with_gradient(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        analysis, rows = self.profile.analysis, self.profile.rows
+        value, gradient = self.profile.density.with_gradient(point)
+        offsets = self.whiten @ (self.profile.natural(point) - self.values)
+        axes = np.eye(len(point))
+        slopes = analysis.likelihood.natural_frame(point, axes, analysis.units.arguments)[rows]
+        pull = _STIFFNESS * offsets
+        return value - pull @ offsets / 2, gradient - pull @ self.whiten @ slopes

@@ -1,0 +1,66 @@
+"""Likelihoods with kinks, such as a quantile's, whose exact Hessian says nothing of their shape.
+
+Their H is the slope of the gradient across the estimate's own spread (Brown and Wang 2005).
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from scipy.stats import special_ortho_group
+
+from pymc_composite.engine import FINE, Density, Maximum, bfgs, step_lengths
+
+_DIRECTIONS, _MAX_ROUNDS = 48, 25
+
+# Gives a square root of the estimate's covariance, in the frame of a maximum, times the span.
+type Spread = Callable[[Maximum], np.ndarray]
+
+
+def span_for(count: float) -> float:
+    """Give the span, in standard errors, for an estimate from `count` independent scores.
+
+    A fit sits on as many kinks as it has parameters, and a narrow span would take those for
+    curvature. With more data a wider one has less noise, and still no bias to speak of.
+    """
+    return max(1.5, 0.6 * count**0.25)
+
+
+def hides_kinks(density: Density, best: Maximum, spread: np.ndarray) -> bool:
+    """Tell whether the likelihood falls by more than H says, and no less so close to its peak."""
+    lengths = np.linalg.norm(spread, axis=1) / 2
+    reach = np.array([1.0, 0.5])[:, None]
+    moves = reach[..., None] * (best.frame * lengths).T
+    falls = best.value - density(best.position + np.stack([moves, -moves])).mean(axis=0)
+    far, near = 2 * falls / (reach * lengths) ** 2 - 1
+    # What a smooth function has in excess shrinks with the square of the distance.
+    return bool(((near > 0.05) & (near > far / 2) & (far < np.inf)).any())
+
+
+@np.errstate(all="ignore")
+def across_kinks(density: Density, best: Maximum, spread: Spread) -> Maximum | None:
+    """Measure H, and the spread that follows from it, until they agree. Give None if none do."""
+    size, rng = density.size, np.random.default_rng(0)
+    turns = [
+        special_ortho_group.rvs(size, random_state=rng) for _ in range(-_DIRECTIONS // size, 0)
+    ]
+    directions = np.vstack(turns) * size**0.5 if size > 1 else np.linspace(0.2, 1.7, 8)[:, None]
+    frame = np.diag(step_lengths(density, best.position, np.eye(size), fall=0.5))
+    best = replace(best, frame=frame, step=1e-3, converged=True, shape="peak")
+    for done in range(_MAX_ROUNDS):
+        top = bfgs(density, best.position, best.frame, FINE)
+        best = replace(best, position=top.position, value=top.value)
+        moves = directions @ (spread(best).T if done > 1 else np.eye(size))
+        ends = [density.with_gradient(best.position + best.frame @ m) for m in [*moves, *-moves]]
+        values, gradients = map(np.array, zip(*ends, strict=True))
+        if not (np.isfinite(values).all() and np.isfinite(gradients).all()):
+            return None
+        changes = np.subtract(*np.split(gradients @ best.frame, 2)) / 2
+        matrix = -np.linalg.lstsq(moves, changes)[0]
+        curvatures, axes = np.linalg.eigh((matrix + matrix.T) / 2)
+        best = replace(
+            best, frame=best.frame @ (axes / np.sqrt(np.clip(curvatures, 0.01, None))) @ axes.T
+        )
+        if done > 1 and (abs(np.log(curvatures)) < 0.03 * (1 + done / 4)).all():
+            return best if (values < best.value).all() else None
+    return None

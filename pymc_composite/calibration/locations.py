@@ -1,0 +1,181 @@
+"""J from units that are dependent only if close: along a series, by date or by distance."""
+
+import datetime as dt
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import ndimage, sparse
+from scipy.spatial import KDTree
+
+from pymc_composite._support.arrays import as_floats
+from pymc_composite._support.rows import membership
+from pymc_composite._support.tables import as_pandas
+from pymc_composite.calibration.units import Scores, Units
+from pymc_composite.calibration.variability import Estimator, Variability
+
+MAX_CLOSE_PAIRS = 2 * 10**9
+_PAIRS_AT_ONCE = 4 * 10**6
+
+
+def by_window(units: Units, window: Any, grid: Any) -> Estimator:
+    """Sum products of scores with Bartlett's weights, which fall to 0 just beyond the window."""
+    lags, shape = np.atleast_1d(window), np.atleast_1d(units.count if grid is None else grid)
+    if lags.dtype.kind not in "iu" or lags.ndim != 1 or (lags < 0).any():
+        raise ValueError(f"`window` is {window!r}. Give the longest lag, a whole number.")
+    if (
+        shape.dtype.kind not in "iu"
+        or shape.prod() != units.count
+        or len(lags) not in (1, len(shape))
+    ):
+        raise ValueError(
+            f"`window` is {window!r} and `grid` is {grid!r}. Give the shape in which the "
+            f"{units.count} {units.kind} lie as `grid`, and one lag in all or one for each axis."
+        )
+    if grid is None:
+        _refuse_scattered_sites(units, int(lags[0]))
+        if (days := _steps_by_date(units.shared_rows.labels)) is not None:
+            return _by_distance(days[:, None] / (lags + 1))
+    lags = np.minimum(lags, shape)
+
+    def estimate(found: Scores) -> Variability:
+        scores, present = found.by_unit(units.count)
+        smooth, reach = scores.reshape(*shape, -1), 1.0
+        for axis, lag in enumerate(lags):
+            weights = 1 - abs(np.arange(-lag, lag + 1)) / (lag + 1)
+            smooth = ndimage.convolve1d(smooth, weights, axis, mode="constant")
+            reach *= (weights**2).sum()
+        matrix = scores.T @ smooth.reshape(scores.shape)
+        return Variability(matrix, "windows", present.sum() / reach, df=present.sum() / reach)
+
+    return estimate
+
+
+def by_location(units: Units, locations: Any, bandwidth: Any) -> Estimator:
+    """Weigh two units by the product, over the axes, of max(0, 1 - distance / bandwidth)."""
+    if bandwidth is None:
+        raise ValueError(
+            "`locations` needs a `bandwidth`: the distance, or for dates the `pd.Timedelta`, "
+            "beyond which units are independent."
+        )
+    geometry = _geometry(units)
+    if locations is None:
+        if geometry is None or geometry.coordinates is None:
+            labels = _as_times(units.shared_rows.labels)
+            if labels is None:
+                raise ValueError(
+                    f"`bandwidth` needs the `locations` of the {units.count} {units.kind}."
+                )
+            return _by_distance(_in_bandwidths(labels, bandwidth))
+        locations = geometry.coordinates
+    table = as_pandas(locations)
+    is_by_site = geometry is not None and np.shape(table)[:1] == (geometry.site_count,)
+    if is_by_site and (locations is geometry.coordinates or geometry.site_count != units.count):
+        return _by_distance(geometry.centres(_in_bandwidths(table, bandwidth)))
+    given = units.shared_rows.take(locations, "`locations`", "a place")
+    return _by_distance(_in_bandwidths(given, bandwidth))
+
+
+def _by_distance(points: np.ndarray) -> Estimator:
+    """Take points whose unit of length is the bandwidth."""
+    places, codes = np.unique(points, axis=0, return_inverse=True)
+    tree = KDTree(places)
+    some = places[:: max(len(places) // 1000, 1)]
+    nearby = tree.query_ball_point(some, 1, p=np.inf, return_length=True).mean()
+    if nearby * len(places) > MAX_CLOSE_PAIRS:
+        raise ValueError(
+            f"About {nearby * len(places):.1e} pairs of places lie within the bandwidth, and the "
+            f"limit is {MAX_CLOSE_PAIRS:.0e}. Round the `locations` to a tenth of the bandwidth."
+        )
+
+    def estimate(found: Scores) -> Variability:
+        scores, present = found.by_unit(len(points))
+        scores, counts = membership(codes) @ scores, membership(codes) @ present
+        matrix, overlap, stride = 0.0, 0.0, max(int(_PAIRS_AT_ONCE / nearby), 1)
+        for at in range(0, len(places), stride):
+            own = slice(at, at + stride)
+            close = KDTree(places[own]).sparse_distance_matrix(tree, 1, np.inf, "ndarray")
+            i, j = close["i"], close["j"]
+            weights = (1 - abs(places[own][i] - places[j])).prod(axis=1)
+            kernel = sparse.coo_array((weights, (i, j)), (len(places[own]), len(places)))
+            matrix = matrix + scores[own].T @ (kernel @ scores)
+            overlap += counts[own] @ (kernel @ counts)
+        # For places that are spread evenly, this is the number of windows that fit.
+        windows = counts.sum() ** 2 / overlap
+        return Variability(np.asarray(matrix), "windows", windows, df=windows)
+
+    return estimate
+
+
+def _in_bandwidths(locations: Any, bandwidth: Any) -> np.ndarray:
+    table = pd.DataFrame(locations if np.ndim(locations) > 1 else {0: pd.Series(locations).array})
+    several = isinstance(bandwidth, list | tuple) or np.ndim(bandwidth) > 0
+    widths = list(bandwidth) if several else [bandwidth] * table.shape[1]
+    if len(widths) != table.shape[1]:
+        raise ValueError(f"Give one `bandwidth`, or one for each of the {table.shape[1]} axes.")
+    columns = []
+    for (_, column), width in zip(table.items(), widths, strict=True):
+        times, is_duration = _as_times(column), isinstance(width, dt.timedelta | np.timedelta64)
+        if is_duration != (times is not None):
+            raise ValueError(
+                f"`bandwidth` is {width!r}. Give a `pd.Timedelta` for dates, and a number for "
+                "`locations` that are numbers. Convert dates held as text with `pd.to_datetime`."
+            )
+        if not (
+            width > np.timedelta64(0)
+            if is_duration
+            else 0 < as_floats(width, "`bandwidth`") < np.inf
+        ):
+            raise ValueError(f"`bandwidth` is {width!r}. Give a positive one.")
+        offsets = as_floats(column, "`locations`") if times is None else times - times.min()
+        columns.append(np.asarray(offsets / width, dtype=float))
+    if not np.isfinite(columns).all():
+        raise ValueError("`locations` has a missing or infinite value. Give every unit a place.")
+    return np.transpose(columns)
+
+
+def _as_times(values: Any) -> pd.Index | None:
+    """Give dates, times, periods or durations in a form that can be subtracted."""
+    if values is None:
+        return None
+    index = pd.Index(values, tupleize_cols=False)
+    if isinstance(index, pd.PeriodIndex):
+        return index.to_timestamp()
+    if index.inferred_type in ("datetime64", "datetime", "date"):
+        return pd.to_datetime(index, utc=True)
+    return index if index.inferred_type == "timedelta64" else None
+
+
+def _steps_by_date(labels: pd.Index | None) -> np.ndarray | None:
+    """Place dated units on a line, in their usual step. Give None if their order does as well."""
+    times = _as_times(labels)
+    if times is None or len(distinct := times.unique().sort_values()) < 3:
+        return None
+    if times.hasnans:
+        raise ValueError("A replicate has no date, so `window` cannot place it. Give it one.")
+    # Months and working days are regular, though they are not evenly spaced.
+    local = (
+        pd.Index(labels).unique().sort_values()
+        if isinstance(labels, pd.DatetimeIndex)
+        else distinct
+    )
+    if pd.infer_freq(local) is not None:
+        return None if times.equals(distinct) else distinct.get_indexer(times).astype(float)
+    return np.asarray((times - distinct[0]) / distinct.diff().to_series().median(), dtype=float)
+
+
+def _geometry(units: Units) -> Any:
+    """Give what a builder knows of the places of the units, if they are its clues."""
+    model = units.likelihood.model
+    known = (getattr(model[name].tag, "geometry", None) for name in units.counts)
+    return None if units.are_replicates else next(filter(None, known), None)
+
+
+def _refuse_scattered_sites(units: Units, window: int) -> None:
+    geometry = _geometry(units)
+    if geometry is not None and (span := geometry.typical_span()) > 3 * (window + 1):
+        raise ValueError(
+            f"`window` runs along the list of clues, in which those that share a site lie about "
+            f"{span:.0f} apart, so it would miss their dependence. Pass `bandwidth`, a distance "
+            "between sites, or `simulate`."
+        )
