@@ -87,6 +87,10 @@ def positions_by_label(labels: Iterable[Hashable]) -> dict[Hashable, int]:
 
 def require_unique(labels: Iterable[Hashable], what: str) -> None:
     """Refuse repeated labels."""
+    labels = list(labels)
+    # An index takes a hundred times as long to make, and hundreds of sub-models come this way.
+    if all(type(label) in (str, int) for label in labels) and len(set(labels)) == len(labels):
+        return
     index = as_index(labels)
     if index.has_duplicates:
         repeated = listing(index[index.duplicated()].unique())

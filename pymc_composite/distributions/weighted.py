@@ -100,7 +100,7 @@ def weighted_logp(
     weighed = np.True_ if fixed is not None and fixed.all() else pt.neq(weights, 0)
     counted = pt.as_tensor(weighed) & present
     if not _is_builtin(dist):
-        harmless = _first_where(value, counted, ndim)
+        harmless = _one_where(value, counted, ndim)
         value = pt.switch(pt.shape_padright(counted, ndim_supp), value, harmless)
         return pt.switch(counted, weights * pm.logp(dist, value), 0)
     is_scalar = not ndim_supp and not any(dist.owner.op.ndims_params)
@@ -135,7 +135,7 @@ def _cut_off(dist: pt.TensorVariable, weighed: pt.TensorVariable, every_paramete
         borrowed = parameter
         axis = parameter.ndim - core + varying[0] if len(varying) == 1 else -1
         if axis >= 0 and not parameter.broadcastable[axis]:
-            borrowed = pt.expand_dims(pt.take(parameter, pt.argmax(weighed), axis=axis), axis)
+            borrowed = pt.expand_dims(pt.take(parameter, _last_flagged(weighed), axis=axis), axis)
         elif not every_parameter or fixed_value(parameter) is not None:
             continue
         if every_parameter and not is_discrete(borrowed):
@@ -165,10 +165,14 @@ def _filled(dist: Any, value: Any, missing: np.ndarray, ndim_supp: int) -> pt.Te
     return pt.switch(pt.shape_padright(missing, ndim_supp), _typical(dist), np.nan_to_num(data))
 
 
-def _first_where(value: pt.TensorVariable, flags: pt.TensorVariable, ndim: int) -> Any:
-    """Give the first observation that `flags` marks."""
+def _one_where(value: pt.TensorVariable, flags: pt.TensorVariable, ndim: int) -> Any:
+    """Give an observation that `flags` marks."""
     if ndim == 0:
         return value
     shape = tuple(value.shape)
-    first = pt.argmax(pt.broadcast_to(flags, shape[:ndim]).ravel())
-    return value.reshape((-1, *shape[ndim:]))[first]
+    return value.reshape((-1, *shape[ndim:]))[_last_flagged(pt.broadcast_to(flags, shape[:ndim]))]
+
+
+def _last_flagged(flags: pt.TensorVariable) -> pt.TensorVariable:
+    """Give a flat position. `argmax` would do, but Numba takes six seconds to compile it."""
+    return (flags.ravel() * pt.arange(flags.size)).max()

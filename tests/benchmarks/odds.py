@@ -1,6 +1,6 @@
 """`hypothesis_odds` beside a loop over `pm.sample_smc`, on one core, compilation included.
 
-Each contender runs in a fresh process, after a short run that warms Numba's disk cache.
+Each contender runs in a fresh process, after a first run that warms Numba's disk cache.
 """
 
 import json
@@ -104,7 +104,7 @@ def main():
     baseline = None
     print(f"{'':22}{'seconds':>9}{'speed-up':>10}{'RMSE':>9}")
     for method, count in {"loop": LOOPED, "bridge": HYPOTHESES, "importance": HYPOTHESES}.items():
-        in_fresh_process(method, count if method == "loop" else 2)
+        in_fresh_process(method, count)
         values, seconds = in_fresh_process(method, count)
         seconds *= HYPOTHESES / count
         baseline = baseline or seconds

@@ -15,8 +15,7 @@ from pymc_composite.calibration.units import Units
 from pymc_composite.clues.axes import along_clue_axis
 
 # The fewest and the most draws to average over, and the terms in all of them that are affordable.
-_DRAWS, _TERMS = (25, 100), 10**7
-_DRAWS_FOR_CURVATURE = 8
+_DRAWS, _TERMS = (25, 70), 10**7
 
 
 @dataclass(frozen=True)
@@ -117,14 +116,14 @@ class _Terms:
         observed, weights = data[0], self._by_term(data[1])
         components, counted = self.components, weights > 0
         scores, curvatures = np.zeros((len(components), weights.size)), np.zeros(len(components))
-        information = np.zeros((len(components), *scores.shape))
-        for count, (predictors, rest) in enumerate(draws, 1):
+        information, count = np.zeros((len(components), *scores.shape)), 0
+        for predictors, rest in draws:
+            count += 1
             moved = partial(self._moved, predictors, rest, counted)
             ends, lengths = moved(observed, 1e-3)
             scores += (ends[0] - ends[1]) / (2 * lengths)
-            if count <= _DRAWS_FOR_CURVATURE:  # over a wide step, which feels any kinks
-                wide, reach = moved(observed, 0.5)
-                curvatures += (ends.sum(axis=0) - wide.sum(axis=0)) / reach**2 @ weights
+            wide, reach = moved(observed, 0.5)  # so far as to feel any kinks
+            curvatures += (ends.sum(axis=0) - wide.sum(axis=0)) / reach**2 @ weights
             # The expected information, for the observed one can be negative term by term.
             ends, _ = moved(self._simulated(predictors, rest, observed), 1e-3)
             simulated = np.nan_to_num((ends[0] - ends[1]) / (2 * lengths), posinf=0, neginf=0)
@@ -134,7 +133,7 @@ class _Terms:
 
         # A wrong family, such as a quantile's, has another curvature than it expects.
         information = np.moveaxis(information * weights / count, -1, 0)
-        ratios = curvatures / _DRAWS_FOR_CURVATURE / np.einsum("tkk->k", information)
+        ratios = curvatures / count / np.einsum("tkk->k", information)
         scale = np.sqrt(np.clip(np.nan_to_num(ratios, nan=1), 0.05, 20))
         values, axes = np.linalg.eigh(information * np.outer(scale, scale))
         lengths = np.sqrt(np.where(values > 1e-10 * values[:, -1:], values, 0))

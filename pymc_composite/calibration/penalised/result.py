@@ -47,7 +47,7 @@ class PenalisedGodambe:
 
     >>> rng, patient = np.random.default_rng(0), np.arange(160) // 8
     >>> time = np.tile(np.linspace(-1, 1, 8), 20)
-    >>> y = rng.normal(size=20)[patient] + rng.normal(size=20)[patient] * time + rng.normal(size=160)
+    >>> y = rng.normal(rng.normal(size=20)[patient] + rng.normal(size=20)[patient] * time)
     >>> with pm.Model():
     ...     level = pm.Normal("level", 0, pm.HalfNormal("tau"), shape=20)
     ...     _ = pm.Normal("y", level[patient] + pm.Normal("slope") * time, 1, observed=y)
