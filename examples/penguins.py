@@ -51,9 +51,11 @@ def pairs_of_measures(j):
     return pmc.Clue("pairs", dist, observed, clue_axis=1)
 
 
-def class_probabilities(clues, labels):
+def class_probabilities(clues, labels, fit_weights=None):
     with pm.Model(coords={"species": list(SPECIES), "measure": MEASURES}):
-        pmc.SuperCompositeEvidence("kind", clues, SPECIES, per_replicate=True, observed=labels)
+        pmc.SuperCompositeEvidence(
+            "kind", clues, SPECIES, per_replicate=True, observed=labels, fit_weights=fit_weights
+        )
         idata = pm.sample(500, chains=2, random_seed=0)
     return pmc.hypothesis_summary(idata)["probability"].unstack()[list(SPECIES)].to_numpy()
 
@@ -63,7 +65,8 @@ def from_five_labels_each(seed):
     rest = ~penguins.index.isin(known)
     answers = {
         "composite, pairs": class_probabilities(pairs_of_measures, species.where(~rest)),
-        "composite, single measures": class_probabilities(single_measures, species.where(~rest)),
+        # No two of these clues share a parameter, so each may count in full.
+        "composite, single measures": class_probabilities(single_measures, species.where(~rest), 1),
     }
     for name, rival in {"naive Bayes": GaussianNB(), "logistic": LogisticRegression()}.items():
         trained = make_pipeline(SimpleImputer(), rival).fit(z.loc[known], species[known])

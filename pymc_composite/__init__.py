@@ -56,7 +56,9 @@ from pymc_composite.plots import (
 from pymc_composite.pooling import pool
 from pymc_composite.super_composite import (
     SuperCompositeEvidence,
+    clue_log_likelihood,
     hypothesis_summary,
+    nuisance_draws,
     nuisance_summary,
     predict,
 )
@@ -89,6 +91,7 @@ __all__ = [
     "check_calibration",
     "clear_caches",
     "clue_contributions",
+    "clue_log_likelihood",
     "clue_posteriors",
     "compare_clic",
     "conditional_clue",
@@ -102,6 +105,7 @@ __all__ = [
     "log_evidence",
     "loo",
     "maximum_likelihood",
+    "nuisance_draws",
     "nuisance_summary",
     "open_faced_sandwich",
     "pairwise_clue",

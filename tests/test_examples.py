@@ -21,6 +21,12 @@ def test_penguins_from_five_labels_and_from_none():
     assert rand >= 0.75
 
 
+def test_the_clinic_judges_new_patients_as_well_as_the_classifier(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ours, classifier = load("clinic")["main"]()
+    assert ours < classifier + 0.05  # one split, whose difference has an sd of about 0.02
+
+
 def test_the_nuisance_converges_without_labels():
     example = load("unlabelled")
     table = example["main"]()

@@ -18,6 +18,7 @@ from pytensor.graph.rewriting.basic import dfs_rewriter
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, graph_inputs, toposort
 from pytensor.tensor.random.op import RNGConsumerOp
+from pytensor.tensor.random.type import RandomGeneratorType
 from pytensor.xtensor.type import XTensorType
 
 # A graph that runs once is quicker to interpret than to compile.
@@ -48,7 +49,12 @@ def interpreted(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Call
     function = pm.compile(
         list(inputs), lowered(outputs), random_seed=0, mode=INTERPRETED, on_unused_input="ignore"
     )
-    return np.errstate(all="ignore")(lambda *values: function(*values))
+
+    def quietly(*values: Any) -> Any:
+        with np.errstate(all="ignore"):  # as a decorator, this could not be pickled with a model
+            return function(*values)
+
+    return quietly
 
 
 def substitute(
@@ -67,6 +73,17 @@ def substitute(
                 output.name = old.name
                 new.setdefault(old, output)
     return [new.get(graph, graph) for graph in graphs]
+
+
+def drawn_afresh(
+    graphs: Sequence[Variable], replacements: Mapping[Variable, Variable]
+) -> list[Variable]:
+    """Do as `substitute`, and give each random variable that is left a generator of its own."""
+    roots = graph_inputs(graphs, blockers=list(replacements))
+    fresh = {
+        x: pt.random.shared_rng(seed=0) for x in roots if isinstance(x.type, RandomGeneratorType)
+    }
+    return substitute(graphs, {**fresh, **replacements})
 
 
 def vectorized(

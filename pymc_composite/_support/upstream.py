@@ -63,6 +63,15 @@ def print_as_distribution(variable: Variable) -> None:
     variable._repr_latex_ = MethodType(partial(str_for_dist, formatting="latex"), variable)
 
 
+def print_with_priors(variable: Variable, priors: Sequence[Variable]) -> None:
+    """Put the named `priors` that a variable stands for after its distribution's name."""
+    op, forms = variable.owner.op, ("plain", "latex")
+    texts = [[str_for_dist(prior, form).strip("$") for prior in priors] for form in forms]
+    op._print_name = tuple(
+        f"{name}[{', '.join(own)}]" for name, own in zip(op._print_name, texts, strict=True)
+    )
+
+
 def bambi_centring(model: Any) -> dict[str, dict[str, np.ndarray]]:
     """Give, for each intercept of a built Bambi model, the means taken from each term's columns."""
     from bambi.utils import get_aliased_name

@@ -19,7 +19,7 @@ from pymc_composite._support.symbolic import interpreted, is_discrete, substitut
 from pymc_composite._support.types import Initvals, Potentials
 from pymc_composite.calibration.changing_data import ChangingData
 from pymc_composite.distributions.calibrated import refuse_calibrated
-from pymc_composite.distributions.record import read_records
+from pymc_composite.distributions.record import jointly_scored, read_records
 from pymc_composite.engine import (
     Density,
     Kernel,
@@ -49,6 +49,11 @@ class Likelihood:
         self, model: pm.Model, potentials: Potentials, initvals: Initvals, example: Any = None
     ) -> None:
         refuse_calibrated(model, "Use the model that it was made from.")
+        if shared := jointly_scored(model):
+            raise ValueError(
+                f"{listing(sorted(shared))} has one θ for all the data, and so no likelihood that "
+                "is a sum of terms. Use `per_replicate=True`, or pool the clues under one θ."
+            )
         self.model, self._options = model, (potentials, initvals)
         self.data = ChangingData.of(model, {} if example is None else example)
         self.slots = list(self.data.slots.values())

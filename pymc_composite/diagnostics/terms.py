@@ -18,6 +18,7 @@ from pymc_composite.distributions.record import (
     CURVATURE,
     MAGNITUDE,
     constants_of,
+    jointly_scored,
     read_records,
     require_same_data,
 )
@@ -42,7 +43,12 @@ def select_observed(idata: xr.DataTree, var_names: str | Sequence[str] | None) -
     if not isinstance(idata, xr.DataTree) or not {"posterior", "observed_data"} <= set(idata):
         raise TypeError("`idata` must be the DataTree that `pm.sample` returns, with its groups.")
     pools = {name: record for record in read_records(idata) for name in record.clue_axes}
-    names = [str(name) for name in idata["observed_data"].data_vars]
+    names = [str(k) for k in idata["observed_data"].data_vars if k not in jointly_scored(idata)]
+    if not names:
+        raise ValueError(
+            "With one θ for all the data, a replicate has no likelihood of its own. Use "
+            "`SuperCompositeEvidence(per_replicate=True)`, or pool the clues under one θ."
+        )
     variables = [
         Observed(name, pool.name, pool.clue_axes[name], pool.weights_of(name), pool.weights.sum())
         for name, pool in pools.items()

@@ -8,18 +8,15 @@ import pytensor.tensor as pt
 import xarray as xr
 from pymc.distributions.distribution import SymbolicRandomVariable, support_point
 from pymc.distributions.shape_utils import change_dist_size
-from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Constant
-from pytensor.graph.traversal import graph_inputs
 from pytensor.raise_op import CheckAndRaise
 
-from pymc_composite._support.symbolic import current_value
 from pymc_composite._support.upstream import (
     register_logprob,
     register_resize,
     register_support_point,
 )
 from pymc_composite.distributions.record import CURVATURE, MAGNITUDE, OPEN_FACED, constants_of
+from pymc_composite.distributions.scored import has_same_data
 
 _STALE = "The data have changed since the model was calibrated. Calibrate it again."
 
@@ -48,13 +45,9 @@ class CalibratedRV(SymbolicRandomVariable):
 @register_logprob(CalibratedRV)
 def _calibrated_logprob(op: Any, values: Any, plain: Any, scored: Any, *rest: Any, **_: Any) -> Any:
     power, holds, fitted = rest
-    then, (value,) = current_value(fitted), values
-    # `pm.observe` puts other observations in place, and sets no `pm.Data`.
-    if then.size and all(isinstance(x, Constant | SharedVariable) for x in graph_inputs([value])):
-        now = current_value(value)
-        if now.shape != then.shape or not np.array_equal(now, then, equal_nan=True):
-            raise ValueError(_STALE)
-    return checked_power(power, holds) * pm.logp(scored, value)
+    if fitted.type.shape != (0,) and not has_same_data(values[0], fitted):
+        raise ValueError(_STALE)
+    return checked_power(power, holds) * pm.logp(scored, values[0])
 
 
 @register_resize(CalibratedRV)

@@ -19,7 +19,8 @@ from pymc_composite._support.symbolic import as_tensor, current_value, fixed_val
 from pymc_composite.clues import BoundClue
 from pymc_composite.clues.axes import by_replicate_and_clue
 from pymc_composite.errors import listing
-from pymc_composite.weights import UNIT_SUM_TOLERANCE, ClueIndex, resolve_vector
+from pymc_composite.pooling import checked_weights
+from pymc_composite.weights import ClueIndex, resolve_vector
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,9 @@ def pool_weights(
         return _labelled(serials, leaf, clues, model) if symbolic else serials
 
     order = resolve(_map_leaves(number, weights), clues, normalize=False).astype(int)
-    values = _checked(pt.concatenate(pieces)[order], what, normalize, bool((current < 0).any()))
+    values = checked_weights(
+        pt.concatenate(pieces)[order], what, normalize, bool((current < 0).any())
+    )
     whole = model is not None and isinstance(weights, Variable) and weights in model.root.data_vars
     return PoolWeights(
         values, current, bool(normalize), (weights.name, order - 1) if whole else None
@@ -130,17 +133,3 @@ def _labelled(values: np.ndarray, leaf: Variable, clues: ClueIndex, model: pm.Mo
         return values
     coords = {dim: list(labels) for dim, labels in zip(dims, axes, strict=True) if labels}
     return xr.DataArray(values, coords, dims)
-
-
-def _checked(
-    weights: pt.TensorVariable, what: str, normalize: bool | None, signed: bool
-) -> pt.TensorVariable:
-    """Repeat the checks of `resolve_vector` at run time, since `pm.set_data` makes none."""
-    total = weights.sum(axis=0)
-    valid = pt.all((weights >= 0) | np.bool_(signed)) & pt.all((total > 0) & (total < np.inf))
-    rule = "finite, not negative and not all zero"
-    if normalize is None:
-        valid &= pt.all(abs(total - 1) <= UNIT_SUM_TOLERANCE)
-        rule += ", and sum to 1 unless `normalize` is True or False"
-    weights = CheckAndRaise(ValueError, f"{what} must be {rule}.")(weights, valid)
-    return weights / total if normalize else weights

@@ -25,6 +25,7 @@ from pymc_composite._support.upstream import print_as_distribution
 from pymc_composite.clues import BoundClue, Clue, bind_clues, clue_index
 from pymc_composite.clues.axes import along_clue_axis, by_replicate_and_clue, replicate_axis
 from pymc_composite.distributions.pool_weights import (
+    PoolWeights,
     pool_weights,
     refuse_random_weights,
     replicate_weights,
@@ -97,23 +98,14 @@ class CompositePotential:
         if not isinstance(name, str) or not name or "/" in name:
             raise TypeError(f"The first argument is the pool's name, without '/', not {name!r}.")
         bound = bind_clues(clues, model)
-        index = clue_index(bound)
-        resolved = pool_weights(weights, index, normalize, model, f"The weights of {name!r}")
+        resolved = pool_weights(
+            weights, clue_index(bound), normalize, model, f"The weights of {name!r}"
+        )
         require_counted_data(bound, resolved.current, f"Pool {name!r}")
         require_free_names(model, bound, reserved_names(model.name_for(name)))
         hint_at_clue_axis(bound)
-        by_clue = index.split(resolved.values)
-        record = new_record(model, model.name_for(name), bound, resolved)
         by_row = None if sample_weight is None else replicate_weights(sample_weight, bound)
-        variables = {
-            c.name: weighted_variable(c, carrying(by_clue[c.name], record.variables), by_row, model)
-            for c in bound
-        }
-
-        # Nothing above has touched the model, so bad input leaves it as it was.
-        for clue in bound:
-            register_clue(model, clue, variables[clue.name])
-        record.add_to(model)
+        variables = register_pool(model, name, bound, resolved, by_row)
         return variables[clues.name] if isinstance(clues, Clue) else variables
 
     @classmethod
@@ -158,6 +150,23 @@ class CompositePotential:
                 f"{shape}. Give at most one weight per term."
             )
         return WeightedRV.rv_op(repaired_dist(dist), as_tensor(weights))
+
+
+def register_pool(
+    model: pm.Model, name: str, clues: Sequence[BoundClue], weights: PoolWeights, by_row: Any = None
+) -> dict[str, pt.TensorVariable]:
+    """Add clues that have been checked to the model, with the record of their pool."""
+    by_clue = clue_index(clues).split(weights.values)
+    record = new_record(model, model.name_for(name), clues, weights)
+    variables = {
+        c.name: weighted_variable(c, carrying(by_clue[c.name], record.variables), by_row, model)
+        for c in clues
+    }
+    # Nothing above has touched the model, so bad input leaves it as it was.
+    for clue in clues:
+        register_clue(model, clue, variables[clue.name])
+    record.add_to(model)
+    return variables
 
 
 def weighted_variable(

@@ -36,6 +36,8 @@ OPEN_FACED = "calibration_open_faced"
 # Before an observed variable's name: the cluster of each replicate, with a row for each crossed
 # way.
 CLUSTERS = "calibration_clusters::"
+# After the name of a `SuperCompositeEvidence` with one θ: a dim that lists its observed variables.
+JOINTLY_SCORED = "_observed_variable"
 
 _SUFFIXES = (
     "clue",
@@ -151,6 +153,14 @@ def constants_of(source: xr.DataTree | pm.Model) -> xr.Dataset:
     return dict_to_dataset(find_constants(source), coords=coords, dims=dims, sample_dims=[])
 
 
+def jointly_scored(source: xr.DataTree | pm.Model) -> set[str]:
+    """Name the observed variables that share one θ, and so have no terms of their own."""
+    coords = constants_of(source).indexes if isinstance(source, xr.DataTree) else source.coords
+    return {
+        name for dim, names in coords.items() if str(dim).endswith(JOINTLY_SCORED) for name in names
+    }
+
+
 def require_same_data(idata: xr.DataTree, model: pm.Model) -> None:
     """Refuse a model whose data or weights are not those that the draws were fitted to."""
     if not isinstance(idata, xr.DataTree) or "posterior" not in idata:
@@ -168,12 +178,18 @@ def require_same_data(idata: xr.DataTree, model: pm.Model) -> None:
     present = {**constants_of(model).data_vars, **find_observations(model)}
 
     given_logps = {rv.name for rv in model.observed_RVs if is_given_logp(rv)}
+    # Fits of format version 1 hold zeros for the clues of a `SuperCompositeEvidence`.
+    mixtures = {
+        k for pool in read_records(model) if f"{pool.name}_null" in present for k in pool.clue_axes
+    }
 
     def is_same(name: Hashable) -> bool:
         then, now = (
             np.ma.filled(np.ma.asarray(values[name], dtype=float), np.nan).ravel()
             for values in (fitted, present)
         )
+        if name in mixtures and not then.any():
+            return True
         if name in given_logps and then.shape == now.shape:
             # A checksum, which fits from before there was one lack.
             return not then.any() or np.allclose(then, now, rtol=1e-11, atol=0)

@@ -27,6 +27,7 @@ from pymc_composite._support.upstream import (
 )
 from pymc_composite.clues.given_logp import GivenLogpRV
 from pymc_composite.clues.missing import missing_terms
+from pymc_composite.distributions.scored import ScoredRV
 
 
 class _Mask(Switch):
@@ -85,6 +86,8 @@ def weighted_logp(
     weights = pt.as_tensor(weights)
     fixed = fixed_value(weights)
     missing = missing_terms(value, ndim_supp)
+    if isinstance(dist.owner.op, ScoredRV):  # which has allowed for its own gaps
+        return pt.switch(pt.eq(weights, 0), 0, weights * pm.logp(dist, value))
     if missing is None and fixed is not None and fixed.all():
         return weights * pm.logp(dist, value)
 

@@ -13,6 +13,7 @@ from pymc_composite.engine.curvature import (
     step_lengths,
 )
 from pymc_composite.engine.draws import (
+    at_each_draw,
     draws_of,
     element_labels,
     evaluate_draws,
@@ -68,6 +69,7 @@ __all__ = [
     "Program",
     "Sampling",
     "Variant",
+    "at_each_draw",
     "bfgs",
     "clear_caches",
     "compile_all",

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import wraps
 from typing import Any
 
@@ -15,6 +15,7 @@ from pytensor.graph.basic import Variable
 
 from pymc_composite._support.bambi import as_sampled
 from pymc_composite._support.labels import as_index, is_shuffled, label_order
+from pymc_composite._support.memory import require_memory
 from pymc_composite._support.progress import staged_progress
 from pymc_composite._support.symbolic import current_shape, lowered, substitute
 from pymc_composite.engine.chains import Chains
@@ -129,7 +130,10 @@ def draws_of(
         )
     # A model nested in the sampled one has the same data, and finds all its variables here.
     known = {*model.root.named_vars, *(value.name for value in model.root.value_vars)}
-    if foreign := [name for name in posterior.data_vars if name not in known]:
+    # Fits of format version 1 also hold the sampler's own coordinates of ψ.
+    if foreign := [
+        k for k in posterior.data_vars if k not in known and not str(k).endswith("_whitened")
+    ]:
         warn(
             f"The draws hold {listing(foreign)}, which the model does not. Unless you added that "
             "after sampling, they are another model's: pass the one that was sampled."
@@ -145,11 +149,30 @@ def evaluate_draws(
     progressbar: bool,
 ) -> list[np.ndarray]:
     """Evaluate `outputs` at every draw. `inputs` maps free variables to their stand-ins."""
+    shape = idata["posterior"].sizes["chain"], idata["posterior"].sizes["draw"]
+    results: list[np.ndarray] = []
+    for i, values in enumerate(at_each_draw(idata, model, inputs, outputs, progressbar)):
+        for value in () if i else values:
+            require_memory(
+                (*shape, *value.shape), "The result", "Thin the draws, or pass fewer cases."
+            )
+            results.append(np.empty((math.prod(shape), *value.shape)))
+        for result, value in zip(results, values, strict=True):
+            result[i] = value
+    return [result.reshape(shape + result.shape[1:]) for result in results]
+
+
+def at_each_draw(
+    idata: xr.DataTree,
+    model: pm.Model,
+    inputs: dict[Any, Any],
+    outputs: Sequence[Any],
+    progressbar: bool,
+) -> Iterator[Sequence[np.ndarray]]:
+    """Yield the same one draw at a time, with the chains end to end."""
     columns = zip(draws_of(idata, model, list(inputs)), inputs, strict=True)
     draws = [np.array(values, rv.dtype, order="C") for values, rv in columns]
-    shape = idata["posterior"].sizes["chain"], idata["posterior"].sizes["draw"]
-    count = math.prod(shape)
-    results: list[np.ndarray] = []
+    count = idata["posterior"].sizes["chain"] * idata["posterior"].sizes["draw"]
     with staged_progress(progressbar) as report:
         graphs = without_parameter_checks(lowered(outputs))
         outline = Outline(graphs)
@@ -159,11 +182,7 @@ def evaluate_draws(
         function = kernel.function(repays_compiling(count, cells + kernel.loop_cost))
         for i in range(count):
             report("Computing", i / count)
-            values = function(*(draw[i, ...] for draw in draws))
-            results = results or [np.empty((count, *value.shape)) for value in values]
-            for result, value in zip(results, values, strict=True):
-                result[i] = value
-    return [result.reshape(shape + result.shape[1:]) for result in results]
+            yield function(*(draw[i, ...] for draw in draws))
 
 
 def _values(draws: xr.DataArray, model: pm.Model, rv: Variable) -> np.ndarray:

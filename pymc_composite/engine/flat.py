@@ -96,6 +96,11 @@ class FlatModel:
         reached = set(graph_inputs(_in_terms_of_values(graphs, parts, self.values)))
         return [name for name in self.shapes if self.values[name] in reached]
 
+    @property
+    def prior_position(self) -> pt.TensorVariable:
+        """A position drawn from the prior, as a graph of the random variables and the slots."""
+        return pt.concatenate([as_tensor(_forward(self.parts, k)).ravel() for k in self.shapes])
+
     @cached_property
     def spans(self) -> dict[str, np.ndarray]:
         """Where each continuous variable lies in a position."""

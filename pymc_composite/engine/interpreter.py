@@ -70,15 +70,15 @@ def interpreter(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Call
         for node in nodes
     ]
 
-    @np.errstate(all="ignore")
     def run(*arguments: np.ndarray) -> list:
         values = [*arguments, *blank]
-        for operation, sources, targets, spent in steps:
-            results = operation(*[values[i] for i in sources])
-            for i, result in zip(targets, results, strict=False):
-                values[i] = result
-            for i in spent:
-                values[i] = None
+        with np.errstate(all="ignore"):  # as a decorator, this would keep `run` from being pickled
+            for operation, sources, targets, spent in steps:
+                results = operation(*[values[i] for i in sources])
+                for i, result in zip(targets, results, strict=False):
+                    values[i] = result
+                for i in spent:
+                    values[i] = None
         return [values[place[output]] for output in outputs]
 
     return run

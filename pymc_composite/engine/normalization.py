@@ -63,14 +63,16 @@ def improper_priors(free: dict[str, Variable]) -> list[str]:
     return [
         name
         for name, rv in free.items()
-        if any(isinstance(op, _IMPROPER) for op in own_ops(rv, free.values()))
+        if not getattr(rv.owner.op, "is_coordinate", False)
+        and any(isinstance(op, _IMPROPER) for op in own_ops(rv, free.values()))
     ]
 
 
 def can_be_drawn(name: str, free: dict[str, Variable]) -> bool:
     """Tell whether a prior is sure to give draws. One given by its `logp` need not."""
     ops = own_ops(free[name], free.values())
-    return not any(isinstance(op, _IMPROPER | CustomDistRV) for op in ops)
+    is_coordinate = getattr(ops[0], "is_coordinate", False)  # whose draws are not of its density
+    return not (is_coordinate or any(isinstance(op, _IMPROPER | CustomDistRV) for op in ops))
 
 
 def log_normaliser(model: pm.Model, allowed: Collection[str], *, offer: bool = True) -> float:
@@ -87,6 +89,8 @@ def log_normaliser(model: pm.Model, allowed: Collection[str], *, offer: bool = T
         )
     total = 0.0
     for name, rv in free.items():
+        if getattr(rv.owner.op, "is_coordinate", False):
+            continue
         if not is_discrete(rv) and _has_point_mass(rv, model):
             raise ValueError(
                 f"The prior of {name!r} has a point mass, as a censored variable has at its "
@@ -157,6 +161,7 @@ def _has_positive_scales(rv: Variable) -> bool:
 def _transform_correction(rv: Variable, model: pm.Model) -> float | None:
     """Give minus the log of the prior mass that the transform keeps, or None if unknown."""
     transform = model.rvs_to_transforms[rv]
+    transform = getattr(transform, "unscaled", transform)  # a change of units keeps all the mass
     if transform is None or _is_default(transform, rv):
         return 0.0
     *inner, last = transform.transform_list if type(transform) is ChainedTransform else [transform]

@@ -72,6 +72,16 @@ class Elimination:
             states[v] = np.argmax(sum(rows))
         return Solution(states, self.log_total)
 
+    def draws(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw each state given those of the variables that were eliminated after it."""
+        states = np.repeat(self.fixed[:, None], count, axis=1)
+        for v in reversed(self.order):
+            logs = rng.gumbel(size=(self.sizes[v], count))
+            for scope, table in self.buckets[v]:
+                logs += table[:, *states[list(scope[1:])]].reshape(self.sizes[v], -1)
+            states[v] = logs.argmax(axis=0)
+        return states
+
     def _fill_buckets(self) -> None:
         layout, fixed = self.layout, self.fixed.tolist()
         unary, at = layout.unary(np.full(len(fixed), -1)), layout.structure.states_at.tolist()

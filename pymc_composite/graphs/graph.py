@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from numpy.typing import ArrayLike
+from pytensor.graph.basic import Variable
 
 from pymc_composite._support.labels import axis_labels, label_order
-from pymc_composite._support.types import TensorLike
-from pymc_composite.errors import listing
+from pymc_composite._support.memory import require_memory
+from pymc_composite._support.symbolic import fixed_value, random_ancestors
+from pymc_composite._support.types import Seed, TensorLike
+from pymc_composite.errors import listing, require_count, warn
 from pymc_composite.graphs.elimination import Elimination
 from pymc_composite.graphs.factors import Factors
 from pymc_composite.graphs.layout import Layout
@@ -19,7 +21,12 @@ from pymc_composite.graphs.propagation import Propagation, Sweeps
 from pymc_composite.graphs.result import Beliefs, BestState, beliefs, best_state
 from pymc_composite.graphs.transfer import symbolic_log_partition
 from pymc_composite.graphs.variables import Registry, Scope, Variables, are_states
-from pymc_composite.pooling import clue_and_hypothesis_last, read_clues
+from pymc_composite.pooling import (
+    clue_and_hypothesis_last,
+    has_tensors,
+    read_clues,
+    symbolic_scores,
+)
 from pymc_composite.weights import DEFAULT_NULL, Weights
 
 MAX_MEMORY = 2**31
@@ -111,8 +118,8 @@ class FactorGraph:
     def add_pool(
         self,
         variables: Scope,
-        log_likelihood: ArrayLike,
-        weights: Weights = None,
+        log_likelihood: TensorLike,
+        weights: Weights | Variable = None,
         *,
         null: Hashable = DEFAULT_NULL,
         normalize: bool | None = None,
@@ -121,13 +128,30 @@ class FactorGraph:
         """Give each variable of an array its pooled clues as a factor (equation 2 or 9).
 
         The hypotheses are the variables' states, and `log_likelihood` has shape
-        ``(*variables.shape, clue, state)``. The other arguments are as for `pool`.
+        ``(*variables.shape, clue, state)``. The other arguments are as for `pool`. Tensors serve
+        `log_partition`, with a warning if parameters would be learned through tempered clues.
         """
         group = self._registry.find(variables)
         log_likelihood = clue_and_hypothesis_last(log_likelihood)
-        axes = [] if isinstance(log_likelihood, list | tuple) else axis_labels(log_likelihood)
+        is_symbolic = has_tensors(log_likelihood, weights)
+        axes = (
+            []
+            if isinstance(log_likelihood, list | tuple | Variable)
+            else axis_labels(log_likelihood)
+        )
         own = axes[-1] if axes else None
         unlabelled = () if are_states(own, group) else group.states
+        if is_symbolic:
+            arguments = weights, null, normalize, allow_negative, unlabelled
+            scores, labels = symbolic_scores(log_likelihood, *arguments)
+            _warn_of_tempering(log_likelihood, weights, normalize)
+            order = label_order(labels, group.states, "The log-likelihood")
+            self.add_factors(
+                [group],
+                pt.specify_shape(scores, (*group.shape, len(order)))[..., order],
+                name="pool",
+            )
+            return
         read = read_clues(log_likelihood, weights, null, normalize, allow_negative, unlabelled)
         scores = read.pooled()
         if not (scores < np.inf).all():
@@ -255,6 +279,52 @@ class FactorGraph:
         solution = self._eliminated(observed, [], order, max_memory, maximum=True).best()
         return best_state(self._registry, solution)
 
+    def sample(
+        self,
+        draws: int,
+        evidence: Mapping | None = None,
+        random_seed: Seed = None,
+        *,
+        order: Scope = None,
+        max_memory: float = MAX_MEMORY,
+    ) -> dict[Hashable, np.ndarray]:
+        """Give exact, independent draws of all the variables together.
+
+        Parameters
+        ----------
+        draws : int
+            How many.
+        evidence, order, max_memory : optional
+            As for `eliminate`.
+        random_seed : int or Generator, optional
+            Fixes the result.
+
+        Returns
+        -------
+        dict
+            By name, the positions of the states, of shape ``(draws, *variables.shape)``.
+
+        Examples
+        --------
+        >>> graph = pmc.FactorGraph()
+        >>> days = graph.add_variables("day", 3, ["dry", "wet"])
+        >>> graph.add_factors([days[:-1], days[1:]], [[0, -np.inf], [-np.inf, 0]])
+        >>> graph.sample(2, {("day", 0): "wet"})["day"].tolist()
+        [[1, 1, 1], [1, 1, 1]]
+        """
+        require_count(draws, "draws", 1)
+        require_memory(
+            (draws, self._registry.count), "The draws", "Take fewer at a time.", copies=2
+        )
+        run = self._eliminated(
+            self._registry.observed(evidence), [], order, max_memory, maximum=False
+        )
+        states = run.draws(draws, np.random.default_rng(random_seed))
+        return {
+            name: np.moveaxis(states[group.ids], -1, 0)
+            for name, group in self._registry.by_name.items()
+        }
+
     def log_partition(
         self,
         evidence: Mapping | None = None,
@@ -317,6 +387,22 @@ class FactorGraph:
                 "variable that is neither observed nor queried."
             )
         return ids
+
+
+def _warn_of_tempering(log_likelihood: Any, weights: Any, normalize: bool | None) -> None:
+    if not isinstance(log_likelihood, Variable) or not random_ancestors([log_likelihood]):
+        return
+    values = fixed_value(weights) if isinstance(weights, Variable) else weights
+    is_whole = (
+        normalize is False and not isinstance(values, Mapping) and np.all(np.equal(values, 1))
+    )
+    if not is_whole and log_likelihood.type.shape[-2] != 1:
+        warn(
+            "The clues depend on the model's parameters, and their weights are not all 1. A "
+            "tempered likelihood is not normalised, so learning through it is biased: it pulls the "
+            "states' parameters together. Give each clue a graph of its own, and weigh their "
+            "`log_partition`."
+        )
 
 
 def _read_limit(limit: Any) -> float:

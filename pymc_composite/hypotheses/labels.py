@@ -10,7 +10,7 @@ import xarray as xr
 
 from pymc_composite._support.interrupts import interruptible
 from pymc_composite._support.labels import require_unique
-from pymc_composite._support.tables import as_list, table_axes
+from pymc_composite._support.tables import as_list, as_pandas, table_axes
 from pymc_composite.errors import listing
 
 
@@ -38,6 +38,21 @@ def read_hypotheses(hypotheses: Any) -> dict[Hashable, Any]:
             f"Odds need at least two hypotheses, the null and a rival, but there are {len(pairs)}."
         )
     return dict(pairs)
+
+
+def label_cases(cases: Any) -> dict[Hashable, Any]:
+    """Give each case by its label, from a table's rows, a mapping or a sequence."""
+    cases = as_pandas(cases)
+    if isinstance(cases, str | Set) or not isinstance(cases, Iterable):
+        raise TypeError("`cases` must be a DataFrame with a row for each, a mapping or a sequence.")
+    if isinstance(cases, pd.DataFrame):
+        pairs = list(cases.iterrows())
+    else:
+        pairs = list(cases.items() if isinstance(cases, Mapping | pd.Series) else enumerate(cases))
+    require_unique((label for label, _ in pairs), "The labels of the cases")
+    if not pairs:
+        raise ValueError("`cases` is empty. Give at least one.")
+    return {_label(label): case for label, case in pairs}
 
 
 def _label(theta: Any) -> Hashable:

@@ -11,7 +11,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.raise_op import CheckAndRaise
 
-from pymc_composite._support.progress import Report
+from pymc_composite._support.progress import Report, silent
 from pymc_composite.clues import Clue
 from pymc_composite.distributions.pool_weights import PoolWeights, pool_weights
 from pymc_composite.hypotheses.labels import under
@@ -82,10 +82,64 @@ def read_problem(
     """
     labels = list(thetas)
     null_at = choose_null(null, labels, weights)
+    failures = _add_all(submodels, thetas, null_at, report, inside)
+    if len(failures) == len(labels) - 1:
+        raise next(iter(failures.values()))
+    if not failures:
+        submodels.require_known_names()
+    resolved = _resolved(
+        submodels, labels, null_at, null is None, weights, normalize, allow_negative
+    )
+    return Problem(labels, null_at, submodels, *resolved, failures)
+
+
+def read_problems(
+    submodels: SubModels,
+    thetas: dict[Hashable, Any],
+    cases: dict[Hashable, Any],
+    report: Report,
+    *,
+    null: Hashable,
+    weights: Any,
+    normalize: bool | None,
+    allow_negative: bool,
+) -> list[Problem]:
+    """Do so for each case, of which any may fail without the others."""
+    labels = list(thetas)
+    null_at = choose_null(null, labels, weights)
+    built = []
+    for i, case in enumerate(cases.values()):
+        report("Building", i / len(cases))
+        own = submodels.for_case(case)
+        try:
+            failures = _add_all(own, thetas, null_at, silent, None)
+        except Exception as error:
+            own.by_label.clear()
+            failures = dict.fromkeys(labels, error.with_traceback(None) if i else error)
+        built.append((own, failures))
+    if all(len(failures) >= len(labels) - 1 for _, failures in built):
+        raise next(iter(built[0][1].values()))
+    if not any(failures for _, failures in built):
+        submodels.require_known_names()
+    resolved = _resolved(
+        submodels, labels, null_at, null is None, weights, normalize, allow_negative
+    )
+    return [Problem(labels, null_at, own, *resolved, failures) for own, failures in built]
+
+
+def _add_all(
+    submodels: SubModels,
+    thetas: dict[Hashable, Any],
+    null: int,
+    report: Report,
+    inside: tuple[pm.Model, list[Variable]] | None,
+) -> dict[Hashable, Exception]:
+    """Build each sub-model, and give the errors of the rivals that could not be built."""
+    labels = list(thetas)
     failures: dict[Hashable, Exception] = {}
 
     def build_each() -> Iterator[tuple[Hashable, pm.Model, list[Clue]]]:
-        for i, label in enumerate(dict.fromkeys([labels[null_at], *labels])):
+        for i, label in enumerate(dict.fromkeys([labels[null], *labels])):
             report("Building", i / len(labels))
             try:
                 with under(label):
@@ -105,18 +159,25 @@ def read_problem(
     for label, model, clues in each:
         with under(label):
             submodels.add(label, model, clues)
-    if len(failures) == len(labels) - 1:
-        raise next(iter(failures.values()))
-    if not failures:
-        submodels.require_known_names()
+    return failures
 
+
+def _resolved(
+    submodels: SubModels,
+    labels: list[Hashable],
+    null: int,
+    null_is_default: bool,
+    weights: Any,
+    normalize: bool | None,
+    allow_negative: bool,
+) -> tuple[ClueIndex, PoolWeights]:
     index, enclosing = submodels.clue_index(), pm.Model.get_context(error_if_none=False)
     resolve = partial(
         resolve_weights,
         hypotheses=labels,
-        null=null_at,
+        null=null,
         allow_negative=allow_negative,
-        null_is_default=null is None,
+        null_is_default=null_is_default,
     )
     resolved = pool_weights(weights, index, normalize, enclosing, resolve=resolve)
     if submodels.free_names and (resolved.current < 0).any():
@@ -125,7 +186,7 @@ def read_problem(
             f"{submodels.free_names[0]!r}: the integral over it may be infinite. Use weights of 0 "
             "or more."
         )
-    return Problem(labels, null_at, submodels, index, resolved, failures)
+    return index, resolved
 
 
 def _graphs(model: pm.Model, clues: list[Clue]) -> list[Variable]:

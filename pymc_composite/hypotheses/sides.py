@@ -29,6 +29,7 @@ class Side:
     objective: Objective
     start: np.ndarray
     arguments: list[np.ndarray]
+    clue_terms: pt.TensorVariable  # the weighted clues' part of the objective
     clues: list[str]  # whose weights fill the objective's slots after those of `flat`
 
 
@@ -85,7 +86,7 @@ def _flatten_together(
     observed, data = dict(parts.observed), dict(parts.data)
     tables, slots = {}, {}
     for name, clue in template.clues.items():
-        size = len(template.agrees[name])
+        size = len(clue.members or [0])
         table = np.array([w[name] if w[name].any() else np.zeros(size) for _, w in requests])
         if not table.any():
             del observed[name], data[name]
@@ -100,13 +101,14 @@ def _flatten_together(
         )
 
     flat = flatten(replace(parts, observed=observed, data=data), lifted.slots, lifted.arguments[0])
-    log_likelihood = pt.zeros((), dtype="float64")
+    log_likelihood = clue_terms = pt.zeros((), dtype="float64")
     for name, term in flat.terms.items():
         if name in slots:
             sums = by_replicate_and_clue(term, template.clues[name].clue_axis).sum(axis=0)
             term = (slots[name] * sums).sum()
             if not tables[name].any(axis=1).all():
                 term = _only_if(pt.neq(slots[name], 0).any(), term, flat.position)
+            clue_terms = clue_terms + term
         log_likelihood = log_likelihood + term.sum()
     objective = Objective.of(
         flat, log_likelihood, list(slots.values()), likelihood_only=likelihood_only
@@ -118,6 +120,7 @@ def _flatten_together(
             objective,
             flat.start(arguments),
             [*arguments, *(table[i] for table in tables.values())],
+            clue_terms,
             list(tables),
         )
         for i, arguments in enumerate(lifted.arguments)

@@ -3,21 +3,26 @@
 import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.shape_utils import change_dist_size
+from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pymc_composite._support.symbolic import (
     building_many,
     current_shape,
+    current_value,
     is_discrete,
     random_ancestors,
 )
 from pymc_composite.clues import BoundClue, Clue, bind_clues, clue_list
-from pymc_composite.clues.axes import by_replicate_and_clue
 from pymc_composite.distributions.potential import require_free_names
+from pymc_composite.distributions.weighted import WeightedRV
 from pymc_composite.engine import (
     ModelParts,
     Outline,
@@ -42,7 +47,6 @@ class Template:
     parts: ModelParts  # the clues are among the observed variables, unweighted
     outline: Outline
     clues: dict[str, BoundClue]
-    agrees: dict[str, np.ndarray]  # whether each member has the null's observations
     improper: dict[str, set[str]]  # the clues that each variable with an improper prior reaches
 
 
@@ -54,6 +58,9 @@ class SubModel:
     variant: Variant
     coords: dict[str, Any]
     dims: dict[str, Any]
+    agrees: dict[str, np.ndarray]  # whether each member has the null's observations
+    has_data: dict[str, np.ndarray]  # whether it has any
+    base: int  # sub-models with one number have the same priors and training data
 
 
 @dataclass
@@ -65,17 +72,26 @@ class SubModels:
     allow_improper: Collection[str] | None  # None where the priors play no part
     initvals: Mapping[str, Any]
     one_prior: bool = False  # whether the prior of ψ must be the same under every θ
+    # Whether observations and their gaps are inputs, so that many cases share one template.
+    data_vary: bool = False
     outside: Outside = field(default_factory=Outside)
     by_label: dict[Hashable, SubModel] = field(default_factory=dict)
     _templates: dict[Hashable, Template] = field(default_factory=dict)
     _value_names: set[str] = field(default_factory=set)
-    _null: tuple[Hashable, ModelParts, dict[str, Scored]] | None = None
+    _bases: dict[Hashable, tuple[int, float]] = field(default_factory=dict)
+    _null: tuple[Hashable, ModelParts, dict[str, Scored], int] | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.declare):
             raise TypeError(
                 "`clues` must be a function that takes θ and returns the clues under it."
             )
+
+    def for_case(self, case: Any) -> "SubModels":
+        """Give those of one case, which share what is known of the structures with all others."""
+        return replace(
+            self, declare=lambda theta: self.declare(theta, case), by_label={}, _null=None
+        )
 
     def build(self, theta: Any) -> tuple[pm.Model, list[Clue]]:
         """Run the user's function in a model of its own."""
@@ -97,25 +113,32 @@ class SubModels:
         _refuse_outside_variables(model)
         lent = {rv.name for rv in self.outside.variables}
         allowed = None if self.allow_improper is None else {*self.allow_improper, *lent}
-        normaliser = 0.0 if allowed is None else log_normaliser(model, allowed)
-        own = ModelParts.of(model, normaliser, self.initvals)
+        own = ModelParts.of(model, initvals=self.initvals)
+        named = {data: id(data) for data in self.outside.data}
+        content = Outline(own.graphs, named).content, own.key
+        if content not in self._bases:
+            normaliser = 0.0 if allowed is None else log_normaliser(model, allowed)
+            self._bases[content] = len(self._bases), normaliser
+        base, normaliser = self._bases[content]
+        own = replace(own, log_normaliser=normaliser)
         self._value_names |= {value.name for value in model.value_vars}
         scored = {clue.name: Scored.of(clue) for clue in clues}
-        self._null = self._null or (label, own, scored)
-        null_label, null_parts, null_scored = self._null
-        require_same_training(own, null_parts, (null_label, label))
-        if self.one_prior:
-            require_same_priors(own, null_parts)
+        self._null = self._null or (label, own, scored, base)
+        null_label, null_parts, null_scored, null_base = self._null
+        if base != null_base:
+            require_same_training(own, null_parts, (null_label, label))
+            if self.one_prior:
+                require_same_priors(own, null_parts)
 
-        parts = replace(
-            own,
-            observed=own.observed | {clue.name: clue.dist for clue in clues},
-            data=own.data | {clue.name: clue.value for clue in clues},
-        )
-        outline = Outline(parts.graphs, {data: id(data) for data in self.outside.data})
-        # Observations stay constants, for their gaps decide which terms exist.
+        dists, values = {c.name: c.dist for c in clues}, {c.name: c.value for c in clues}
+        for clue in clues if self.data_vary else ():
+            dists[clue.name], values[clue.name] = _with_gaps_as_weights(clue)
+        parts = replace(own, observed=own.observed | dists, data=own.data | values)
+        outline = Outline(parts.graphs, named)
+        # Otherwise observations stay constants, for their gaps decide which terms exist.
         data = tuple(
-            (c.clue_axis, scored[c.name].layout, digest(scored[c.name].values)) for c in clues
+            (c.clue_axis, scored[c.name].layout, self.data_vary or digest(scored[c.name].values))
+            for c in clues
         )
         key = outline.key, parts.key, data
         if key not in self._templates:
@@ -126,12 +149,19 @@ class SubModels:
                 parts,
                 outline,
                 {clue.name: clue for clue in clues},
-                {name: ours.matches(null_scored.get(name)) for name, ours in scored.items()},
                 {} if allowed is None else _reach_of_improper_priors(own, clues, lent),
             )
         template = self._templates[key]
         variant = template.outline.variant(outline)
-        self.by_label[label] = SubModel(template, variant, model.coords, model.named_vars_to_dims)
+        self.by_label[label] = SubModel(
+            template,
+            variant,
+            model.coords,
+            model.named_vars_to_dims,
+            {name: ours.matches(null_scored.get(name)) for name, ours in scored.items()},
+            {name: ~np.isnan(ours.values).all(axis=1) for name, ours in scored.items()},
+            base,
+        )
 
     def clue_index(self) -> ClueIndex:
         """Index every clue, in the order of the sub-model that has the most."""
@@ -161,10 +191,13 @@ class SubModels:
         """Refuse a ratio to the null that these weights would make meaningless."""
         assert self._null is not None
         pair = listing([label, self._null[0]])
-        top, bottom = self.by_label[label].template, self.by_label[self._null[0]].template
+        submodel, bottom = self.by_label[label], self.by_label[self._null[0]].template
+        top = submodel.template
         counted = {name: w != 0 for name, w in weights.items() if w.any()}
+        if self.data_vary:  # a clue that one case does not return at all is missing from it
+            counted = {k: x for k, x in counted.items() if k in top.clues or k in bottom.clues}
         for name, members in counted.items():
-            agrees = top.agrees.get(name)
+            agrees = submodel.agrees.get(name)
             if agrees is None or agrees.shape != members.shape or not agrees[members].all():
                 both = name in top.clues and name in bottom.clues
                 fault = "has different observations or gaps" if both else "is not returned"
@@ -179,15 +212,14 @@ class SubModels:
                     f"Clue {name!r} is discrete under one hypothesis and continuous under another, "
                     "so their ratio depends on its units. Discretise the continuous one."
                 )
-        if counted and not any(
-            _has_data(top.clues[name], members) for name, members in counted.items()
-        ):
+        seen = [name for name, members in counted.items() if submodel.has_data[name][members].any()]
+        if counted and not (seen or self.data_vary):
             raise ValueError(
                 f"Every observation with a weight under hypothesis {listing([label])} is missing. "
                 "Check the data and the weights."
             )
         for name in top.improper | bottom.improper:
-            reaches = all(f.improper.get(name, set()) & set(counted) for f in (top, bottom))
+            reaches = all(f.improper.get(name, set()) & set(seen) for f in (top, bottom))
             if not reaches or len({current_shape(f.parts.free[name]) for f in (top, bottom)}) > 1:
                 raise ValueError(
                     f"The improper prior of {name!r} must have one shape, and reach a clue with a "
@@ -196,8 +228,24 @@ class SubModels:
                 )
 
 
-def _has_data(clue: BoundClue, members: np.ndarray) -> bool:
-    return bool(by_replicate_and_clue(clue.present, clue.clue_axis)[:, members].any())
+def _with_gaps_as_weights(clue: BoundClue) -> tuple[Variable, Variable]:
+    """Give a clue's distribution with weight 0 at its gaps, and its data with those filled."""
+    values = np.array(current_value(clue.value))
+    values[~clue.present] = values[clue.present][0] if clue.present.any() else 0
+    dist = clue.dist
+    if dist.type.shape != values.shape:
+        dist = change_dist_size(dist, clue.present.shape)
+    return _weighted(dist.type, clue.present.shape, dist.owner.op.ndim_supp)(
+        dist, 1.0 * clue.present
+    ), pt.constant(values)
+
+
+@cache
+def _weighted(kind: pt.TensorType, shape: tuple[int, ...], ndim_supp: int) -> WeightedRV:
+    inner = kind()
+    return WeightedRV(
+        [inner, pt.tensor(shape=shape, dtype="float64")], [inner.copy()], ndim_supp=ndim_supp
+    )
 
 
 def _reach_of_improper_priors(

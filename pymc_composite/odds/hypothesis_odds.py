@@ -1,35 +1,44 @@
 """The odds of each hypothesis against the null (equation 13)."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import closing
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from pytensor.graph.basic import Variable
 
-from pymc_composite._support.progress import staged_progress
+from pymc_composite._support.progress import Report, staged_progress
 from pymc_composite._support.types import Hypotheses, Initvals, Seed
 from pymc_composite.engine import name_set, read_initvals, resolve_seed
 from pymc_composite.errors import listing, warn
 from pymc_composite.evidence import Settings, posterior_draws
-from pymc_composite.hypotheses import SubModels, read_hypotheses, read_problem
+from pymc_composite.hypotheses import (
+    SubModels,
+    label_cases,
+    read_hypotheses,
+    read_problem,
+    read_problems,
+)
 from pymc_composite.odds.execution import Failure
-from pymc_composite.odds.plan import Plan, make_plan
+from pymc_composite.odds.plan import Key, Plan, make_plan, prepared
 from pymc_composite.odds.ratios import Ratio, estimate_ratios
 from pymc_composite.odds.result import HypothesisOdds, Sides, describe
+from pymc_composite.odds.shared_draws import shared_ratios
 from pymc_composite.odds.table import tabulate
 from pymc_composite.weights import Prior, Weights
 from pymc_composite.weights.priors import single_log_prior
 
-type Outcomes = dict[Hashable, Ratio | Failure]
+type Outcomes = dict[Key, Ratio | Failure]
 
 
 def hypothesis_odds(
-    clues: Callable[[Any], Any],
+    clues: Callable[..., Any],
     hypotheses: Hypotheses,
     *,
+    cases: pd.DataFrame | Mapping[Any, object] | Iterable[object] | None = None,
     null: Hashable = None,
     weights: Weights | Variable = None,
     normalize: bool | None = None,
@@ -64,6 +73,9 @@ def hypothesis_odds(
         variables in it are training data: they count at weight 1, and may not change with θ.
     hypotheses : mapping or sequence
         Values of θ by label, or values that label themselves.
+    cases : DataFrame, mapping or sequence, optional
+        Weigh each of these, such as a table's rows, on its own. The function is then called as
+        ``clues(theta, case)``, and a case with no observations keeps the prior.
     null : hashable, optional
         The label of the null: by default the first, or the one that learned weights carry.
     weights : optional
@@ -146,34 +158,45 @@ def hypothesis_odds(
         raise ValueError("`method='max'` has no posterior, and so no draws to keep.")
 
     allowed = None if method == "max" else name_set(allow_improper)
+    named = None if cases is None else label_cases(cases)
+    submodels = SubModels(
+        clues, coords, allowed, read_initvals(initvals), data_vary=cases is not None
+    )
+    options: dict[str, Any] = {
+        "null": null,
+        "weights": weights,
+        "normalize": normalize,
+        "allow_negative": allow_negative,
+    }
     with staged_progress(progressbar) as report:
-        problem = read_problem(
-            SubModels(clues, coords, allowed, read_initvals(initvals)),
-            thetas,
-            report,
-            null=null,
-            weights=weights,
-            normalize=normalize,
-            allow_negative=allow_negative,
+        problems = (
+            [read_problem(submodels, thetas, report, **options)]
+            if named is None
+            else read_problems(submodels, thetas, named, report, **options)
         )
         report("Compiling", 0.0)
-        plan, rivals = make_plan(problem, method), [labels[j] for j in problem.rivals]
-        if not plan.ratios:
-            raise next(iter(plan.failures.values()))
+        plan = make_plan(problems, method)
         keep = keep_draws and method in ("bridge", "smc")
-        ratios = estimate_ratios(
-            plan, settings, report, executor=executor, cores=cores, keep_draws=keep
+        share = named is not None and method in ("bridge", "importance") and not keep_draws
+        each = _each_ratio(
+            plan, settings, report, share, executor=executor, cores=cores, keep_draws=keep
         )
-        outcomes, interrupted = _collect(ratios, rivals, plan.failures)
+        outcomes, interrupted = _collect(each, plan)
 
     sides = partial(_draws_of_sides, plan, outcomes, settings)
-    finished = [label for label in rivals if isinstance(outcomes[label], Ratio)]
+    outcomes = dict(sorted(outcomes.items(), key=lambda x: (x[0][0], labels.index(x[0][1]))))
+    case_labels = None if named is None else list(named)
+    shown = {
+        k[1] if case_labels is None else (case_labels[k[0]], k[1]): x for k, x in outcomes.items()
+    }
+    finished = [key for key, outcome in outcomes.items() if isinstance(outcome, Ratio)]
     if not finished:
-        notes = {label: x.reason for label, x in outcomes.items() if isinstance(x, Failure)}
+        notes = {label: x.reason for label, x in shown.items() if isinstance(x, Failure)}
         raise ValueError("\n".join(["No hypothesis could be weighed.", *describe(notes)]))
-    kept = {labels.index(label): sides(label) for label in finished} if keep_draws else {}
-    odds = HypothesisOdds(tabulate(labels, problem.null, plan, outcomes, log_prior), kept, sides)
-    _warn_of_trouble(odds, outcomes, interrupted)
+    kept = {i * len(labels) + labels.index(k): sides((i, k)) for i, k in finished if keep_draws}
+    table = tabulate(labels, problems[0].null, plan, outcomes, log_prior, case_labels)
+    odds = HypothesisOdds(table, kept, sides)
+    _warn_of_trouble(odds, shown, interrupted)
     return odds
 
 
@@ -187,11 +210,23 @@ def _check_workers(cores: int | None, executor: Executor | None) -> None:
         raise ValueError("`cores` must be a whole number, 1 or more, and comes without `executor`.")
 
 
-def _collect(
-    ratios: Any, rivals: list[Hashable], errors: dict[Hashable, Exception]
-) -> tuple[Outcomes, bool]:
-    outcomes: Outcomes = dict.fromkeys(rivals, Failure("Interrupted before it had finished."))
-    outcomes |= {label: Failure.of(error) for label, error in errors.items()}
+def _each_ratio(
+    plan: Plan, settings: Settings, report: Report, share: bool, **execution: Any
+) -> Iterator[tuple[Key, Ratio | Failure]]:
+    done = set()
+    for key, ratio in shared_ratios(plan, settings, report) if share else ():
+        done.add(key)
+        yield key, ratio
+    left = prepared(plan, done)
+    if not (done or left.ratios):
+        raise next(iter(left.failures.values()))
+    yield from ((key, Failure.of(error)) for key, error in left.failures.items())
+    yield from estimate_ratios(left, settings, report, **execution)
+
+
+def _collect(ratios: Any, plan: Plan) -> tuple[Outcomes, bool]:
+    outcomes: Outcomes = dict.fromkeys(plan.ratios, Failure("Interrupted before it had finished."))
+    outcomes |= {key: Failure.of(error) for key, error in plan.failures.items()}
     try:
         with closing(ratios):
             for label, outcome in ratios:
@@ -203,14 +238,14 @@ def _collect(
     return outcomes, False
 
 
-def _draws_of_sides(plan: Plan, outcomes: Outcomes, settings: Settings, label: Hashable) -> Sides:
-    outcome = outcomes[label]
+def _draws_of_sides(plan: Plan, outcomes: Outcomes, settings: Settings, key: Key) -> Sides:
+    outcome, label = outcomes[key], key[1]
     if isinstance(outcome, Failure):
         raise ValueError(f"Hypothesis {listing([label])} has no draws. {outcome.reason}")
     if settings.method == "max":
         raise ValueError("`method='max'` ignores the prior, so it has no posterior to draw from.")
     trees = []
-    for integral, estimate in zip(plan.ratios[label], (outcome.top, outcome.bottom), strict=True):
+    for integral, estimate in zip(plan.ratios[key], (outcome.top, outcome.bottom), strict=True):
         draws = estimate.draws
         if draws is None and not isinstance(integral.density, float):
             draws = posterior_draws(integral.density, outcome.settings)
@@ -218,13 +253,16 @@ def _draws_of_sides(plan: Plan, outcomes: Outcomes, settings: Settings, label: H
     return trees[0], trees[1]
 
 
-def _warn_of_trouble(odds: HypothesisOdds, outcomes: Outcomes, interrupted: bool) -> None:
+def _warn_of_trouble(
+    odds: HypothesisOdds, outcomes: dict[Any, Ratio | Failure], interrupted: bool
+) -> None:
     notes = odds.notes
     failed = {label: notes.pop(label) for label, x in outcomes.items() if isinstance(x, Failure)}
     lines = ["The run was interrupted."] if interrupted else []
     if failed:
         lines.append(
-            f"{len(failed)} of the hypotheses failed or did not finish, so all probabilities are "
+            f"{len(failed)} of the hypotheses failed or did not finish, so all probabilities "
+            f"{'of those cases ' if 'case' in odds.mcse.dims else ''}are "
             "NaN. The other odds stand; `.with_prior` with 0 for these sets them aside."
         )
         lines += describe(failed)

@@ -1,14 +1,16 @@
 """Turn a description of the hypotheses into the distinct integrals that their odds need."""
 
-from collections.abc import Hashable
+import itertools
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from pymc_composite._support.interrupts import interruptible
-from pymc_composite.engine import Chains, Density, FlatModel, digest, label_draws
+from pymc_composite.engine import Chains, Density, digest, label_draws
 from pymc_composite.evidence import prepare
 from pymc_composite.hypotheses import (
     Problem,
@@ -19,20 +21,29 @@ from pymc_composite.hypotheses import (
 )
 from pymc_composite.weights import ClueIndex
 
+# The position of a case, and the label of a rival of the null.
+type Key = tuple[int, Hashable]
+
 
 @dataclass(frozen=True, eq=False)
 class Integral:
     """One side of one ratio or more."""
 
-    density: Density | float
-    flat: FlatModel
+    side: Side
     submodel: SubModel
+    prepare: Callable[[], Density | float]
+
+    @cached_property
+    def density(self) -> Density | float:
+        """What the estimators take. It is derived only if they are called on."""
+        return self.prepare()
 
     def to_datatree(self, draws: Chains | None) -> xr.DataTree:
         """Label draws for ArviZ, on their natural scale. A side with no ψ has none."""
         if draws is None or isinstance(self.density, float):
             return xr.DataTree()
-        values = self.flat.constrain(draws.rows, self.density.arguments[: len(self.flat.slots)])
+        flat = self.side.flat
+        values = flat.constrain(draws.rows, self.density.arguments[: len(flat.slots)])
         chains, submodel = len(draws.positions), self.submodel
         groups = {"posterior": label_draws(values, chains, submodel.coords, submodel.dims)}
         if stats := {name: stat.ravel() for name, stat in draws.stats.items()}:
@@ -42,50 +53,70 @@ class Integral:
 
 @dataclass(frozen=True)
 class Plan:
-    """For each rival of the null, the integrals above and below the line, or why there are none."""
+    """For each case and rival, the integrals above and below the line, or why there are none."""
 
     clues: ClueIndex
     weights: np.ndarray  # a vector, or a column per rival
-    ratios: dict[Hashable, tuple[Integral, Integral]]
-    failures: dict[Hashable, Exception]
+    ratios: dict[Key, tuple[Integral, Integral]]
+    failures: dict[Key, Exception]
 
 
-def make_plan(problem: Problem, method: str) -> Plan:
-    """Check each ratio, and compile its sides. Equal columns share one denominator."""
+def make_plan(problems: Sequence[Problem], method: str) -> Plan:
+    """Check each ratio of each case, and derive its sides. Equal columns share one denominator."""
+    first = problems[0]
+    clues, weights, null = first.clues, first.weights.current, first.labels[first.null]
+    rivals = [first.labels[j] for j in first.rivals]
+    plan = Plan(clues, weights, {}, {})
     requests: dict[Hashable, Any] = {}
-    submodels, clues, weights = problem.submodels, problem.clues, problem.weights.current
-    null, keys = problem.labels[problem.null], {}
-    for j, label in enumerate(problem.labels[i] for i in problem.rivals):
-        if label in submodels.by_label:
-            column = weights if weights.ndim == 1 else weights[:, j]
-            by_clue = clues.split(column)
-            submodels.require_comparable(label, by_clue)
-            keys[label] = [(side, digest(column)) for side in (label, null)]
-            requests |= {key: (submodels.by_label[key[0]], by_clue) for key in keys[label]}
+    pairs = {}
+    for (case, problem), (j, label) in itertools.product(enumerate(problems), enumerate(rivals)):
+        submodels, column = problem.submodels, weights if weights.ndim == 1 else weights[:, j]
+        if label in problem.failures:
+            plan.failures[case, label] = problem.failures[label]
+            continue
+        try:
+            submodels.require_comparable(label, by_clue := clues.split(column))
+        except ValueError as error:
+            if not submodels.data_vary:
+                raise
+            plan.failures[case, label] = error
+            continue
+        pairs[case, label] = [(case, side, digest(column)) for side in (label, null)]
+        requests |= {key: (submodels.by_label[key[1]], by_clue) for key in pairs[case, label]}
 
     sides = flatten_sides(requests, likelihood_only=method == "max")
-    integrals = _compile(sides, {key: request[0] for key, request in requests.items()}, method)
-    plan = Plan(clues, weights, {}, dict(problem.failures))
-    for label, pair in keys.items():
-        top, bottom = (integrals[key] for key in pair)
+    integrals = integrals_of(sides, {key: request[0] for key, request in requests.items()}, method)
+    for key, pair in pairs.items():
+        top, bottom = (integrals[side] for side in pair)
         if isinstance(top, Integral) and isinstance(bottom, Integral):
-            plan.ratios[label] = top, bottom
+            plan.ratios[key] = top, bottom
         else:
-            plan.failures[label] = next(x for x in (top, bottom) if isinstance(x, Exception))
+            plan.failures[key] = next(x for x in (top, bottom) if isinstance(x, Exception))
     return plan
 
 
-def _compile(
+def integrals_of(
     sides: dict[Hashable, Side | Exception], submodels: dict[Hashable, SubModel], method: str
 ) -> dict[Hashable, Integral | Exception]:
+    """Give each side that could be derived the means to be integrated by `method`."""
     derived = {key: side for key, side in sides.items() if isinstance(side, Side)}
     integrals: dict[Hashable, Any] = dict(sides)
     programs = compile_sides(list(derived.values()))
     for (key, side), (program, arguments) in zip(derived.items(), programs, strict=True):
+        later = partial(prepare, program, side.flat, side.start, arguments, method, len(derived))
+        integrals[key] = Integral(side, submodels[key], later)
+    return integrals
+
+
+def prepared(plan: Plan, done: Collection[Key]) -> Plan:
+    """Keep the ratios that are not `done`, and record those that cannot be prepared."""
+    left = Plan(plan.clues, plan.weights, {}, dict(plan.failures))
+    for key in (key for key in plan.ratios if key not in done):
         try:
             with interruptible():
-                density = prepare(program, side.flat, side.start, arguments, method, len(derived))
-            integrals[key] = Integral(density, side.flat, submodels[key])
+                for integral in plan.ratios[key]:
+                    integral.density  # noqa: B018 (derives it)
+            left.ratios[key] = plan.ratios[key]
         except Exception as error:
-            integrals[key] = error
-    return integrals
+            left.failures[key] = error
+    return left

@@ -1,6 +1,6 @@
 """Estimate each ratio, in rounds if there is a target for its error."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from pymc_composite._support.progress import Report
 from pymc_composite.evidence import Estimate, Settings, standard_error
 from pymc_composite.odds.execution import Failure, Outcome, run_all
-from pymc_composite.odds.plan import Integral, Plan
+from pymc_composite.odds.plan import Integral, Key, Plan
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class Ratio:
 
 def estimate_ratios(
     plan: Plan, settings: Settings, report: Report, **execution: Any
-) -> Iterator[tuple[Hashable, Ratio | Failure]]:
+) -> Iterator[tuple[Key, Ratio | Failure]]:
     """Yield each ratio as soon as it is known, and again whenever a longer run improves it."""
     wanted = dict(plan.ratios)
     current: Settings | None = settings
     while wanted and current is not None:
-        users: dict[Integral, list[Hashable]] = {}
+        users: dict[Integral, list[Key]] = {}
         for label, pair in wanted.items():
             for integral in pair:
                 users.setdefault(integral, []).append(label)

@@ -1,6 +1,8 @@
 """What `hypothesis_odds` returns."""
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -23,7 +25,8 @@ type Sides = tuple[xr.DataTree, xr.DataTree]
 class HypothesisOdds:
     """Each hypothesis's odds against the null. The arrays run over ``"hypothesis"``.
 
-    A hypothesis that failed has NaN for its odds, and makes every probability NaN.
+    With `cases`, they have ``"case"`` as a first dim. A hypothesis that failed has NaN for its
+    odds, and makes every probability of its case NaN.
 
     Examples
     --------
@@ -37,8 +40,9 @@ class HypothesisOdds:
     """
 
     _table: xr.Dataset
+    # By the position of the case, times the number of hypotheses, plus that of the hypothesis.
     _kept: Mapping[int, Sides] = field(default_factory=dict)
-    _sample: Callable[[Hashable], Sides] | None = None
+    _sample: Callable[[tuple[int, Hashable]], Sides] | None = None
 
     @property
     def null(self) -> Hashable:
@@ -50,7 +54,7 @@ class HypothesisOdds:
         """The log of equation 13, which is 0 for the null."""
         with np.errstate(invalid="ignore"):
             values = self._table["log_evidence"].values - self._table["null_log_evidence"].values
-        values[self._null_position] = 0.0
+        values[..., self._null_position] = 0.0
         return self._labelled("log_bayes_factor", values)
 
     @property
@@ -73,13 +77,12 @@ class HypothesisOdds:
         """The logs of the posterior probabilities."""
         scores, log_prior = self.log_bayes_factor.values, self._table["log_prior"].values
         evidence = self._table["log_evidence"].values
-        if evidence[self._null_position] == -np.inf:
-            # All ratios share this denominator, so it cancels even though it is zero.
-            scores = evidence
-        try:
-            values = log_posterior(scores, log_prior)
-        except ValueError:
-            values = np.full(len(scores), np.nan)
+        # If the null's is zero all ratios share that denominator, and it cancels all the same.
+        scores = np.where(evidence[..., [self._null_position]] == -np.inf, evidence, scores)
+        values = np.full(scores.shape, np.nan)
+        for case in np.ndindex(scores.shape[:-1]):
+            with suppress(ValueError):
+                values[case] = log_posterior(scores[case], log_prior)
         return self._labelled("log_probability", values)
 
     @property
@@ -90,30 +93,32 @@ class HypothesisOdds:
     @property
     def probability_mcse(self) -> xr.DataArray:
         """The Monte Carlo error of `probability`."""
-        p = self.probability.values[:, None]
+        p = self.probability.values[..., None]
         allowed = np.isfinite(self._table["log_prior"].values)[:, None]
         deviations = np.where(allowed, self._table["deviation"].values, 0.0)
-        moves = p * (deviations - (p * deviations).sum(axis=0))
+        moves = p * (deviations - (p * deviations).sum(axis=-2, keepdims=True))
         return self._labelled("probability_mcse", standard_error(moves))
 
     @property
     def weights(self) -> xr.DataArray:
         """The weights by clue and hypothesis. The null's are NaN unless all columns are equal."""
-        return self._table["weights"].copy()
+        cases = {"case": self._table.indexes["case"]} if self._cases else {}
+        return self._table["weights"].expand_dims(cases).copy()
 
     @property
     def notes(self) -> dict[Hashable, str]:
-        """Why a hypothesis failed or is in doubt, and the remedy."""
-        pairs = zip(self._labels, self._table["note"].values, strict=True)
+        """Why a hypothesis failed or is in doubt, and the remedy. With cases, by both labels."""
+        keys = itertools.product(self._cases, self._labels) if self._cases else self._labels
+        pairs = zip(keys, self._table["note"].values.ravel(), strict=True)
         return {label: str(note) for label, note in pairs if note}
 
     @property
     def doubts(self) -> tuple[str, ...]:
         """Each of the `notes`, after its hypothesis."""
-        return tuple(describe(self.notes, limit=len(self._labels)))
+        return tuple(describe(self.notes, limit=self._table["note"].size))
 
     def summary(self) -> pd.DataFrame:
-        """Give a table with a row per hypothesis.
+        """Give a table with a row per hypothesis, or per case and hypothesis.
 
         Returns
         -------
@@ -131,8 +136,12 @@ class HypothesisOdds:
             self._table["method"],
             self._table["weights"].sum("clue", skipna=False).rename("weight_sum"),
         ]
-        index = self._table.indexes["hypothesis"]
-        return pd.DataFrame({column.name: column.values for column in columns}, index=index)
+        dims, shape = self._table["note"].dims, self._table["note"].shape
+        axes = [self._table.indexes[dim] for dim in dims]
+        index = pd.MultiIndex.from_product(axes, names=dims) if self._cases else axes[0]
+        return pd.DataFrame(
+            {c.name: np.broadcast_to(c.values, shape).ravel() for c in columns}, index
+        )
 
     def with_prior(self, prior: Prior) -> Self:
         """Give the same odds under another prior, without sampling again.
@@ -150,7 +159,7 @@ class HypothesisOdds:
         log_prior = single_log_prior(prior, self._labels)
         return replace(self, _table=self._table.assign(log_prior=("hypothesis", log_prior)))
 
-    def submodel(self, label: Hashable) -> dict[Hashable, xr.DataTree]:
+    def submodel(self, label: Hashable, case: Hashable = None) -> dict[Hashable, xr.DataTree]:
         """Give the posterior of ψ on both sides of one ratio, for ArviZ.
 
         Unless they were kept with ``keep_draws=True``, the draws are made again from the same seed.
@@ -159,6 +168,8 @@ class HypothesisOdds:
         ----------
         label : hashable
             A hypothesis other than the null.
+        case : hashable, optional
+            Its label, if there are cases.
 
         Returns
         -------
@@ -172,14 +183,17 @@ class HypothesisOdds:
                 f"{listing([label])} is not a rival of the null. Choose one of {listing(rivals)}; "
                 "each comes with the null's draws under its weights."
             )
-        sides = self._kept.get(self._labels.index(label))
+        if case not in (self._cases or [None]):
+            raise ValueError(f"`case` is {case!r}. Choose among {listing(self._cases) or 'none'}.")
+        at = (self._cases or [None]).index(case)
+        sides = self._kept.get(at * len(self._labels) + self._labels.index(label))
         if sides is None and self._sample is None:
             raise ValueError(
                 "These odds were saved without draws. Run `hypothesis_odds(keep_draws=True)`."
             )
         if sides is None:
             assert self._sample is not None
-            sides = self._sample(label)
+            sides = self._sample((at, label))
         return {label: sides[0].copy(), self.null: sides[1].copy()}
 
     def to_datatree(self) -> xr.DataTree:
@@ -226,7 +240,7 @@ class HypothesisOdds:
             .drop(columns="weight_sum")
             .to_string(float_format="{:.4g}".format, max_rows=40, index_names=False),
         ]
-        if set(self._table["method"].values) & set(APPROXIMATIONS):
+        if set(self._table["method"].values.ravel()) & set(APPROXIMATIONS):
             lines.append("These odds are approximate, and their error is unknown.")
         return "\n".join(lines + describe(self.notes))
 
@@ -239,11 +253,16 @@ class HypothesisOdds:
         return list(self._table.indexes["hypothesis"])
 
     @property
+    def _cases(self) -> list[Hashable]:
+        return list(self._table.indexes.get("case", ()))
+
+    @property
     def _null_position(self) -> int:
         return self._table.attrs["null_position"]
 
     def _labelled(self, name: str, values: np.ndarray) -> xr.DataArray:
-        return self._table["log_prior"].copy(data=values).rename(name)
+        like = self._table["log_evidence"]
+        return like.copy(data=np.array(np.broadcast_to(values, like.shape))).rename(name)
 
 
 def describe(notes: Mapping[Hashable, str], limit: int = 3) -> list[str]:

@@ -10,26 +10,51 @@ from pymc_composite._support.literals import from_literal, survives, to_literal
 from pymc_composite.errors import listing, warn
 from pymc_composite.evidence import APPROXIMATIONS, BATCHES
 from pymc_composite.odds.execution import Failure
-from pymc_composite.odds.plan import Plan
+from pymc_composite.odds.plan import Key, Plan
 from pymc_composite.odds.ratios import Ratio
 
-FORMAT, FORMAT_VERSION = "pymc_composite.HypothesisOdds", 1
+# Version 2 has a dim of cases. Odds without one are still written as version 1.
+FORMAT, FORMAT_VERSION = "pymc_composite.HypothesisOdds", 2
+# For each dim, the attribute that says how its labels are written.
+_LABELS = {"hypothesis": "labels", "case": "case_labels"}
 
 
 def tabulate(
     labels: Sequence[Hashable],
     null: int,
     plan: Plan,
-    outcomes: Mapping[Hashable, Ratio | Failure],
+    outcomes: Mapping[Key, Ratio | Failure],
     log_prior: np.ndarray,
+    cases: Sequence[Hashable] | None,
 ) -> xr.Dataset:
     """Gather the outcomes. The null's row holds the denominator only if all ratios share it."""
     m = len(labels)
+    columns = np.broadcast_to(plan.weights.reshape(len(plan.clues), -1), (len(plan.clues), m - 1))
+    shared = bool((columns == columns[:, :1]).all())
+    weights = np.insert(columns, null, columns[:, 0] if shared else np.nan, axis=1)
+    rows = [
+        _row([outcomes.get((i, k)) for k in labels], null, shared) for i in range(len(cases or [0]))
+    ]
+    table = xr.Dataset(
+        {
+            k: (("case", "hypothesis", "batch")[: 1 + x.ndim], np.stack([row[k] for row in rows]))
+            for k, x in rows[0].items()
+        }
+        | {"log_prior": ("hypothesis", log_prior), "weights": (("clue", "hypothesis"), weights)},
+        coords={"hypothesis": as_index(labels), "clue": plan.clues.labels},
+        attrs={"null_position": null},
+    )
+    return table.isel(case=0) if cases is None else table.assign_coords(case=as_index(cases))
+
+
+def _row(
+    outcomes: Sequence[Ratio | Failure | None], null: int, shared: bool
+) -> dict[str, np.ndarray]:
+    m = len(outcomes)
     top, bottom = np.full(m, np.nan), np.full(m, np.nan)
     deviations = np.full((m, BATCHES), np.nan)
     reliable, methods, notes = np.zeros(m, dtype=bool), ["failed"] * m, [""] * m
-    for i, label in enumerate(labels):
-        outcome = outcomes.get(label)
+    for i, outcome in enumerate(outcomes):
         if isinstance(outcome, Failure):
             notes[i] = outcome.reason
         elif outcome is not None:
@@ -48,41 +73,28 @@ def tabulate(
     approximate = any(method in APPROXIMATIONS for method in methods)
     deviations[null], reliable[null] = np.nan if approximate else 0.0, not approximate
     methods[null] = "null"
-    columns = np.broadcast_to(plan.weights.reshape(len(plan.clues), -1), (len(plan.clues), m - 1))
-    shared = bool((columns == columns[:, :1]).all())
-    weights = np.insert(columns, null, columns[:, 0] if shared else np.nan, axis=1)
     if shared:
         top[null] = bottom[null] = next(iter(bottom[~np.isnan(bottom)]), np.nan)
-    return xr.Dataset(
-        {
-            "log_evidence": ("hypothesis", top),
-            "null_log_evidence": ("hypothesis", bottom),
-            "deviation": (("hypothesis", "batch"), deviations),
-            "reliable": ("hypothesis", reliable),
-            "method": ("hypothesis", np.array(methods, dtype=object)),
-            "note": ("hypothesis", np.array(notes, dtype=object)),
-            "log_prior": ("hypothesis", log_prior),
-            "weights": (("clue", "hypothesis"), weights),
-        },
-        coords={"hypothesis": as_index(labels), "clue": plan.clues.labels},
-        attrs={"null_position": null},
-    )
+    texts = {"method": np.array(methods, dtype=object), "note": np.array(notes, dtype=object)}
+    numbers = {"log_evidence": top, "null_log_evidence": bottom, "deviation": deviations}
+    return numbers | {"reliable": reliable} | texts
 
 
 def to_stored(table: xr.Dataset) -> xr.Dataset:
     """Write labels that netCDF cannot hold as Python literals, and mark the format."""
-    labels = list(table.indexes["hypothesis"])
-    plain = is_storable(labels)
-    if lost := [] if plain else [label for label in labels if not survives(label)]:
-        warn(
-            f"The label {listing(lost)} is stored as its description, and will come back as text. "
-            "To avoid that, give `hypotheses` as a mapping whose keys are text, numbers, times or "
-            "tuples of these."
-        )
-    stored = table if plain else table.assign_coords(hypothesis=list(map(to_literal, labels)))
-    return stored.assign_attrs(
-        format=FORMAT, format_version=FORMAT_VERSION, labels="plain" if plain else "literal"
-    )
+    table = table.assign_attrs(format=FORMAT, format_version=2 if "case" in table.dims else 1)
+    for dim in (dim for dim in _LABELS if dim in table.dims):
+        labels = list(table.indexes[dim])
+        plain = is_storable(labels)
+        if lost := [] if plain else [label for label in labels if not survives(label)]:
+            warn(
+                f"The label {listing(lost)} is stored as its description, and will come back as "
+                "text. To avoid that, give `hypotheses` and `cases` as mappings whose keys are "
+                "text, numbers, times or tuples of these."
+            )
+        table = table if plain else table.assign_coords({dim: list(map(to_literal, labels))})
+        table = table.assign_attrs({_LABELS[dim]: "plain" if plain else "literal"})
+    return table
 
 
 def from_stored(stored: xr.Dataset) -> xr.Dataset:
@@ -96,9 +108,8 @@ def from_stored(stored: xr.Dataset) -> xr.Dataset:
             f"to {FORMAT_VERSION}. Upgrade pymc-composite."
         )
     table = stored.compute().drop_encoding()
-    if attrs["labels"] == "literal":
-        labels = as_index(map(from_literal, table.indexes["hypothesis"]))
-        table = table.assign_coords(hypothesis=labels)
+    for dim in (dim for dim, key in _LABELS.items() if attrs.get(key) == "literal"):
+        table = table.assign_coords({dim: as_index(map(from_literal, table.indexes[dim]))})
     table.attrs = {"null_position": int(attrs["null_position"])}
     return table
 

@@ -1,45 +1,24 @@
 """What is to be added to the user's model, held back until all of it is known to fit."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pytensor.tensor.random.op import RandomVariable
+from pytensor.graph.basic import Variable
 
 from pymc_composite._support.labels import require_unique, storable_labels
 from pymc_composite._support.literals import to_literal
-from pymc_composite._support.upstream import register_logprob, register_support_point
+from pymc_composite._support.symbolic import current_shape
+from pymc_composite._support.upstream import (
+    print_as_distribution,
+)
+from pymc_composite.clues import BoundClue
+from pymc_composite.distributions.potential import register_clue
 from pymc_composite.errors import listing
 from pymc_composite.hypotheses import SubModel
-
-
-class WhitenedRV(RandomVariable):
-    """The vector that NUTS samples in place of ψ. A potential holds all of its density."""
-
-    name = "whitened"
-    signature = "->()"
-    dtype = "float64"
-    _print_name = ("Whitened", "\\operatorname{Whitened}")
-
-    def rng_fn(self, *args: Any) -> Any:
-        """Refuse, for the draws would look like those of the prior of ψ and would not be."""
-        raise NotImplementedError(
-            "SuperCompositeEvidence has no forward draws. For prior predictive checks, call your "
-            "function with one θ inside a model of its own, and pool its clues."
-        )
-
-
-@register_logprob(WhitenedRV)
-def _whitened_logprob(op: WhitenedRV, values: Any, *inputs: Any, **kwargs: Any) -> Any:
-    return pt.zeros_like(values[0])
-
-
-@register_support_point(WhitenedRV)
-def _whitened_support_point(op: WhitenedRV, rv: Any, rng: Any, size: Any) -> Any:
-    return pt.zeros(size)
 
 
 @dataclass
@@ -72,27 +51,50 @@ class Additions:
                 self.coords[dim] = submodel.coords.get(dim), length
         return dims
 
-    def free(self, suffix: str, rv: pt.TensorVariable) -> pt.TensorVariable:
+    def free(
+        self, name: str, rv: Variable, dims: Sequence[str] = (), transform: Any = None
+    ) -> Variable:
         """Add a free variable."""
-        name = f"{self.name}_{suffix}"
-        self._add(name, lambda: self.model.register_rv(rv, name))
+
+        def step() -> None:
+            self.model.register_rv(
+                rv, name, dims=tuple(dims) or None, default_transform=None, transform=transform
+            )
+            print_as_distribution(rv)
+
+        self._add(name, step)
         return rv
 
-    def whitened(self, shape: tuple[int, ...]) -> pt.TensorVariable:
-        """Add the variable that stands for ψ, unless there is no ψ."""
-        if 0 in shape:
-            return pt.zeros(shape)
-        _, rv = WhitenedRV()(size=shape, rng=pt.random.shared_rng(seed=0), return_next_rng=True)
-        return self.free("whitened", rv)
+    def observed(self, clue: BoundClue, submodel: SubModel) -> str:
+        """Add `clue.dist` as an observed variable, and give the name that it takes."""
+        name = clue.name
+        if self.model.name_for(name) in (*self.model.root.named_vars, *self.reserved):
+            name = f"{self.name}_{name}"
+        self.need_dims(clue, submodel)
+        self._add(name, lambda: register_clue(self.model, replace(clue, name=name), clue.dist))
+        return self.model.name_for(name)
 
-    def deterministic(self, name: str, value: pt.TensorVariable, dims: Sequence[str]) -> None:
-        """Add a value to the posterior."""
-        self._add(name, lambda: pm.Deterministic(name, value, self.model, tuple(dims) or None))
+    def need_dims(self, clue: BoundClue, submodel: SubModel) -> None:
+        """Add those dims of a clue that the model lacks."""
+        for dim, length in zip(clue.dims or (), current_shape(clue.value), strict=False):
+            if dim not in self.model.coords:
+                self.coords[dim] = clue.new_dims.get(dim, (submodel.coords.get(dim), length))
 
-    def potential(self, suffix: str, value: pt.TensorVariable) -> None:
+    def potential(self, name: str, value: Variable) -> None:
         """Add a term to the log density."""
-        name = f"{self.name}_{suffix}"
         self._add(name, lambda: pm.Potential(name, value.copy(), self.model))
+
+    def deterministic(self, name: str, value: Variable, dims: Sequence[str]) -> Variable:
+        """Add a value to the posterior, and give it as the model will know it."""
+        named = value.copy()
+
+        def step() -> None:
+            named.name = self.model.name_for(name)
+            self.model.deterministics.append(named)
+            self.model.add_named_variable(named, tuple(dims) or None)
+
+        self._add(name, step)
+        return named
 
     def constant(self, suffix: str, value: Any, *dims: str) -> None:
         """Add a record that samplers copy to ``constant_data``."""

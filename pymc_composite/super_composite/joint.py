@@ -1,18 +1,39 @@
 """One θ for all the data: Figure 5 for a weight matrix, and Figure 4 for a vector."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
 
 from pymc_composite._support.progress import Report
-from pymc_composite._support.symbolic import current_shape, fixed_value
+from pymc_composite._support.symbolic import (
+    current_shape,
+    current_value,
+    drawn_afresh,
+    fixed_value,
+    lowered,
+)
+from pymc_composite._support.upstream import print_with_priors
+from pymc_composite.distributions.record import JOINTLY_SCORED
+from pymc_composite.distributions.scored import ScoredRV
 from pymc_composite.errors import listing, warn
 from pymc_composite.evidence import Estimate
 from pymc_composite.hypotheses import Problem, Side, compile_sides, under
 from pymc_composite.pooling import log_posterior
 from pymc_composite.super_composite.additions import Additions
+from pymc_composite.super_composite.coordinates import FORWARD, QuantileRV, WhitenedRV
+from pymc_composite.super_composite.forward import (
+    among,
+    chosen,
+    draws_under,
+    group_by,
+    present_values,
+    templates_of,
+    training_data,
+)
 from pymc_composite.super_composite.maps import MAX_DISTANCE, Maps, fit_maps
 from pymc_composite.super_composite.stacking import Stack
 
@@ -32,7 +53,14 @@ def add_joint(
     stack = Stack.of(problem, hypotheses, columns, given=True)
     maps = _maps(problem, stack, hypotheses, columns, report)
 
-    whitened = additions.whitened((m - 1, stack.size) if problem.has_matrix else (stack.size,))
+    from_prior = FORWARD + pm.Categorical.dist(logit_p=log_prior).astype("float64")
+    quantile = additions.free(f"{name}_quantile", QuantileRV.rv_op(from_prior))
+    is_forward, drawn = quantile >= FORWARD, pt.clip(quantile - FORWARD, 0, m - 1).astype("int64")
+    whitened = pt.zeros((m - 1, 0) if problem.has_matrix else (0,))
+    if stack.size:
+        from_prior = _whitened_from_prior(problem, stack, hypotheses, maps, drawn)
+        whitened = additions.free(f"{name}_whitened", WhitenedRV.rv_op(from_prior))
+        print_with_priors(whitened, list(problem.nuisance(problem.null).values()))
     shared = pt.concatenate([whitened, whitened]) if problem.has_matrix else whitened
     positions = maps.centres + (maps.factors * shared[..., None, :]).sum(axis=-1)
     names = list(stack.shapes)
@@ -43,21 +71,22 @@ def add_joint(
     )
     common, scores = _scores(densities + maps.log_volumes, problem)
     joint = scores + log_prior
-    additions.potential("density", common + pt.logsumexp(joint))
 
     dim = additions.dim("hypothesis", problem.labels)
-    log_probability = pt.special.log_softmax(joint, axis=-1)
+    # A forward draw has its θ for certain, so that the mean of such draws is the prior.
+    certain = pt.switch(pt.eq(np.arange(m), drawn), 0.0, -np.inf)
+    log_probability = pt.switch(is_forward, certain, pt.special.log_softmax(joint, axis=-1))
     additions.deterministic(f"{name}_probability", pt.exp(log_probability), [dim])
     additions.deterministic(f"{name}_log_probability", log_probability, [dim])
-    # NUTS moves a normal more easily than a uniform.
-    quantile = pm.math.invprobit(additions.free("quantile", pm.Normal.dist()))
-    theta = (pt.exp(log_probability).cumsum()[:-1] < quantile).sum()
-    additions.deterministic(name, theta, [])
+    level = pt.switch(is_forward, 0.5, pm.math.invprobit(quantile))
+    theta = additions.deterministic(name, (pt.exp(log_probability).cumsum()[:-1] < level).sum(), [])
+    by_side = dict(zip(names, values, strict=True))
+    nuisance = _add_nuisance(problem, additions, stack, by_side, theta) if names else {}
     if names:
-        _add_nuisance(problem, additions, stack, dict(zip(names, values, strict=True)), theta)
         additions.constant(
             "hypothesis_of_side", hypotheses, additions.model.name_for(f"{name}_side")
         )
+    _add_observed(problem, additions, common + pt.logsumexp(joint), theta, nuisance, by_side)
 
     additions.constant("null", problem.null)
     if (fixed := fixed_value(log_prior)) is not None:
@@ -137,16 +166,96 @@ def _scores(densities: pt.TensorVariable, problem: Problem) -> tuple[Any, pt.Ten
 
 def _add_nuisance(
     problem: Problem, additions: Additions, stack: Stack, by_side: dict, theta: pt.TensorVariable
-) -> None:
+) -> dict[str, Variable]:
+    """Add ψ, and give the value of it from which the clues are drawn."""
     count, copies = len(stack.sides), []
+    own, found, null = theta, {}, problem.submodel(problem.null)
     side_dim = additions.dim("side", range(count))
     if problem.has_matrix:
         copies = [additions.dim("rival", [problem.labels[j] for j in problem.rivals])]
-        theta = np.arange(count // 2) + pt.neq(theta, np.array(problem.rivals)) * (count // 2)
+        own = np.arange(count // 2) + pt.neq(theta, np.array(problem.rivals)) * (count // 2)
     for name, shape in stack.shapes.items():
-        dims = additions.dims_of(name, problem.submodel(problem.null), shape)
-        additions.deterministic(name, by_side[name][theta], [*copies, *dims])
+        dims = additions.dims_of(name, null, shape)
+        value = additions.deterministic(name, by_side[name][own], [*copies, *dims])
+        # Under the null any copy would serve, and this takes the first.
+        found[name] = value[among(problem.rivals, theta, len(problem.labels))] if copies else value
         additions.deterministic(f"{additions.name}_given::{name}", by_side[name], [side_dim, *dims])
+    return found
+
+
+def _whitened_from_prior(
+    problem: Problem, stack: Stack, hypotheses: list[int], maps: Maps, theta: pt.TensorVariable
+) -> pt.TensorVariable:
+    """Draw ψ from its prior under `theta`, and undo the map. Other copies have the null's prior."""
+    m, side_of = len(problem.labels), {j: hypotheses.index(j) for j in hypotheses}
+
+    def position(theta: Any) -> pt.TensorVariable:
+        options = []
+        for members in group_by(side_of, lambda j: id(stack.sides[side_of[j]].flat)):
+            sides = [stack.sides[side_of[j]] for j in members]
+            at, flat = among(members, theta, m), sides[0].flat
+            tables = (
+                np.stack([side.arguments[k] for side in sides]) for k in range(len(flat.slots))
+            )
+            slots = {s: pt.constant(table)[at] for s, table in zip(flat.slots, tables, strict=True)}
+            options.append(
+                (members, lowered(drawn_afresh([flat.prior_position], slots | stack.given))[0])
+            )
+        return chosen(options, theta, m)
+
+    positions, sides = position(theta), theta
+    if problem.has_matrix:
+        is_other = pt.neq(theta, np.array(problem.rivals))
+        positions = pt.switch(is_other[:, None], position(problem.null), positions)
+        sides = np.arange(m - 1) + is_other * (m - 1)
+    offsets = positions - pt.constant(maps.centres)[sides]
+    whitened = (pt.constant(np.linalg.inv(maps.factors))[sides] * offsets[..., None, :]).sum(
+        axis=-1
+    )
+    return pt.specify_shape(whitened, (m - 1, stack.size) if problem.has_matrix else stack.size)
+
+
+def _add_observed(
+    problem: Problem,
+    additions: Additions,
+    density: Variable,
+    theta: Variable,
+    nuisance: dict,
+    by_side: dict,
+) -> None:
+    """Add the clues and the training data, which hold the whole density in equal shares."""
+    templates, m = templates_of(problem), len(problem.labels)
+    clues = {
+        name: clue for template in reversed(templates) for name, clue in template.clues.items()
+    }
+    observed, names = [*clues.values(), *training_data(problem)], []
+    for clue in observed:
+        options = []
+        for template, members in templates.items():
+            if clue.name in template.parts.observed:
+                values = nuisance
+                if len(templates) > 1:  # under another template, ψ may be out of range for this one
+                    own = pt.constant(members)[among(members, theta, m)]
+                    rival = among(problem.rivals, own, m) + pt.eq(own, problem.null) * (m - 1)
+                    values = {
+                        k: x[rival if problem.has_matrix else own] for k, x in by_side.items()
+                    }
+                options.append((members, draws_under(problem, members, theta, clue.name, values)))
+        value, shape = clue.value, current_shape(clue.value)
+        options = [(members, x) for members, x in options if x.ndim == len(shape)]
+        if len(options) < len(templates) or {x.dtype for _, x in options} != {value.dtype}:
+            options.insert(0, ([], pt.full(shape, np.nan)))
+            value = pt.constant(np.where(present_values(clue), current_value(value), np.nan))
+        draws = pt.specify_shape(chosen(options, theta, m), shape)
+        scored = ScoredRV.rv_op(draws, density / len(observed), value)
+        names.append(
+            additions.observed(
+                replace(clue, dist=scored, value=value), problem.submodel(problem.null)
+            )
+        )
+    additions.constant(
+        "observed_position", np.arange(len(names)), additions.dim(JOINTLY_SCORED[1:], names)
+    )
 
 
 def _warn_of_traps(problem: Problem, distances: dict[int, float]) -> None:

@@ -36,18 +36,13 @@ class NormalFit:
 
     @classmethod
     def of(cls, density: Density) -> Self | None:
-        """Find the mode and fit there. Give None if the side is impossible."""
+        """Fit at the mode if that is regular, and else to draws. Give None if impossible."""
         try:
             mode = find_mode(density, np.random.default_rng(0), pairs=2)
         except ValueError:
             if density(density.start) == -np.inf:
                 return None
             raise
-        return cls.at(density, mode)
-
-    @classmethod
-    def at(cls, density: Density, mode: Mode) -> Self:
-        """Fit at the mode if that is regular, and else to draws."""
         offsets = np.random.default_rng(0).standard_normal((200, density.size)) @ mode.factor.T
         fit = cls(density, mode, mode.position, mode.factor, mode.position + offsets, False)
         return fit if mode.regular else fit.resampled()

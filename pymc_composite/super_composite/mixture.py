@@ -5,8 +5,6 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 
-from pymc_composite.hypotheses import Problem
-
 
 def mean_column(weights: Any) -> Any:
     """Give the weights by which ψ is learned."""
@@ -36,8 +34,8 @@ def pooled_scores(
 
 
 def class_probabilities(
-    log_likelihood: pt.TensorVariable, log_prior: pt.TensorVariable, problem: Problem
+    log_likelihood: pt.TensorVariable, log_prior: pt.TensorVariable, weights: Any, null: int
 ) -> pt.TensorVariable:
     """Give equation 1 or 7, of shape (replicate, hypothesis)."""
-    scores = pooled_scores(log_likelihood, problem.live_weights(), problem.null)
+    scores = pooled_scores(log_likelihood, pt.as_tensor(weights), null)
     return pt.special.softmax(scores + log_prior, axis=-1)

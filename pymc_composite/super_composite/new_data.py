@@ -29,7 +29,7 @@ from pymc_composite.engine import in_place_of
 from pymc_composite.errors import listing
 from pymc_composite.hypotheses import Problem
 from pymc_composite.super_composite.classes import Replicates
-from pymc_composite.super_composite.per_replicate import counted_clues
+from pymc_composite.super_composite.forward import present_values
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,15 @@ class NewData:
     has_gaps: bool
 
     @classmethod
-    def read(cls, given: Any, problem: Problem) -> Self:
-        """Check and align what the user gave."""
+    def read(cls, given: Any, problem: Problem, counted: list[BoundClue]) -> Self:
+        """Check and align what the user gave, which must cover the `counted` clues."""
         null = problem.submodel(problem.null)
-        clues, counted = null.template.clues, counted_clues(problem)
+        clues = null.template.clues
         shared = {v.name: v for v in problem.outside.data if isinstance(v, SharedVariable)}
         given = as_pandas(given)
-        if not isinstance(given, Mapping | xr.Dataset | pd.DataFrame):
+        if isinstance(given, pd.DataFrame):
+            given = _columns_by_clue(given, clues, shared)
+        if not isinstance(given, Mapping | xr.Dataset):
             raise TypeError("Give the new observations as a mapping from clue name to values.")
         if unknown := [key for key in given if key not in clues and key not in shared]:
             raise ValueError(
@@ -73,7 +75,9 @@ class NewData:
         }
         observed = {c.name: _observations(c, values, data, aligner.count) for c in counted}
         seen = [c for c in clues.values() if c.name in values | observed and not _is_given_logp(c)]
-        old = [_columns(np.where(_present(c), current_value(c.value), np.nan), c) for c in seen]
+        old = [
+            _columns(np.where(present_values(c), current_value(c.value), np.nan), c) for c in seen
+        ]
         new = [_columns((values | observed)[c.name], c) for c in seen]
         return cls(
             problem,
@@ -197,6 +201,16 @@ class _NewRows:
         return aligned(values, labels, self.labels, what, axis)
 
 
+def _columns_by_clue(table: pd.DataFrame, clues: Mapping[str, BoundClue], shared: Mapping) -> dict:
+    """Pick each clue's column, or its members' columns, from a table that may hold others."""
+    picked = {name: table[name] for name in (*clues, *shared) if name in table}
+    for name, clue in clues.items():
+        members = clue.labels[1] if len(clue.labels) == 2 else None
+        if name not in picked and members is not None and set(members) <= set(table):
+            picked[name] = table[list(members)]
+    return picked
+
+
 def _observations(clue: BoundClue, values: dict, data: dict, count: int) -> np.ndarray:
     if _is_given_logp(clue):
         if clue.name in values:
@@ -217,10 +231,6 @@ def _observations(clue: BoundClue, values: dict, data: dict, count: int) -> np.n
 
 def _is_given_logp(clue: BoundClue) -> bool:
     return isinstance(clue.dist.owner.op, GivenLogpRV)
-
-
-def _present(clue: BoundClue) -> np.ndarray:
-    return clue.present[(..., *[None] * (clue.value.ndim - clue.present.ndim))]
 
 
 def _columns(values: np.ndarray, clue: BoundClue) -> np.ndarray:

@@ -1,114 +1,133 @@
 """A θ for each replicate and one ψ for all: learning from few labels, or none (section 6)."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import toposort
 
 from pymc_composite._support.progress import Report
-from pymc_composite._support.symbolic import interpreted, is_discrete
-from pymc_composite.clues import BoundClue, Clue
-from pymc_composite.clues.axes import by_replicate_and_clue
-from pymc_composite.distributions import CompositePotential
+from pymc_composite._support.symbolic import (
+    as_tensor,
+    current_shape,
+    current_value,
+    drawn_afresh,
+    is_discrete,
+    random_ancestors,
+    substitute,
+)
+from pymc_composite.clues import BoundClue
+from pymc_composite.clues.axes import along_clue_axis, replicate_axis
+from pymc_composite.distributions.pool_weights import PoolWeights, pool_weights
+from pymc_composite.distributions.potential import register_pool
 from pymc_composite.distributions.record import reserved_names
-from pymc_composite.engine import Density, Objective, compile_all, without_parameter_checks
-from pymc_composite.errors import listing
-from pymc_composite.hypotheses import Problem, Side
+from pymc_composite.distributions.scored import ScoredRV
+from pymc_composite.errors import listing, warn
+from pymc_composite.hypotheses import Problem
 from pymc_composite.super_composite.additions import Additions
 from pymc_composite.super_composite.classes import Replicates, allowed_classes, prior_by_replicate
-from pymc_composite.super_composite.maps import NormalFit
-from pymc_composite.super_composite.mixture import (
-    class_probabilities,
-    mean_column,
-    mixture_terms,
-    pooled_scores,
-)
-from pymc_composite.super_composite.stacking import Stack
-from pymc_composite.super_composite.start import aligned_mode
+from pymc_composite.super_composite.coordinates import Rescaled, starting_at
+from pymc_composite.super_composite.forward import chosen, draws_under, training_data
+from pymc_composite.super_composite.likelihoods import log_likelihoods, stand_ins
+from pymc_composite.super_composite.mixture import class_probabilities, mean_column, mixture_terms
+from pymc_composite.super_composite.training import TrainingSet
 
 
-def add_per_replicate(
-    problem: Problem,
-    additions: Additions,
-    observed: Any,
-    prior: Any,
-    log_prior: pt.TensorVariable,
-    report: Report,
-) -> None:
-    """Add ψ, the class probabilities, and the clues' mixtures as a pool."""
-    _check(problem)
-    name, model, null = additions.name, additions.model, problem.submodel(problem.null)
-    clues = counted_clues(problem)
+def read_training(
+    problem: Problem, observed: Any, fit_weights: Any, prior: Any, log_prior: pt.TensorVariable
+) -> TrainingSet:
+    """Check the arguments that only this form takes."""
+    if (problem.weights.current < 0).any():
+        raise ValueError("Negative weights cannot be used with `per_replicate=True`.")
+    if fit_weights is None:
+        column = mean_column(problem.weights.current)
+        is_fixed = isinstance(problem.weights.values, np.ndarray)
+        weights = PoolWeights(
+            column if is_fixed else mean_column(problem.live_weights()), column, False
+        )
+    else:
+        weights = pool_weights(
+            fit_weights, problem.clues, False, pm.modelcontext(None), "`fit_weights`"
+        )
+    counted = problem.clues.split(weights.current + mean_column(problem.weights.current))
+    _check(problem, counted)
+    clues = [
+        c for c in problem.submodel(problem.null).template.clues.values() if counted[c.name].any()
+    ]
     replicates = Replicates.of(clues)
     allowed = allowed_classes(observed, problem, replicates)
     class_prior = prior_by_replicate(log_prior, prior, replicates)
+    return TrainingSet(problem, clues, weights, replicates, allowed, log_prior, class_prior)
 
-    stack = _stack(problem, given=True)
-    position = additions.whitened((stack.size,))
-    log_volume = 0.0
-    if stack.size:
-        centre, factor = _map(problem, stack, class_prior, allowed, report)
-        position, log_volume = centre + pt.dot(factor, position), np.log(np.diag(factor)).sum()
-    else:
-        additions.free("placeholder", pm.Normal.dist())  # `pm.sample` needs something to sample
-    log_likelihood, log_prior, natural = _graphs(stack, position, list(stack.shapes))
-    additions.potential("nuisance_prior", log_prior + log_volume)
-    for key, shape in stack.shapes.items():
-        additions.deterministic(key, natural[key], additions.dims_of(key, null, shape))
 
+def add_per_replicate(training: TrainingSet, additions: Additions, report: Report) -> None:
+    """Add ψ with its own priors, the class probabilities, and the clues' mixtures as a pool."""
+    problem, name, model = training.problem, additions.name, additions.model
+    nuisance = _add_nuisance(training, additions, report)
+    if not (nuisance or problem.outside.free):
+        additions.free(f"{name}_placeholder", pm.Normal.dist())  # `pm.sample` needs something
+    inputs = stand_ins(problem)
+    known = nuisance | {rv.name: rv for rv in problem.outside.free}
+    log_likelihood = log_likelihoods(problem, inputs, training.clues)
+    (log_likelihood,) = substitute(
+        [log_likelihood], {x: as_tensor(known[k]) for k, x in inputs.items()}
+    )
+
+    replicates = training.replicates
     labels = None if replicates.labels is None else list(replicates.labels)
     rows = replicates.dim or additions.dim("replicate", labels or range(replicates.count))
-    for clue in clues:
-        additions.coords |= {d: c for d, c in clue.new_dims.items() if d not in model.coords}
     dims = [rows, additions.dim("hypothesis", problem.labels)]
-    probabilities = class_probabilities(log_likelihood, class_prior, problem)
-    additions.deterministic(f"{name}_probability", probabilities, dims)
+    scores = class_probabilities(
+        log_likelihood, training.class_prior, problem.live_weights(), problem.null
+    )
+    additions.deterministic(f"{name}_probability", scores, dims).tag.training = training
     additions.constant("null", problem.null)
 
-    terms = problem.clues.split(mixture_terms(log_likelihood, class_prior, allowed).T)
-    shapes = {c.name: (replicates.count, len(c.members or [0])) for c in clues}
-    mixtures = [
-        _as_clue(c, pt.specify_shape(terms[c.name].T, shapes[c.name]), rows, additions)
-        for c in clues
-    ]
-    by_clue = problem.clues.split(mean_column(problem.live_weights()))
-    additions.reserved += [model.name_for(c.name) for c in clues] + reserved_names(
-        model.name_for(name)
+    terms = problem.clues.split(
+        mixture_terms(log_likelihood, training.class_prior, training.allowed).T
     )
-    own = {c.name: by_clue[c.name] for c in clues}
-    additions.steps.append(lambda: CompositePotential(name, mixtures, own, normalize=False))
-
-
-def counted_clues(problem: Problem) -> list[BoundClue]:
-    """List the null's clues that have a weight under any hypothesis."""
-    weights = problem.clues.split(problem.weights.current)
-    return [
-        c for c in problem.submodel(problem.null).template.clues.values() if weights[c.name].any()
+    theta = pm.Categorical.dist(logit_p=pt.switch(training.allowed, training.class_prior, -np.inf))
+    mixtures = [_mixture(c, terms[c.name].T, theta, nuisance, problem) for c in training.clues]
+    mixtures = [replace(c, dims=c.dims or _dims(c, rows, additions)) for c in mixtures]
+    for clue in mixtures:
+        additions.need_dims(clue, problem.submodel(problem.null))
+    own = np.concatenate([problem.clues.spans[clue.name] for clue in mixtures])
+    weights = PoolWeights(training.weights.values[own], training.weights.current[own], False)
+    additions.reserved += [
+        *(model.name_for(c.name) for c in mixtures),
+        *reserved_names(model.name_for(name)),
     ]
+    additions.steps.append(lambda: register_pool(model, name, mixtures, weights))
 
 
-def join_clues(
-    terms: dict[str, pt.TensorVariable], problem: Problem, clues: dict
-) -> pt.TensorVariable:
-    """Join one hypothesis's terms to shape (replicate, clue), with 0 for any left out."""
-    tables = {name: by_replicate_and_clue(t, clues[name].clue_axis) for name, t in terms.items()}
-    rows = next(iter(tables.values())).shape[0]
-    spans = problem.clues.spans.items()
-    return pt.concatenate([tables.get(str(k), pt.zeros((rows, len(s)))) for k, s in spans], axis=1)
+def warn_of_tempering(training: TrainingSet) -> None:
+    """Warn of parameters that one clue alone informs, and at a weight below 1."""
+    if not training.problem.nuisance(training.problem.null):
+        return
+    weights, flat = training.weights.current, training.side.flat
+    informs = training.informs & (weights > 0)
+    tempered = (informs.sum(axis=1) == 1) & (informs @ weights < 1 - 1e-9)
+    trained = flat.parameters_of([name for name in flat.terms if name not in training.side.clues])
+    if names := [k for k, span in flat.spans.items() if tempered[span].any() and k not in trained]:
+        least, count = (informs @ weights)[tempered].min(), training.replicates.count
+        warn(
+            f"One clue alone informs {listing(names)}, at a weight as low as {least:.2g}, so the "
+            f"{count} replicates count as {least * count:.3g} against the prior. Pass "
+            "`fit_weights=1` to learn from them in full; `weights` then only pools."
+        )
 
 
-def _check(problem: Problem) -> None:
-    if (problem.weights.current < 0).any():
-        raise ValueError("Negative weights cannot be used with `per_replicate=True`.")
+def _check(problem: Problem, weights: dict[str, np.ndarray]) -> None:
     null = problem.submodel(problem.null)
     if discrete := [k for k, rv in null.template.parts.free.items() if is_discrete(rv)]:
         raise ValueError(
             f"{listing(discrete)} is discrete. With `per_replicate=True` only θ is summed out, so "
             "make it part of θ."
         )
-    weights = problem.clues.split(mean_column(problem.weights.current))
     for j in problem.rivals:
         try:
             problem.submodels.require_comparable(problem.labels[j], weights)
@@ -117,71 +136,80 @@ def _check(problem: Problem) -> None:
             raise
 
 
-def _stack(problem: Problem, *, given: bool) -> Stack:
-    m, column = len(problem.labels), mean_column(problem.weights.current)
-    # The mixture comes before the weights, which serve here only to leave out clues of weight 0.
-    counted = np.concatenate(
-        [np.full(len(w), float(w.any())) for w in problem.clues.split(column).values()]
+def _add_nuisance(
+    training: TrainingSet, additions: Additions, report: Report
+) -> dict[str, Variable]:
+    """Add all that the function declares beside its clues, and give the free variables."""
+    problem = training.problem
+    null = problem.submodel(problem.null)
+    parts, names = null.template.parts, list(problem.nuisance(problem.null))
+    starts = {k: current_value(x) for k, x in parts.initvals.items() if not random_ancestors([x])}
+    transforms = dict(parts.transforms)
+    if names and not training.is_labelled:
+        # A start that is jittered by whole units can fall into a mode where classes are swapped.
+        mode, flat = training.mode(report), training.side.flat
+        values = flat.constrain(mode.position[None], training.side.arguments[: len(flat.slots)])
+        scales = np.linalg.norm(mode.factor, axis=1) * (1 if mode.peaked else 0.1)
+        for k in (k for k in names if isinstance(parts.free[k], pt.TensorVariable)):
+            centre, scale = (
+                x[flat.spans[k]].reshape(flat.shapes[k]) for x in (mode.position, scales)
+            )
+            starts[k], transforms[k] = values[k][0], Rescaled(transforms[k], centre, scale)
+
+    known = null.template.outline.lift([null.variant]).replacements
+    known |= {rv: rv for rv in problem.outside.variables}
+    observed = {clue.name: clue for clue in training_data(problem)}
+    variables = {parts.free[k]: k for k in names} | {clue.dist: k for k, clue in observed.items()}
+    for old in (x for node in toposort(variables) for x in node.outputs if x in variables):
+        name, (rv,) = variables[old], drawn_afresh([old], known)
+        rv.name = None
+        if name in observed:
+            additions.observed(replace(observed[name], dist=rv), null)
+        else:
+            shape = current_shape(as_tensor(rv))
+            if name in starts and isinstance(rv, pt.TensorVariable):
+                rv = starting_at(rv, np.broadcast_to(starts[name], shape))
+            additions.free(name, rv, additions.dims_of(name, null, shape), transforms[name])
+        known[old] = rv
+    for name, graph in parts.potentials.items():
+        additions.potential(name, substitute([graph], known)[0])
+    deterministics = {k: substitute([x], known)[0] for k, x in parts.deterministics.items()}
+    for name in (k for k in deterministics if k in training.stack.shapes):
+        dims = additions.dims_of(name, null, training.stack.shapes[name])
+        # One that changes with θ is given under the null.
+        additions.deterministic(name, deterministics[name], dims)
+    return {name: known[parts.free[name]] for name in names}
+
+
+def _mixture(
+    clue: BoundClue, terms: Variable, theta: Variable, nuisance: dict, problem: Problem
+) -> BoundClue:
+    """Give the clue as a mixture over θ. `terms` has shape (replicate, member)."""
+    shape, m = clue.present.shape, len(problem.labels)
+    rows = replicate_axis(len(shape), clue.clue_axis)
+    # A replicate's term is spread evenly over any further axes, along which it will be summed.
+    order = [
+        0 if axis == rows else 1 if axis == clue.clue_axis else "x" for axis in range(len(shape))
+    ]
+    lengths = [1 if axis is None else shape[axis] for axis in (rows, clue.clue_axis)]
+    terms = pt.specify_shape(terms, lengths).dimshuffle(order)
+    terms = pt.broadcast_to(terms / (clue.present.size // math.prod(lengths)), shape)
+    values = {name: as_tensor(rv) for name, rv in nuisance.items()}
+    options = [([j], draws_under(problem, [j], j, clue.name, values)) for j in range(m)]
+    draws = chosen(options, along_clue_axis(theta, clue.value.ndim, rows), m).astype(
+        clue.value.dtype
     )
-    return Stack.of(problem, range(m), np.tile(counted, (m, 1)), given=given)
+    draws = pt.specify_shape(draws, current_shape(clue.value))
+    return replace(clue, dist=ScoredRV.rv_op(draws, terms, clue.value))
 
 
-def _graphs(stack: Stack, position: pt.TensorVariable, names: list[str]) -> tuple[Any, Any, dict]:
-    """Give the log-likelihood by hypothesis, the log prior of ψ, and the variables in `names`."""
-    problem = stack.problem
-    templates = {id(s.flat): problem.submodel(j).template for j, s in enumerate(stack.sides)}
-
-    def table(side: Side) -> list[pt.TensorVariable]:
-        terms = {name: side.flat.terms[name] for name in side.clues}
-        return without_parameter_checks(
-            [join_clues(terms, problem, templates[id(side.flat)].clues)]
-        )
-
-    def shared(side: Side) -> list[pt.TensorVariable]:
-        training = [t.sum() for name, t in side.flat.terms.items() if name not in side.clues]
-        log_prior = without_parameter_checks([sum(training, side.flat.log_prior)])
-        return log_prior + [side.flat.natural[name] for name in names]
-
-    log_prior, *values = stack.evaluate_one(shared, position, problem.null)
-    return stack.evaluate(table, position)[0], log_prior, dict(zip(names, values, strict=True))
-
-
-def _map(
-    problem: Problem,
-    stack: Stack,
-    class_prior: pt.TensorVariable,
-    allowed: np.ndarray,
-    report: Report,
-) -> tuple[np.ndarray, np.ndarray]:
-    whole = _stack(problem, given=False) if stack.given else stack
-    side, outside = whole.sides[problem.null], problem.outside
-    position = side.flat.position.type()
-    log_likelihood, log_prior, natural = _graphs(whole, position, [rv.name for rv in outside.free])
-    class_prior = outside.given(class_prior, natural)
-    classes = pt.matrix(dtype="bool", shape=allowed.shape)
-    shares = pt.vector(dtype="float64", shape=allowed.shape[:1])
-    weights = shares[:, None] * mean_column(problem.weights.current)
-    terms = mixture_terms(log_likelihood, class_prior, classes)
-    target = log_prior + pt.switch(weights > 0, weights * terms, 0.0).sum()
-    ((program, _),) = compile_all([Objective(position, [classes, shares], target, log_prior)])
-
-    def bind(*arguments: np.ndarray) -> Density:
-        return program.density(side.start, arguments, searches=3)
-
-    column = pt.constant(mean_column(problem.weights.current))
-    scores = interpreted([position], [pooled_scores(log_likelihood, column, problem.null)])
-    with np.errstate(all="ignore"):
-        mode = aligned_mode(bind, lambda at: scores(at)[0], allowed, report)
-        fit = NormalFit.at(replace(bind(allowed, np.ones(len(allowed))), start=mode.position), mode)
-    return fit.map_given(fit.mean[: whole.size - stack.size])
-
-
-def _as_clue(clue: BoundClue, terms: pt.TensorVariable, rows: str, additions: Additions) -> Clue:
-    if clue.clue_axis is None:
-        return Clue.from_logp(clue.name, terms[:, 0], dims=rows)
-    members = (
-        clue.dims[clue.clue_axis]
-        if clue.dims
-        else additions.dim(f"{clue.name}_member", clue.members or ())
-    )
-    return Clue.from_logp(clue.name, terms, dims=(rows, members), clue_axis=1)
+def _dims(clue: BoundClue, rows: str, additions: Additions) -> tuple[str, ...]:
+    dims = []
+    for axis, length in enumerate(current_shape(clue.value)):
+        if axis == replicate_axis(clue.present.ndim, clue.clue_axis):
+            dims.append(rows)
+        elif axis == clue.clue_axis:
+            dims.append(additions.dim(f"{clue.name}_member", clue.members or ()))
+        else:
+            dims.append(additions.dim(f"{clue.name}_dim_{axis}", range(length)))
+    return tuple(dims)

@@ -12,19 +12,21 @@ from scipy.special import logsumexp
 from pymc_composite._support.labels import as_index, storable_labels
 from pymc_composite._support.literals import from_literal
 from pymc_composite.distributions.record import constants_of
-from pymc_composite.engine import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, pareto_k
+from pymc_composite.engine import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, pareto_k, with_chains
 from pymc_composite.errors import listing, warn
 
 _NEGLIGIBLE = 1e-3
+_INTERNAL = ("probability", "log_probability", "whitened", "quantile", "placeholder", "weights")
 
 
-def hypothesis_summary(idata: xr.DataTree, name: str | None = None) -> pd.DataFrame:
+@with_chains
+def hypothesis_summary(idata: xr.DataTree | xr.DataArray, name: str | None = None) -> pd.DataFrame:
     """Give each hypothesis's probability and log odds, with Monte Carlo errors and a verdict.
 
     Parameters
     ----------
-    idata : DataTree
-        Posterior draws of a model with a `SuperCompositeEvidence`.
+    idata : DataTree or DataArray
+        Posterior draws of a model with a `SuperCompositeEvidence`, or what `predict` gave.
     name : str, optional
         Its name, if the model has several.
 
@@ -53,6 +55,7 @@ def hypothesis_summary(idata: xr.DataTree, name: str | None = None) -> pd.DataFr
     off               0.119       0.0
     on                0.881       2.0
     """
+    idata = _as_draws(idata) if isinstance(idata, xr.DataArray) else idata
     name, constants = locate(idata, name), constants_of(idata)
     draws = _log_probabilities(idata, name)
     null, per_replicate = int(constants[f"{name}_null"].item()), draws.ndim == 4
@@ -132,7 +135,7 @@ def nuisance_summary(
     if not variables:
         raise ValueError(
             f"The draws of {name!r} hold no ψ that depends on θ. With `per_replicate=True` there "
-            "is one ψ for all, which `az.summary` describes."
+            "is one ψ for all, which `az.summary(pmc.nuisance_draws(idata))` describes."
         )
     draws = _log_probabilities(idata, name)
     labels = own_labels(idata, draws[draws.dims[-1]])
@@ -157,6 +160,51 @@ def nuisance_summary(
                 )
     table = pd.DataFrame(list(rows.values()))
     return table.set_axis(pd.MultiIndex.from_tuples(rows, names=["hypothesis", "variable"]))
+
+
+def nuisance_draws(idata: xr.DataTree, name: str | None = None) -> xr.DataTree:
+    """Give the fit without the variables that a `SuperCompositeEvidence` adds beside ψ.
+
+    What is left is ψ and the rest of your model, for `az.summary` and ArviZ's plots. With one θ for
+    all the data, ψ is its value under the θ of each draw.
+
+    Parameters
+    ----------
+    idata, name
+        As for `hypothesis_summary`. The draws are not changed.
+
+    Returns
+    -------
+    DataTree
+
+    Examples
+    --------
+    >>> def clues(theta):
+    ...     return pmc.Clue("z", pm.Normal.dist(theta, pm.Gamma("sigma", 9, 9)), [0.9, 1.4, 0.2])
+    >>> with pm.Model():
+    ...     _ = pmc.SuperCompositeEvidence("level", clues, [0.0, 1.0], progressbar=False)
+    ...     idata = pm.sample(random_seed=0, quiet=True)
+    >>> list(pmc.nuisance_draws(idata)["posterior"])
+    ['sigma']
+    """
+    name, kept = locate(idata, name), idata.copy()
+    own = {name, *(f"{name}_{suffix}" for suffix in _INTERNAL)}
+    for group in {"posterior", "prior"} & set(idata):
+        draws = idata[group].to_dataset()
+        kept[group] = draws[
+            [k for k in draws if k not in own and not str(k).startswith(f"{name}_given::")]
+        ]
+    return kept
+
+
+def _as_draws(prediction: xr.DataArray) -> xr.DataTree:
+    name = str(prediction.name).removesuffix("_probability")
+    if not {"chain", "draw", f"{name}_hypothesis"} <= set(prediction.dims):
+        raise ValueError("Pass what `pmc.predict` gave, with its chains, draws and hypotheses.")
+    if prediction.ndim == 3:
+        prediction = prediction.expand_dims(case=[0], axis=2)
+    null = xr.Dataset({f"{name}_null": prediction.attrs.get("null_position", 0)})
+    return xr.DataTree.from_dict({"posterior": prediction.to_dataset(), "constant_data": null})
 
 
 def locate(idata: xr.DataTree, name: str | None) -> str:

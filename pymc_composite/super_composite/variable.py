@@ -3,21 +3,28 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_composite._support.progress import staged_progress
 from pymc_composite._support.types import Hypotheses, Initvals, TensorLike
+from pymc_composite.distributions.pooled import PooledRV
 from pymc_composite.engine import name_set, read_initvals
 from pymc_composite.hypotheses import SubModels, read_hypotheses, read_problem
+from pymc_composite.pooling import has_tensors, pool, symbolic_log_posterior, symbolic_log_prior
 from pymc_composite.super_composite.additions import Additions
 from pymc_composite.super_composite.embedding import (
     coords_of,
     require_same_nuisance,
-    symbolic_log_prior,
 )
 from pymc_composite.super_composite.joint import add_joint
-from pymc_composite.super_composite.per_replicate import add_per_replicate
+from pymc_composite.super_composite.per_replicate import (
+    add_per_replicate,
+    read_training,
+    warn_of_tempering,
+)
 from pymc_composite.weights import Weights
 
 
@@ -25,7 +32,8 @@ class SuperCompositeEvidence:
     """Add discrete hypotheses to the model, with θ summed out so that plain `pm.sample` applies.
 
     A weight matrix gives each rival of the null its own copy of ψ (Figure 5), and a vector gives
-    all hypotheses one ψ (Figure 4). With no ψ the probabilities are equation 7.
+    all hypotheses one ψ (Figure 4). With no ψ the probabilities are equation 7. The clues become
+    observed variables, whose forward draws take θ first, and then their own distribution under it.
 
     Parameters
     ----------
@@ -43,6 +51,10 @@ class SuperCompositeEvidence:
         mixture, and ``{name}_probability`` is equation 1 or 7 for each replicate.
     observed : sequence or Series, optional
         With `per_replicate`, the labels that are known, and None or NaN for the rest.
+    fit_weights : scalar, sequence, mapping or Series, optional
+        With `per_replicate`, the clues' weights while ψ is learned, used as they are given;
+        `weights` then only pools. Give 1 if each clue has parameters of its own. By default they
+        are the mean column of `weights`.
     initvals : mapping, optional
         Where the fits of ψ start: values by variable name.
     progressbar : bool, default True
@@ -56,11 +68,12 @@ class SuperCompositeEvidence:
     Warns
     -----
     CompositeWarning
-        If chains cannot be trusted to cross between the hypotheses.
+        If chains cannot be trusted to cross between the hypotheses, or if the default
+        `fit_weights` temper a parameter that only one clue informs.
 
     See Also
     --------
-    hypothesis_summary, nuisance_summary, predict
+    hypothesis_summary, nuisance_summary, nuisance_draws, predict, clue_log_likelihood
 
     Examples
     --------
@@ -85,6 +98,7 @@ class SuperCompositeEvidence:
         prior: TensorLike | Mapping[Any, TensorLike] | None = None,
         per_replicate: bool = False,
         observed: Iterable[Hashable] | None = None,
+        fit_weights: Weights | Variable = None,
         allow_negative: bool = False,
         allow_improper: str | Iterable[str] | None = None,
         initvals: Initvals = None,
@@ -96,6 +110,10 @@ class SuperCompositeEvidence:
             raise TypeError(f"The first argument is a name, without '/', not {name!r}.")
         if observed is not None and not per_replicate:
             raise ValueError("`observed` holds a label per replicate. Pass `per_replicate=True`.")
+        if fit_weights is not None and not per_replicate:
+            raise ValueError(
+                "`fit_weights` are for learning from replicates. Pass `per_replicate=True`."
+            )
         additions, thetas = Additions(model, name), read_hypotheses(hypotheses)
         log_prior = symbolic_log_prior(prior, list(thetas), model)
         allowed, starts = name_set(allow_improper), read_initvals(initvals)
@@ -112,11 +130,52 @@ class SuperCompositeEvidence:
             )
             require_same_nuisance(problem)
             if per_replicate:
-                add_per_replicate(problem, additions, observed, prior, log_prior, report)
+                training = read_training(problem, observed, fit_weights, prior, log_prior)
+                if fit_weights is None:
+                    warn_of_tempering(training)
+                add_per_replicate(training, additions, report)
             else:
                 add_joint(problem, additions, log_prior, report)
         additions.register()
-        probability = model[f"{name}_probability"]
-        if per_replicate:
-            probability.tag.problem, probability.tag.log_prior = problem, log_prior  # for `predict`
-        return probability
+        return model[f"{name}_probability"]
+
+    @classmethod
+    def dist(
+        cls,
+        log_likelihood: TensorLike,
+        weights: Weights | Variable = None,
+        *,
+        prior: TensorLike | Mapping[Any, TensorLike] | None = None,
+        null: Hashable = None,
+        normalize: bool | None = None,
+        size: Any = None,
+    ) -> pt.TensorVariable:
+        """Make an unnamed distribution over θ's position, by equation 1 or 7.
+
+        It is normalised over θ, so the weights may be random. With labels as its observations,
+        NUTS gives a posterior over them.
+
+        Parameters
+        ----------
+        log_likelihood : array_like, DataArray or tensor
+            Of shape ``(..., clue, hypothesis)``.
+        weights, prior, null, normalize : optional
+            As for `pool`.
+        size : int or tuple, optional
+            The shape of the draws, by default that of the leading axes.
+
+        Returns
+        -------
+        TensorVariable
+
+        Examples
+        --------
+        >>> theta = pmc.SuperCompositeEvidence.dist(np.log([[0.2, 0.6], [0.2, 0.6]]))
+        >>> float(np.exp(pm.logp(theta, 1).eval(mode="FAST_COMPILE")).round(2))
+        0.75
+        """
+        arguments = log_likelihood, weights, prior, null, normalize, False
+        if has_tensors(log_likelihood, weights, prior):
+            return PooledRV.rv_op(symbolic_log_posterior(*arguments), size=size)
+        values = pool(log_likelihood, weights, prior=prior, null=null, normalize=normalize)
+        return PooledRV.rv_op(pt.constant(np.asarray(values)), size=size)

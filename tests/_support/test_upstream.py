@@ -1,10 +1,13 @@
 """Each private name of another library still does what this one relies on."""
 
+import copy
 import subprocess
 import sys
 
+import bambi
 import numba
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
@@ -79,6 +82,20 @@ def test_a_variable_prints_as_a_registered_one_does():
         registered.str_repr(),
         registered._repr_latex_(),
     )
+
+
+def test_priors_are_printed_after_a_name():
+    with pm.Model():
+        prior, variable = pm.Gamma("rate", 2, 1), pm.Normal("x")
+    variable.owner.op = copy.copy(variable.owner.op)
+    upstream.print_with_priors(variable, [prior])
+    assert variable.str_repr().startswith("x ~ Normal[rate ~ Gamma(2")
+
+
+def test_the_means_that_bambi_takes_from_its_predictors():
+    model = bambi.Model("y ~ x", pd.DataFrame({"x": [1.0, 2, 6], "y": [0.0, 1, 3]}))
+    model.build()
+    assert upstream.bambi_centring(model) == {"Intercept": {"x": [3]}}
 
 
 def test_the_bare_numba_function():

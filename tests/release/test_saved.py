@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import pymc_composite as pmc
-from tests.saved.write import HYPOTHESES, W, Z, cases, pooled_model
+from tests.saved.write import HYPOTHESES, W, Z, cases, joint_model, pooled_model
 
 
 @pytest.fixture(
@@ -44,6 +44,13 @@ def test_odds(folder):
     assert "bias" in odds.submodel("large")["none"]["posterior"]
 
 
+def test_odds_with_cases():
+    tree = xr.load_datatree(Path(__file__).parents[1] / "saved" / "odds-v2" / "odds_with_cases.nc")
+    odds = pmc.HypothesisOdds.from_datatree(tree)
+    terms = stats.poisson.logpmf([[3], [0]], [1, 2, 4])
+    assert_allclose(odds.log_bayes_factor.sel(case=["Ann", "Bo"]), terms - terms[:, :1])
+
+
 def test_a_joint_fit(folder):
     idata = xr.load_datatree(folder / "joint.nc")
     table = pmc.hypothesis_summary(idata)
@@ -54,6 +61,12 @@ def test_a_joint_fit(folder):
 def test_a_fit_per_replicate(folder):
     table = pmc.hypothesis_summary(xr.load_datatree(folder / "per_replicate.nc"))
     assert_allclose(table["probability"].groupby(level=0).sum(), np.ones(len(Z)))
+
+
+def test_a_fit_per_replicate_scores_new_cases(folder):
+    idata = xr.load_datatree(folder / "per_replicate.nc")
+    found = pmc.predict(idata, {"z": Z[:3]}, joint_model(per_replicate=True), progressbar=False)
+    assert_allclose(found, idata["posterior"]["effect_probability"][:, :, :3])
 
 
 def test_clue_posteriors(folder):

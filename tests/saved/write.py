@@ -56,6 +56,13 @@ def classifier():
     return pmc.CompositeClassifier(families={"n": "normal", "k": "count"}).fit(*cases())
 
 
+def odds_with_cases():
+    def counts(rate, case):
+        return pmc.Clue("n", pm.Poisson.dist(rate), case)
+
+    return pmc.hypothesis_odds(counts, [1.0, 2.0, 4.0], cases={"Ann": 3, "Bo": 0}, **QUIET)
+
+
 def results():
     odds = pmc.hypothesis_odds(clues, HYPOTHESES, weights=W, keep_draws=True, **QUIET)
     table = stats.norm.logpdf(Z[..., None], [-1, 0.5, 2])
@@ -68,6 +75,7 @@ def results():
         "per_replicate": fit(joint_model(per_replicate=True), log_likelihood=False),
         "clue_posteriors": pmc.clue_posteriors(pooled_model(), draws=250, chains=2, **QUIET),
         "odds": odds.to_datatree(),
+        "odds_with_cases": odds_with_cases().to_datatree(),
         "weights": pmc.learn_weights(
             table, labels, hypotheses=list(HYPOTHESES), per_hypothesis=True, null="small"
         ),

@@ -103,7 +103,10 @@ def test_loo_leaves_out_a_replicate_with_its_label(fitted):
     terms = mixtures(table(Z), W.mean(axis=1))
     exact = -logsumexp(-terms, b=posterior(terms)[:, None], axis=0)
     result = pmc.loo(fitted[1], model=fitted[0], pointwise=True, progressbar=False)
-    np.testing.assert_allclose(result.elpd_i, exact, atol=0.03)
+    # The error of an importance sample, from the exact variance of its weights.
+    squares = logsumexp(-2 * terms, b=posterior(terms)[:, None], axis=0)
+    ess = az.ess(fitted[1], var_names="sd")["sd"].item()
+    assert_within_errors(result.elpd_i, np.sqrt(np.expm1(squares + 2 * exact) / ess), exact)
 
 
 @pytest.mark.slow
@@ -185,7 +188,8 @@ def test_class_means_stay_aligned_from_clue_to_clue(labelled):
         return pmc.Clue("z", pm.Normal.dist(means[theta], pm.HalfNormal("sd")), z, clue_axis=1)
 
     with pm.Model() as model:
-        declare(clues, [0, 1], prior=None, observed=[*truth[:labelled], *[None] * (120 - labelled)])
+        labels = [*truth[:labelled], *[None] * (120 - labelled)]
+        declare(clues, [0, 1], prior=None, observed=labels, fit_weights=1 / 3)
     idata = sample(model, draws=400, chains=4)
     chosen = idata["posterior"]["kind_probability"].mean("draw").argmax("kind_hypothesis").values
     accuracy = (chosen == truth).mean(axis=1)

@@ -75,10 +75,3 @@ def test_with_a_matrix_an_outside_variable_is_refused_by_name(reaches):
         with pytest.raises(ValueError, match="'stray'"):
             pmc.SuperCompositeEvidence("h", clues, HYPOTHESES, weights=weights, progressbar=False)
     assert snapshot(model) == before
-
-
-def test_forward_draws_are_refused():
-    with pm.Model():
-        pmc.SuperCompositeEvidence("h", conjugate.clues, HYPOTHESES, progressbar=False)
-        with pytest.raises(NotImplementedError, match="no forward draws"):
-            pm.sample_prior_predictive(2)

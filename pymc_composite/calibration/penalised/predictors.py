@@ -13,6 +13,7 @@ from pytensor.tensor.special import Softmax
 
 from pymc_composite._support.symbolic import is_discrete, is_random
 from pymc_composite.clues.given_logp import GivenLogpRV
+from pymc_composite.distributions.scored import ScoredRV
 from pymc_composite.distributions.weighted import WeightedRV
 
 type Map = Callable[[Variable], Variable]
@@ -73,8 +74,10 @@ def parameters_of(
     def walk(dist: Variable, extra: int) -> Iterator[Parameter]:
         op, node = dist.owner.op, dist.owner
         has_signature = getattr(op, "signature", None) is not None
-        if isinstance(op, GivenLogpRV) or not (has_signature or op.ndim_supp == 0):
-            raise OutOfReachError(f"{name!r} is given as a log density, or as a series")
+        if isinstance(op, GivenLogpRV | ScoredRV) or not (has_signature or op.ndim_supp == 0):
+            raise OutOfReachError(
+                f"{name!r} is given as a log density, a series or a mixture over hypotheses"
+            )
         tensors = [x for x in node.inputs if isinstance(x, pt.TensorVariable)]
         inputs = op.dist_params(node) if has_signature else tensors
         for i, x in enumerate(inputs):

@@ -1,0 +1,29 @@
+"""Pool the log-likelihoods of several clues, as arrays or as tensors."""
+
+from pymc_composite.pooling.arrays import (
+    clue_and_hypothesis_last,
+    log_posterior,
+    pooled_log_likelihood,
+    read_clues,
+)
+from pymc_composite.pooling.pool import pool
+from pymc_composite.pooling.tensors import (
+    checked_weights,
+    has_tensors,
+    symbolic_log_posterior,
+    symbolic_log_prior,
+    symbolic_scores,
+)
+
+__all__ = [
+    "checked_weights",
+    "clue_and_hypothesis_last",
+    "has_tensors",
+    "log_posterior",
+    "pool",
+    "pooled_log_likelihood",
+    "read_clues",
+    "symbolic_log_posterior",
+    "symbolic_log_prior",
+    "symbolic_scores",
+]

@@ -1,0 +1,193 @@
+"""The same equations as graphs, for log-likelihoods, weights or priors that are tensors."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import xarray as xr
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import explicit_graph_inputs
+from pytensor.raise_op import CheckAndRaise
+
+from pymc_composite._support.arrays import as_floats
+from pymc_composite._support.labels import as_index, axis_labels, label_order, same_labels
+from pymc_composite._support.symbolic import as_tensor, current_shape, fixed_value, random_ancestors
+from pymc_composite.pooling.arrays import clue_and_hypothesis_last, read_clues
+from pymc_composite.weights import UNIT_SUM_TOLERANCE, Projection, resolve_log_prior
+
+
+def has_tensors(*given: Any) -> bool:
+    """Tell whether any of these is a tensor, or is a list or a mapping that holds one."""
+    entries = (
+        x.values() if isinstance(x, Mapping) else x if isinstance(x, list | tuple) else [x]
+        for x in given
+    )
+    return any(isinstance(entry, Variable) for some in entries for entry in some)
+
+
+def symbolic_log_posterior(
+    log_likelihood: Any,
+    weights: Any,
+    prior: Any,
+    null: Hashable,
+    normalize: bool | None,
+    allow_negative: bool,
+) -> pt.TensorVariable:
+    """Take the arguments of `pool`."""
+    count = (
+        None
+        if prior is None or has_tensors(prior)
+        else len(prior)
+        if isinstance(prior, Mapping)
+        else np.shape(prior)[-1]
+    )
+    scores, labels = symbolic_scores(
+        log_likelihood, weights, null, normalize, allow_negative, count=count
+    )
+    if prior is not None:
+        scores = scores + symbolic_log_prior(
+            prior, labels, pm.Model.get_context(error_if_none=False)
+        )
+    return pt.special.log_softmax(scores, axis=-1)
+
+
+def symbolic_scores(
+    log_likelihood: Any,
+    weights: Any,
+    null: Hashable,
+    normalize: bool | None,
+    allow_negative: bool,
+    unlabelled: Sequence[Hashable] = (),
+    count: int | None = None,
+) -> tuple[pt.TensorVariable, list[Hashable]]:
+    """Give equation 2 or 9, and the hypotheses' labels. `count` is their number, if it is known."""
+    model = pm.Model.get_context(error_if_none=False)
+    if has_tensors(log_likelihood):
+        values = as_tensor(
+            pt.stack(log_likelihood) if isinstance(log_likelihood, list | tuple) else log_likelihood
+        )
+        labels = _coords_of(log_likelihood, model)[-2:]
+    else:
+        log_likelihood = clue_and_hypothesis_last(log_likelihood)
+        array = as_floats(log_likelihood, "The log-likelihood")
+        values, labels = (
+            pt.constant(array),
+            axis_labels(array if isinstance(log_likelihood, list) else log_likelihood)[-2:],
+        )
+    if values.ndim < 2:
+        raise ValueError("The log-likelihood needs shape (..., clue, hypothesis).")
+
+    given, tensor = weights, None
+    if isinstance(weights, Mapping) and has_tensors(weights):
+        raise TypeError("Give weights that are tensors as one tensor, or as a list in clue order.")
+    if has_tensors(weights):
+        tensor = as_tensor(pt.stack(weights) if isinstance(weights, list | tuple) else weights)
+        # Serial numbers show where each weight goes, if its dims have labels.
+        lengths = [_length(tensor, k) or _length(values, k - 2) or 1 for k in range(tensor.ndim)]
+        given = _serial_numbers(lengths, _coords_of(weights, model), labels)
+    shape = () if given is None or isinstance(given, Mapping | Projection) else np.shape(given)
+    clues = _length(values, -2) or (shape[0] if shape else 1)
+    count = _length(values, -1) or (
+        shape[1] + 1 if len(shape) > 1 else count or len(unlabelled) or 2
+    )
+    coords = {
+        dim: as_index(x)
+        for dim, x in zip(("clue", "hypothesis"), labels, strict=True)
+        if x is not None
+    }
+    layout = xr.DataArray(np.zeros((clues, count)), coords, ("clue", "hypothesis"))
+    read = read_clues(
+        layout, given, null, normalize if tensor is None else False, allow_negative, unlabelled
+    )
+    if tensor is None:
+        resolved = pt.constant(read.weights)
+        if not (_length(values, -2) or shape):  # a scalar, for however many clues there are
+            resolved = pt.full(
+                (values.shape[-2],),
+                read.weights[0] if weights is not None and not normalize else 1 / values.shape[-2],
+            )
+    else:
+        resolved = tensor.ravel()[read.weights.astype(int) - 1]
+        if not random_ancestors([tensor]):
+            resolved = checked_weights(resolved, "The weights", normalize, allow_negative)
+        elif normalize:
+            resolved = resolved / resolved.sum(axis=0)
+    return _scores(values, resolved, read.null), read.hypotheses
+
+
+def symbolic_log_prior(
+    prior: Any, labels: list[Hashable], model: pm.Model | None
+) -> pt.TensorVariable:
+    """Do as `resolve_log_prior` does, for a prior that may hold the model's variables."""
+    entries = list(prior.values()) if isinstance(prior, Mapping) else prior
+    order: Any = None
+    if isinstance(entries, list | tuple) and any(isinstance(x, Variable) for x in entries):
+        order = list(prior) if isinstance(prior, Mapping) else None
+        prior = pt.stack(pt.broadcast_arrays(*map(as_tensor, entries)), axis=-1)
+    if not isinstance(prior, Variable):
+        return pt.constant(resolve_log_prior(prior, labels))
+
+    if order is None and same_labels(coords := _coords_of(prior, model)[-1], labels):
+        order = coords
+    prior = as_tensor(prior)
+    if order is not None:
+        prior = prior[..., label_order(order, labels, "The prior")]
+    if (fixed := fixed_value(prior)) is not None:
+        return pt.constant(resolve_log_prior(fixed, labels))
+    resolve_log_prior(np.ones(_length(prior, -1) or len(labels)), labels)  # refuses a wrong shape
+    return pt.log(prior) - pt.log(prior.sum(axis=-1, keepdims=True))
+
+
+def checked_weights(
+    weights: pt.TensorVariable, what: str, normalize: bool | None, signed: bool
+) -> pt.TensorVariable:
+    """Repeat the checks of `resolve_vector` at run time, since `pm.set_data` makes none."""
+    total = weights.sum(axis=0)
+    valid = pt.all((weights >= 0) | np.bool_(signed)) & pt.all((total > 0) & (total < np.inf))
+    rule = "finite, not negative and not all zero"
+    if normalize is None:
+        valid &= pt.all(abs(total - 1) <= UNIT_SUM_TOLERANCE)
+        rule += ", and sum to 1 unless `normalize` is True or False"
+    weights = CheckAndRaise(ValueError, f"{what} must be {rule}.")(weights, valid)
+    return weights / total if normalize else weights
+
+
+def _scores(values: pt.TensorVariable, weights: pt.TensorVariable, null: int) -> pt.TensorVariable:
+    absent = pt.isnan(values).all(axis=-1, keepdims=True)
+    if weights.ndim == 1:
+        columns = weights[:, None]
+    else:
+        columns = pt.concatenate([weights[:, :null], 0 * weights[:, :1], weights[:, null:]], axis=1)
+        under_null = values[..., null, None]
+        absent, values = pt.isnan(values) & pt.isnan(under_null), values - under_null
+    if (fixed := fixed_value(pt.switch(absent, 0.0, values))) is not None and np.isfinite(
+        fixed
+    ).all():
+        return (columns * pt.constant(fixed)).sum(axis=-2)
+    # Any other NaN stays, and shows in the result.
+    dropped = absent | (pt.eq(columns, 0) & ~(abs(values) < np.inf))
+    return (columns * pt.switch(dropped, 0.0, values)).sum(axis=-2)
+
+
+def _length(tensor: pt.TensorVariable, axis: int) -> int | None:
+    """Give the length of an axis, if that can be known while the graph is being built."""
+    known = tensor.type.shape[axis]
+    return known or (None if list(explicit_graph_inputs([tensor])) else current_shape(tensor)[axis])
+
+
+def _coords_of(given: Any, model: pm.Model | None) -> list[Any]:
+    """Give the coords of a model's variable, after None for any axes that may come before."""
+    dims = model.named_vars_to_dims.get(getattr(given, "name", None), ()) if model else ()
+    return [None, None, *(model.coords.get(dim) for dim in dims if model)]
+
+
+def _serial_numbers(lengths: list[int], coords: list, labels: Sequence) -> Any:
+    numbers = 1 + np.arange(math.prod(lengths)).reshape(lengths)
+    own = zip(("clue", "hypothesis"), coords[2:], labels, strict=False)
+    known = {dim: as_index(x) for dim, x, theirs in own if x is not None and theirs is not None}
+    return (
+        xr.DataArray(numbers, known, ("clue", "hypothesis")[: len(lengths)]) if known else numbers
+    )

@@ -1,0 +1,85 @@
+"""Joint draws against enumeration, and pools of tensors."""
+
+import itertools
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from scipy import optimize, stats
+from scipy.special import softmax
+
+import pymc_composite as pmc
+from tests.helpers import QUICK
+
+STAY = np.log([[0.9, 0.1], [0.1, 0.9]])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_draws_of_a_loopy_graph_match_enumeration(seed):
+    rng, graph, sizes = np.random.default_rng(seed), pmc.FactorGraph(), [2, 3, 2, 3]
+    for name, size in zip("abcd", sizes, strict=True):
+        graph.add_variable(name, size)
+    logs = np.zeros(sizes)
+    for scope in (0, 1), (1, 2), (0, 2, 3), (1, 3):
+        table = rng.normal(size=[sizes[i] for i in scope])
+        table.flat[0] = -np.inf
+        graph.add_factor(["abcd"[i] for i in scope], table)
+        logs = logs + table.reshape([n if i in scope else 1 for i, n in enumerate(sizes)])
+    draws, wanted = graph.sample(20_000, {"c": 1}, random_seed=seed), softmax(logs[:, :, 1]).ravel()
+    counts = np.bincount(np.ravel_multi_index([draws[k] for k in "abd"], (2, 3, 3)), minlength=18)
+    assert (draws["c"] == 1).all()
+    assert not counts[wanted == 0].any()
+    assert stats.chisquare(counts[wanted > 0], 20_000 * wanted[wanted > 0]).pvalue > 1e-4
+
+
+def chain(table, *weights, length=4, **options):
+    graph = pmc.FactorGraph()
+    days = graph.add_variables("day", length, 2)
+    graph.add_factors([days[:-1], days[1:]], STAY)
+    graph.add_pool(days, table, *weights, **options)
+    return graph
+
+
+def test_a_pool_of_tensors_has_the_partition_of_enumeration():
+    table, w = np.random.default_rng(0).normal(size=(4, 2, 2)), pt.vector(shape=(2,))
+    found = (
+        chain(pt.as_tensor(table), w, normalize=False)
+        .log_partition()
+        .eval({w: [0.3, 2]}, mode=QUICK)
+    )
+    paths = np.array(list(itertools.product(range(2), repeat=4)))
+    logs = STAY[paths[:, :-1], paths[:, 1:]].sum(axis=1) + ([0.3, 2] @ table)[range(4), paths].sum(
+        axis=1
+    )
+    assert found == pytest.approx(np.logaddexp.reduce(logs))
+
+
+def test_learning_through_tempered_clues_is_a_doubt():
+    with pm.Model():
+        table = pm.logp(pm.Normal.dist(pm.Normal("means", shape=2)), np.ones((4, 3, 1)))
+        with pytest.warns(pmc.CompositeWarning, match="graph of its own"):
+            chain(table)
+        chain(table, 1, normalize=False)
+        chain(table[:, :1])
+
+
+@pytest.mark.slow
+def test_a_graph_for_each_clue_learns_what_tempered_clues_cannot():
+    rng, count, truth = np.random.default_rng(0), 20_000, [0, 1.5]
+    states = np.cumsum(rng.random(count) < 0.1) % 2
+    noise = rng.normal(0, 0.8**0.5, (count, 1)) + rng.normal(0, 0.2**0.5, (count, 4))
+    z = 1.5 * states[:, None] + noise
+
+    def log_partition(table, *weights, **options):
+        return chain(table, *weights, length=count, **options).propagate().log_partition
+
+    def best(score):
+        loss = lambda means: -score(stats.norm.logpdf(z[..., None], means)) / count  # noqa: E731
+        return optimize.minimize(loss, [0.3, 1.2], tol=1e-4).x
+
+    apart = best(lambda table: np.mean([log_partition(table[:, [i]]) for i in range(4)]))
+    assert apart == pytest.approx(truth, abs=0.05)  # 4 errors
+    tempered = best(lambda table: log_partition(table, 1 / 16, normalize=False))
+    assert np.ptp(tempered) < 1
+    print(apart, tempered, best(log_partition))
