@@ -51,7 +51,8 @@ class Cases:
     def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Yield the values, truth and counts of the cases that count, a few at a time."""
         for rows in row_chunks(*self.values.shape):
-            kept = rows.start + np.flatnonzero(self.counts[rows])
+            counted = self.counts[rows] > 0
+            kept = rows if counted.all() else rows.start + np.flatnonzero(counted)
             yield self.values[kept], self.truth[kept], self.counts[kept]
 
 
@@ -93,9 +94,10 @@ def read_cases(
             "hypotheses apart. Give cases of at least two."
         )
     warn_unless_counts(counts, "`sample_weight`" if class_weight is None else _BOTH_WEIGHTS)
-    if not values.flags.c_contiguous:
+    if not (values.flags.c_contiguous or values.transpose(0, 2, 1).flags.c_contiguous):
         require_memory(values.shape, "A copy of the log-likelihood", "Learn from fewer cases.")
-    return Cases(np.ascontiguousarray(values), truth, counts, clues, hypotheses)
+        values = np.ascontiguousarray(values)
+    return Cases(values, truth, counts, clues, hypotheses)
 
 
 def read_sample_weight(sample_weight: Any, index: pd.Index | None, size: int) -> np.ndarray:

@@ -256,15 +256,13 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         self.null_ = labels[choose_null(None, labels, self.weights_)] if is_matrix else None
 
         rows = np.unique(np.linspace(0, len(table) - 1, _NOVELTY_CASES).astype(int))
-        logs = self._columns.log_typicality(table.iloc[rows])[np.arange(len(rows)), :, truth[rows]]
+        logs = self._columns.own_log_typicality(table.iloc[rows], truth[rows])
         self._novelty = Novelty.of_training(logs, counts[rows])
 
     def _learn(self, table: pd.DataFrame, training: Training, y: np.ndarray) -> xr.DataArray:
         columns = self._columns
         return learn_weights(
-            columns.held_out_log_likelihood(table, training)
-            if self.held_out
-            else columns.log_likelihood(table),
+            columns.log_likelihood(table, training if self.held_out else None),
             y,
             per_hypothesis=self.per_hypothesis,
             null=self.null,

@@ -1,6 +1,6 @@
 """A table of features as clues: one fitted family per column."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ import pandas as pd
 from pymc_composite._support.memory import require_memory
 from pymc_composite.errors import listing, warn
 from pymc_composite.learning.cases import row_chunks
-from pymc_composite.learning.families import FAMILIES, Categorical, Family, Training
+from pymc_composite.learning.families import FAMILIES, Categorical, Training
+from pymc_composite.learning.student_block import StudentBlock
 from pymc_composite.learning.unseen import describe_unseen
 
 _NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal", "empty")
@@ -30,21 +31,41 @@ class Columns:
         ]
         self.varies = np.array([clue.varies for clue in self.clues])
 
-    def log_likelihood(self, table: pd.DataFrame) -> np.ndarray:
-        """Give an array of shape (case, clue, class), with NaN where a clue drops out."""
-        return self._stack(table, lambda clue, column, _: clue.log_likelihood(column))
+    def log_likelihood(
+        self, table: pd.DataFrame, left_out: Training | None = None, out: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Give an array of shape (case, clue, class), with NaN where a clue drops out.
+
+        Training cases are scored as if `left_out`, or a clue that overfits would look good.
+        """
+        result = empty_scores(len(table), len(self.clues), self.classes) if out is None else out
+        block, by_class = StudentBlock(self.clues, table), result.transpose(0, 2, 1)
+        truth, counts = (None, None) if left_out is None else left_out[:2]
+        done = all(
+            block.fill(by_class[rows], rows, *(x if x is None else x[rows] for x in (truth, counts)))
+            for rows in row_chunks(len(table), len(self.clues))
+        )
+        for i in np.setdiff1d(np.arange(len(self.clues)), block.positions if done else []):
+            clue, column = self.clues[i], table.iloc[:, i].array
+            for rows in row_chunks(len(table), self.classes):
+                result[rows, i] = (
+                    clue.log_likelihood(column[rows])
+                    if truth is None or counts is None
+                    else clue.held_out_log_likelihood(column[rows], truth[rows], counts[rows])
+                )
+        return result
 
     def log_typicality(self, table: pd.DataFrame) -> np.ndarray:
         """Give the log tail probabilities, shaped likewise."""
-        return self._stack(table, lambda clue, column, _: clue.log_typicality(column))
+        result = empty_scores(len(table), len(self.clues), self.classes)
+        for i, (clue, (_, column)) in enumerate(zip(self.clues, table.items(), strict=True)):
+            result[:, i] = clue.log_typicality(column)
+        return result
 
-    def held_out_log_likelihood(self, table: pd.DataFrame, training: Training) -> np.ndarray:
-        """Score the training cases as if each were new, or a clue that overfits would look good."""
-
-        def score(clue: Family, column: np.ndarray, rows: slice) -> np.ndarray:
-            return clue.held_out_log_likelihood(column, training.truth[rows], training.counts[rows])
-
-        return self._stack(table, score)
+    def own_log_typicality(self, table: pd.DataFrame, truth: np.ndarray) -> np.ndarray:
+        """Give those of training cases in their own class, of shape (case, clue)."""
+        pairs = zip(self.clues, table.items(), strict=True)
+        return np.array([clue.own_log_typicality(column, truth) for clue, (_, column) in pairs]).T
 
     def warn_of_unseen(self, table: pd.DataFrame) -> None:
         """Warn where categories that training never saw look like a slip, not like rare ones."""
@@ -58,17 +79,12 @@ class Columns:
             remedy = "Spell them as in training, fit again, or set them to None to let them go."
             warn("\n".join([*lines[:3], *rest, remedy]))
 
-    def _stack(
-        self, table: pd.DataFrame, score: Callable[[Family, np.ndarray, slice], np.ndarray]
-    ) -> np.ndarray:
-        shape = len(table), len(self.clues), self.classes
-        require_memory(shape, "The scores by case, column and class", "Pass fewer rows.")
-        result = np.empty(shape)
-        columns = [column.array for _, column in table.items()]
-        for rows in row_chunks(*result.shape):
-            for i, (clue, column) in enumerate(zip(self.clues, columns, strict=True)):
-                result[rows, i] = score(clue, column[rows], rows)
-        return result
+
+def empty_scores(cases: int, clues: int, classes: int) -> np.ndarray:
+    """Make room for scores, with a class's clues side by side as the learner reads them."""
+    what = "The scores by case, column and class"
+    require_memory((cases, clues, classes), what, "Pass fewer rows.")
+    return np.empty((cases, classes, clues)).transpose(0, 2, 1)
 
 
 def _choose_families(table: pd.DataFrame, families: Any) -> dict[Hashable, str]:

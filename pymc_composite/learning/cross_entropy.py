@@ -35,8 +35,9 @@ class CrossEntropy:
         """Sum the loss over the cases, each taken `counts` times."""
         values = self.cases.values
         columns = np.broadcast_to(weights, values.shape[1:]).copy()
+        truth, values = self.cases.truth, values.transpose(0, 2, 1)
         loss, *slopes = _sweep(
-            values, self.cases.truth, self._reference, counts, self.log_prior, columns, curved
+            values, truth, self._reference, counts, self.log_prior, columns, curved
         )
         if self.null is None:
             slopes = [slope.sum(axis=1, keepdims=True) for slope in slopes]
@@ -98,24 +99,22 @@ def _sweep(
     weights: np.ndarray,
     curved: bool,
 ) -> tuple[float, np.ndarray, np.ndarray]:
-    """Read the array once, and copy no more of it than one case."""
+    """Read the array, of shape (case, hypothesis, clue), once. Copy no more than one case."""
     clues, hypotheses = weights.shape
     # Clues go last, where the loops are long enough to be vectorised.
     by_hypothesis = weights.T.copy()
     ratio = np.empty((hypotheses, clues))
     gradient, curvature = np.zeros_like(ratio), np.zeros_like(ratio)
-    score, loss = np.empty(hypotheses), 0.0
+    score, base, loss = np.empty(hypotheses), np.empty(clues), 0.0
     for case in range(len(values)):
         if counts[case] == 0:
             continue
         for i in range(clues):
-            base = values[case, i, reference[case]]
-            for j in range(hypotheses):
-                ratio[j, i] = values[case, i, j] - base
+            base[i] = values[case, reference[case], i]
         for j in range(hypotheses):
             total = 0.0
             for i in range(clues):
-                term = ratio[j, i]
+                term = values[case, j, i] - base[i]
                 term = min(max(term, -_RULED_OUT), _RULED_OUT) if term == term else 0.0
                 ratio[j, i] = term
                 total += by_hypothesis[j, i] * term

@@ -18,6 +18,7 @@ from pymc_composite._support.memory import require_memory
 from pymc_composite.errors import listing
 
 DEGREES_OF_FREEDOM = 5.0
+LOG_T_PEAK = float(stats.t.logpdf(0, DEGREES_OF_FREEDOM))
 # Stands in for a smoothing of 0, so that a class that never varied keeps a finite density.
 _LEAST_SMOOTHING = 1e-9
 
@@ -53,6 +54,15 @@ class Family(ABC):
         """Give the log probability of a value at least as extreme, shaped likewise."""
         with np.errstate(over="ignore"):  # a value that far out has probability 0
             return self._scored(column, self._log_tail)
+
+    def own_log_typicality(self, column: Any, truth: np.ndarray) -> np.ndarray:
+        """Give that of each training value in its own class alone."""
+        if not self.varies:
+            return np.full(len(truth), np.nan)
+        values = self._read(column)[:, None]
+        with np.errstate(over="ignore"):
+            logs = self._log_tail(values, self._sums(values, truth[:, None]))
+        return logs[np.arange(len(truth)), truth if logs.shape[1] > 1 else 0]
 
     def held_out_log_likelihood(
         self, column: Any, truth: np.ndarray, counts: np.ndarray
@@ -91,6 +101,8 @@ class Family(ABC):
         return score(values, self._sums(values))
 
     def _read(self, column: Any, training: bool = False) -> np.ndarray:
+        if isinstance(getattr(column, "array", column), pd.arrays.NumpyExtensionArray):
+            column = np.asarray(column)  # spares a search for what kind of table it is
         values = as_floats(column, f"Column {listing([self.name])}")
         if np.isinf(values).any():
             raise ValueError(f"Column {listing([self.name])} holds infinity. NaN marks a gap.")
@@ -134,7 +146,8 @@ class _ByMoments(Family):
         return (values - self.centre) / self.spread
 
     def _terms(self, values: np.ndarray) -> np.ndarray:
-        return self._standard(values) ** np.arange(3)[:, None]
+        standard = self._standard(values)
+        return np.array([np.ones_like(standard), standard, standard * standard])
 
     def _moments(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Give the class's own mean, and its variance shrunk toward the overall one, which is 1."""
@@ -166,11 +179,10 @@ class StudentT(Normal):
     def _log_density(self, values: np.ndarray, sums: np.ndarray) -> np.ndarray:
         z, log_scale = self._z(values, sums)
         nu = DEGREES_OF_FREEDOM
-        peak = -special.betaln(nu / 2, 0.5) - np.log(nu) / 2 - log_scale
-        return peak - (nu + 1) / 2 * np.log1p(z**2 / nu)
+        return LOG_T_PEAK - log_scale - (nu + 1) / 2 * np.log1p(z**2 / nu)
 
     def _log_tail(self, values: np.ndarray, sums: np.ndarray) -> np.ndarray:
-        return np.log(2) + stats.t.logsf(abs(self._z(values, sums)[0]), DEGREES_OF_FREEDOM)
+        return log_t_tails(self._z(values, sums)[0])
 
 
 class Count(_ByMoments):
@@ -263,6 +275,12 @@ class Categorical(Family):
             cumulative, stats.rankdata(p, "max", axis=0).astype(int) - 1, 0
         )
         return np.log(np.minimum(no_likelier[_rows(values[:, 0])], 1)) + 0 * values
+
+
+def log_t_tails(z: np.ndarray) -> np.ndarray:
+    """Give the log probability that Student's t is at least as far from 0."""
+    with np.errstate(divide="ignore"):
+        return np.log(2 * special.stdtr(DEGREES_OF_FREEDOM, -abs(z)))
 
 
 def _are_text(levels: Iterable) -> set[bool]:

@@ -9,7 +9,7 @@ from scipy import optimize
 
 from pymc_composite._support.progress import Report
 from pymc_composite.errors import warn
-from pymc_composite.learning.cross_entropy import CrossEntropy
+from pymc_composite.learning.cross_entropy import CrossEntropy, Slope
 
 # On the gradient of the mean loss, in units of its curvature. Sampling error is far larger.
 TOLERANCE = 1e-5
@@ -38,10 +38,10 @@ class PenalisedLoss:
         """Give the weights that a point stands for."""
         return point / self._sums(point) if self.unit_sum else point
 
-    def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        """Give the value and the gradient."""
+    def __call__(self, point: np.ndarray, slope: Slope | None = None) -> tuple[float, np.ndarray]:
+        """Give the value and the gradient, from the cross-entropy's `slope` if it is at hand."""
         w, size = self.weights(point), self.counts.sum()
-        loss, gradient, _ = self.entropy(w, self.counts)
+        loss, gradient, _ = slope or self.entropy(w, self.counts)
         value = (loss + self.ridge * (w**2).sum() / 2 + self.lasso * w.sum()) / size
         gradient = (gradient + self.ridge * w + self.lasso) / size
         if not self.unit_sum:
@@ -51,11 +51,11 @@ class PenalisedLoss:
         along = (gradient - (gradient * w).sum(axis=0)) / self._sums(point)
         return value + slack @ slack / 2, along + slack
 
-    def scale(self, point: np.ndarray) -> np.ndarray:
-        """Give each variable's natural unit, inverted."""
-        curvature = self.entropy(self.weights(point), self.counts, curved=True).curvature
-        mean = (curvature + self.ridge) / self.counts.sum()
-        return np.sqrt(mean + (1.0 if self.unit_sum else 1e-12))
+    def scale_and_gradient(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Give each variable's natural unit, inverted, and the gradient."""
+        slope = self.entropy(self.weights(point), self.counts, curved=True)
+        mean = (slope.curvature + self.ridge) / self.counts.sum()
+        return np.sqrt(mean + (1.0 if self.unit_sum else 1e-12)), self(point, slope)[1]
 
     def start(self) -> np.ndarray:
         """Give equal weights that sum to 1."""
@@ -75,7 +75,7 @@ def minimise(
     goal = FINE_TOLERANCE if fine and objective.entropy.cases.values.size < SMALL else TOLERANCE
     point = objective.start() if start is None else start
     for _ in range(ROUNDS):
-        scale, gradient = objective.scale(point), objective(point)[1]
+        scale, gradient = objective.scale_and_gradient(point)
         gap = (abs(point - np.clip(point - gradient / scale**2, lower, upper)) * scale).max()
         if gap <= goal:
             break

@@ -13,6 +13,9 @@ def broadest_hypothesis(cases: Cases) -> int:
     """
     gaps, total = np.zeros((2, len(cases.names)))
     for values, _, counts in cases.chunks():
+        if np.isfinite(sums := values.sum(axis=1)).all():
+            total += counts @ sums
+            continue
         finite = np.isfinite(values)
         gaps += (~finite).sum(axis=(0, 1))
         total += counts @ np.where(finite.all(axis=2, keepdims=True), values, 0.0).sum(axis=1)

@@ -1,0 +1,100 @@
+"""Score all the Student's t columns of a table at once, which is most of the work in a fit.
+
+The numbers are those of `StudentT`, which takes over wherever a value may have to be refused.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from pymc_composite._support.jit import compiled
+from pymc_composite.learning.families import DEGREES_OF_FREEDOM, LOG_T_PEAK, Family, StudentT
+
+_SAFE = 1e100  # standard deviations, far short of an overflow
+
+
+class StudentBlock:
+    """The varying Student's t clues of `table` whose columns hold plain numbers."""
+
+    def __init__(self, clues: Sequence[Family], table: pd.DataFrame) -> None:
+        plain = [isinstance(dtype, np.dtype) and dtype.kind in "fiu" for dtype in table.dtypes]
+        chosen = {
+            i: clue
+            for i, clue in enumerate(clues)
+            if isinstance(clue, StudentT) and clue.varies and plain[i]
+        }
+        self.positions = np.array(list(chosen), dtype=int)
+        self._table = table if len(chosen) == len(clues) else table.iloc[:, self.positions]
+        if chosen:
+            self._centre, self._spread, smoothing = np.array(
+                [(clue.centre, clue.spread, clue.smoothing) for clue in chosen.values()]
+            ).T.copy()
+            self._smoothing = smoothing[0]
+            self._totals = np.stack([clue.totals for clue in chosen.values()], axis=-1)
+
+    def fill(
+        self, out: np.ndarray, rows: slice, truth: np.ndarray | None, counts: np.ndarray | None
+    ) -> bool:
+        """Write into `out`, of shape (case, class, clue), and tell whether that could be done.
+
+        With `truth` and `counts`, each case is left out of its own class.
+        """
+        if not len(self.positions):
+            return False
+        values = np.ascontiguousarray(self._table.iloc[rows].to_numpy(dtype=float))
+        with np.errstate(over="ignore"):
+            standard = (values - self._centre) / self._spread
+        if (abs(standard) > _SAFE).any():
+            return False
+        if truth is None or counts is None:
+            truth, counts = np.full(len(values), -1), np.zeros(len(values))
+        peak = LOG_T_PEAK - np.log(self._spread)
+        _score(standard, truth, counts, self._totals, self._smoothing, peak, self.positions, out)
+        return True
+
+
+@compiled(nogil=True, error_model="numpy")
+def _shape(count: float, total: float, squares: float, smoothing: float) -> tuple[float, float]:
+    mean = total / count if count > 1e-9 else 0.0
+    return mean, (max(squares - mean * total, 0.0) + smoothing) / (count + smoothing)
+
+
+@compiled(nogil=True, error_model="numpy")
+def _score(
+    standard: np.ndarray,
+    truth: np.ndarray,
+    counts: np.ndarray,
+    totals: np.ndarray,
+    smoothing: float,
+    peak: np.ndarray,
+    positions: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    nu, (_, classes, clues) = DEGREES_OF_FREEDOM, totals.shape
+    mean, precision, top = np.empty((3, classes, clues))
+    for k in range(classes):
+        for i in range(clues):
+            mean[k, i], variance = _shape(
+                totals[0, k, i], totals[1, k, i], totals[2, k, i], smoothing
+            )
+            precision[k, i], top[k, i] = 1 / (nu * variance), peak[i] - np.log(variance) / 2
+    for case in range(len(standard)):
+        row, part = standard[case], min(counts[case], 1.0)
+        for k in range(classes):
+            scores = out[case, k]
+            if k != truth[case]:
+                for i in range(clues):
+                    excess = (row[i] - mean[k, i]) ** 2 * precision[k, i]
+                    scores[positions[i]] = top[k, i] - (nu + 1) / 2 * np.log(1 + excess)
+                continue
+            for i in range(clues):
+                x = row[i]
+                centre, variance = _shape(
+                    totals[0, k, i] - part,
+                    totals[1, k, i] - part * x,
+                    totals[2, k, i] - part * x * x,
+                    smoothing,
+                )
+                tail = (nu + 1) / 2 * np.log(1 + (x - centre) ** 2 / (nu * variance))
+                scores[positions[i]] = peak[i] - np.log(variance) / 2 - tail
