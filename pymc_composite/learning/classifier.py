@@ -14,19 +14,23 @@ from sklearn.utils.validation import check_is_fitted
 
 from pymc_composite._support.labels import as_index
 from pymc_composite._support.memory import require_memory
+from pymc_composite._support.progress import staged_progress
 from pymc_composite._support.tables import as_list, as_pandas, table_axes
 from pymc_composite.learning.cases import (
     class_factors,
+    read_cases,
     read_sample_weight,
     row_chunks,
     warn_unless_counts,
 )
-from pymc_composite.learning.columns import Columns
+from pymc_composite.learning.columns import Columns, empty_scores
+from pymc_composite.learning.conditional import KINDS, ConditionalClues
 from pymc_composite.learning.explanation import Explanation, explain
 from pymc_composite.learning.families import Training
-from pymc_composite.learning.learn_weights import learn_weights
-from pymc_composite.learning.novelty import Novelty
+from pymc_composite.learning.learn_weights import learn_from, read_penalties
+from pymc_composite.learning.novelty import NOVELTY_CASES, Novelty
 from pymc_composite.learning.table import read_table, read_target
+from pymc_composite.learning.training import Scored, score_conditionally, score_columns
 from pymc_composite.pooling import log_posterior, pooled_log_likelihood
 from pymc_composite.weights import (
     ClueIndex,
@@ -40,22 +44,28 @@ from pymc_composite.weights import (
 )
 from pymc_composite.weights.priors import resolve_log_prior
 
-_NOVELTY_CASES = 5000  # enough for a quantile of 0.5%
+
+_LONG = 2 * 10**7  # log-likelihoods, from which scoring takes seconds
 
 
 class CompositeClassifier(ClassifierMixin, BaseEstimator):
     """Naive Bayes with weights, so that columns which repeat each other do not count twice.
 
-    Each column is a clue with its own distribution in each class. A missing value, an unseen
-    category or a constant column drops out. It needs scikit-learn: the extra ``sklearn``.
+    Each column is a clue with its own distribution in each class. With ``conditional=True``,
+    further clues see how the columns relate. A missing value, an unseen category or a constant
+    column drops out. It needs scikit-learn: the extra ``sklearn``.
 
     Parameters
     ----------
     weights : {"learned", "equal", "naive"} or weights as for `pool`, default "learned"
-        ``"equal"`` gives 1/n to each of the n columns that vary, and ``"naive"`` gives 1.
+        ``"equal"`` gives 1/n to each of the n clues that vary, and ``"naive"`` gives 1.
     null : label, optional
         The class that a weight matrix compares the others with. For learned weights it is by
         default the class under which all the cases are likeliest.
+    conditional : bool, default False
+        Add two clues for each numeric column given earlier columns (equation 11): one with
+        relations that all classes share, and one with each class's own. The order comes from the
+        data, and `ridge` then pulls the weights of each kind of clue together.
     per_hypothesis : bool, default True
         Learn a column of weights for each class but the null, and not one for all.
     families : str, list or mapping by column, optional
@@ -85,6 +95,8 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         In the order of `classes_`.
     families_ : dict
         The family of each column.
+    given_ : dict
+        For each column with conditional clues, the columns that it is conditioned on.
 
     Examples
     --------
@@ -95,6 +107,9 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
     0.94
     >>> classifier.explain(X.iloc[1]).summary().index[0]
     'proline'
+    >>> classifier = pmc.CompositeClassifier(conditional=True).fit(X[::2], y[::2])
+    >>> classifier.given_["proline"]
+    ['flavanoids']
     """
 
     classes_: np.ndarray
@@ -103,12 +118,16 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
     families_: dict[Hashable, str]
     _columns: Columns
     _novelty: Novelty
+    # These two also serve a pickle that is older than they are.
+    conditional: bool = False
+    _conditional: ConditionalClues | None = None
 
     def __init__(
         self,
         weights: Weights = "learned",
         null: Hashable = None,
         *,
+        conditional: bool = False,
         per_hypothesis: bool = True,
         families: str | Sequence[str] | Mapping[Any, str] | None = None,
         smoothing: float = 1.0,
@@ -123,6 +142,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
     ) -> None:
         self.weights = weights
         self.null = null
+        self.conditional = conditional
         self.per_hypothesis = per_hypothesis
         self.families = families
         self.smoothing = smoothing
@@ -139,6 +159,12 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
+
+    @property
+    def given_(self) -> dict[Hashable, list[Hashable]]:
+        """For each column with conditional clues, the columns that it is conditioned on."""
+        check_is_fitted(self)
+        return {} if self._conditional is None else self._conditional.given()
 
     def fit(
         self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
@@ -165,15 +191,13 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
 
     def predict_log_proba(self, X: ArrayLike) -> np.ndarray:
         """Give their logs."""
-
-        def pooled(rows: pd.DataFrame) -> np.ndarray:
-            labels = self.classes_.tolist()
-            null = choose_null(None, labels, self.weights_)
-            values, weights = self._columns.log_likelihood(rows), self.weights_.to_numpy()
-            return pooled_log_likelihood(values, weights, null, list(self.families_), labels)
-
-        scores = self._in_chunks(X, pooled)
-        return log_posterior(scores, resolve_log_prior(self.prior_, self.classes_.tolist()))
+        check_is_fitted(self)
+        clues, labels, weights = self._clues(), self.classes_.tolist(), self.weights_.to_numpy()
+        null = choose_null(None, labels, self.weights_)
+        scores = self._in_chunks(
+            X, lambda rows: pooled_log_likelihood(self._scores(rows), weights, null, clues, labels)
+        )
+        return log_posterior(scores, resolve_log_prior(self.prior_, labels))
 
     def log_likelihood(self, X: ArrayLike) -> xr.DataArray:
         """Give each clue's log-likelihood over (case, clue, hypothesis), as `pool` takes it."""
@@ -181,9 +205,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
 
     def fits_none(self, X: ArrayLike) -> np.ndarray:
         """Flag the cases that are unusual in every class. Up to about 1% of ordinary ones are."""
-        return self._in_chunks(
-            X, lambda rows: self._novelty.fits_none(self._columns.log_typicality(rows))
-        )
+        return self._in_chunks(X, lambda rows: self._novelty.fits_none(self._log_typicality(rows)))
 
     def explain(
         self, x: ArrayLike | Mapping, between: Sequence[Hashable] | None = None
@@ -206,7 +228,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         found = explain(
             self._log_likelihood(row)[0], self.weights_, between=between, prior=self.prior_
         )
-        logs = self._columns.log_typicality(row)
+        logs = self._log_typicality(row)
         under_winner = np.exp(logs[0, :, found.probability.argmax()])
         return replace(
             found,
@@ -214,14 +236,35 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
             fits_none=bool(self._novelty.fits_none(logs)[0]),
         )
 
+    def _clues(self) -> list[Hashable]:
+        return [*self.families_, *([] if self._conditional is None else self._conditional.names)]
+
+    def _scores(self, table: pd.DataFrame) -> np.ndarray:
+        scores = empty_scores(len(table), len(self._clues()), len(self.classes_))
+        self._columns.log_likelihood(table, out=scores[:, : table.shape[1]])
+        if (conditional := self._conditional) is not None:
+            for rows, *found in conditional.pieces(conditional.read(table)):
+                scores[rows, table.shape[1] :] = conditional.log_density(*found)
+        return scores
+
+    def _log_typicality(self, table: pd.DataFrame) -> np.ndarray:
+        logs = self._columns.log_typicality(table)
+        if (conditional := self._conditional) is None:
+            return logs
+        pieces = conditional.pieces(conditional.read(table))
+        more = np.concatenate([conditional.log_typicality(squares) for _, squares, _ in pieces])
+        return np.concatenate([logs, more], axis=1)
+
     def _log_likelihood(self, table: pd.DataFrame) -> xr.DataArray:
-        coords = {"clue": as_index(self.families_), "hypothesis": self.classes_}
-        values = self._columns.log_likelihood(table)
+        coords = {"clue": as_index(self._clues()), "hypothesis": self.classes_}
+        values = self._scores(table)
         return xr.DataArray(values, coords, ("case", "clue", "hypothesis"), "log_likelihood")
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
         if not (isinstance(self.smoothing, Real) and 0 <= float(self.smoothing) < np.inf):
             raise ValueError("`smoothing` must be a number of pseudo-cases, 0 or more.")
+        if not isinstance(self.conditional, bool | np.bool_):
+            raise ValueError(f"`conditional` must be True or False, not {self.conditional!r}.")
         table = read_table(self, X, reset=True)
         y = read_target(y, X, len(table), sample_weight)
         counts = read_sample_weight(sample_weight, None, len(table))
@@ -241,8 +284,8 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
             warn_unless_counts(counts, "`sample_weight`")
         require_memory(
             (
-                len(table) if learned else min(len(table), _NOVELTY_CASES),
-                table.shape[1],
+                len(table) if learned else min(len(table), NOVELTY_CASES),
+                table.shape[1] * (1 + len(KINDS) * self.conditional),
                 len(labels),
             ),
             "The log-likelihoods by case, column and class",
@@ -251,39 +294,37 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         )
         self._columns = Columns(table, training, self.families, float(self.smoothing))
         self.families_ = self._columns.kinds
-        self.weights_ = self._learn(table, training, y) if learned else self._resolve_given()
+        ridges = read_penalties(self.ridge, self.lasso, self.unit_sum) if learned else []
+        score = score_conditionally if self.conditional else score_columns
+        long = table.size * len(labels) * (1 + len(KINDS) * self.conditional) > _LONG
+        with staged_progress(self.progressbar and long) as report:
+            scored = score(self._columns, table, training, learned, self.held_out, report)
+        self._conditional, self._novelty = scored.conditional, scored.novelty
+        self.weights_ = self._learn(scored, y, counts, ridges) if learned else self._resolve_given()
         is_matrix = self.weights_.ndim == 2
         self.null_ = labels[choose_null(None, labels, self.weights_)] if is_matrix else None
 
-        rows = np.unique(np.linspace(0, len(table) - 1, _NOVELTY_CASES).astype(int))
-        logs = self._columns.own_log_typicality(table.iloc[rows], truth[rows])
-        self._novelty = Novelty.of_training(logs, counts[rows])
-
-    def _learn(self, table: pd.DataFrame, training: Training, y: np.ndarray) -> xr.DataArray:
-        columns = self._columns
-        return learn_weights(
-            columns.log_likelihood(table, training if self.held_out else None),
-            y,
-            per_hypothesis=self.per_hypothesis,
-            null=self.null,
-            unit_sum=self.unit_sum,
-            ridge=self.ridge,
-            lasso=self.lasso,
-            sample_weight=training.counts,
-            class_weight=self.class_weight,
-            clues=list(self.families_),
-            hypotheses=self.classes_.tolist(),
-            progressbar=self.progressbar,
-        )
+    def _learn(
+        self, scored: Scored, y: np.ndarray, counts: np.ndarray, ridges: list[float]
+    ) -> xr.DataArray:
+        clues, labels = self._clues(), self.classes_.tolist()
+        distinct = [clues[i] for i in np.unique(scored.original[scored.original >= 0])]
+        cases = read_cases(scored.values, y, counts, self.class_weight, distinct, labels)
+        options = self.lasso, self.unit_sum, self.per_hypothesis, self.null, self.progressbar
+        found = learn_from(cases, ridges, *options, kinds=scored.kinds)
+        if len(distinct) == len(clues):
+            return found
+        null, values = choose_null(None, labels, found), scored.share_out(found.to_numpy())
+        return as_learned(values, clues, labels, null, ridge=found.attrs["ridge"])
 
     def _resolve_given(self) -> xr.DataArray:
-        clues, labels = list(self.families_), self.classes_.tolist()
+        clues, labels = self._clues(), self.classes_.tolist()
         if isinstance(self.weights, str):
             if self.weights not in ("equal", "naive"):
                 raise ValueError(
                     f"`weights` is {self.weights!r}. Use 'learned', 'equal', 'naive' or numbers."
                 )
-            varies = self._columns.varies
+            varies = np.r_[self._columns.varies, np.ones(len(clues) - len(self.families_))]
             share = max(varies.sum(), 1) if self.weights == "equal" else 1
             return as_learned(varies / share, clues, labels, 0)
         named = _class_without_column(self.weights, labels) if self.null is None else self.null
@@ -320,7 +361,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
 
     def _in_chunks(self, X: Any, function: Callable[[pd.DataFrame], np.ndarray]) -> np.ndarray:
         table = self._read(X)
-        chunks = row_chunks(*table.shape, len(self.classes_))
+        chunks = row_chunks(len(table), len(self._clues()), len(self.classes_))
         return np.concatenate([function(table.iloc[rows]) for rows in chunks])
 
 

@@ -1,15 +1,16 @@
 """A table of features as clues: one fitted family per column."""
 
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from pymc_composite._support.memory import require_memory
+from pymc_composite._support.progress import Report, silent
 from pymc_composite.errors import listing, warn
 from pymc_composite.learning.cases import row_chunks
-from pymc_composite.learning.families import FAMILIES, Categorical, Training
+from pymc_composite.learning.families import FAMILIES, Categorical, Family, Training
 from pymc_composite.learning.student_block import StudentBlock
 from pymc_composite.learning.unseen import describe_unseen
 
@@ -31,8 +32,17 @@ class Columns:
         ]
         self.varies = np.array([clue.varies for clue in self.clues])
 
+    @classmethod
+    def of_clues(cls, clues: Sequence[Family], classes: int) -> Self:
+        """Gather clues that are already fitted."""
+        columns, names = cls.__new__(cls), {family: name for name, family in FAMILIES.items()}
+        columns.classes, columns.clues = classes, list(clues)
+        columns.kinds = {clue.name: names[type(clue)] for clue in clues}
+        columns.varies = np.array([clue.varies for clue in clues])
+        return columns
+
     def log_likelihood(
-        self, table: pd.DataFrame, left_out: Training | None = None, out: np.ndarray | None = None
+        self, table: pd.DataFrame, left_out: Training | None = None, out: np.ndarray | None = None, report: Report = silent
     ) -> np.ndarray:
         """Give an array of shape (case, clue, class), with NaN where a clue drops out.
 
@@ -40,18 +50,20 @@ class Columns:
         """
         result = empty_scores(len(table), len(self.clues), self.classes) if out is None else out
         block, by_class = StudentBlock(self.clues, table), result.transpose(0, 2, 1)
-        truth, counts = (None, None) if left_out is None else left_out[:2]
-        done = all(
-            block.fill(by_class[rows], rows, *(x if x is None else x[rows] for x in (truth, counts)))
-            for rows in row_chunks(len(table), len(self.clues))
-        )
-        for i in np.setdiff1d(np.arange(len(self.clues)), block.positions if done else []):
+        rest = np.setdiff1d(np.arange(len(self.clues)), block.positions)
+        for rows in row_chunks(len(table), len(self.clues)):
+            report("Scoring cases", rows.start / len(table))
+            if not block.fill(by_class, rows, left_out):
+                rest = np.arange(len(self.clues))
+                break
+        for done, i in enumerate(rest):
+            report("Scoring cases", done / len(rest))
             clue, column = self.clues[i], table.iloc[:, i].array
             for rows in row_chunks(len(table), self.classes):
                 result[rows, i] = (
                     clue.log_likelihood(column[rows])
-                    if truth is None or counts is None
-                    else clue.held_out_log_likelihood(column[rows], truth[rows], counts[rows])
+                    if left_out is None
+                    else clue.held_out_log_likelihood(column[rows], left_out.truth[rows], left_out.counts[rows])
                 )
         return result
 
@@ -66,6 +78,16 @@ class Columns:
         """Give those of training cases in their own class, of shape (case, clue)."""
         pairs = zip(self.clues, table.items(), strict=True)
         return np.array([clue.own_log_typicality(column, truth) for clue, (_, column) in pairs]).T
+
+    def encode(self, table: pd.DataFrame) -> np.ndarray:
+        """Give standard scores and codes by (case, column), with NaN for what drops out."""
+        result, rest = np.full(table.shape, np.nan), self.varies.copy()
+        block = StudentBlock(self.clues, table)
+        if (standard := block.standard(slice(None))) is not None:
+            result[:, block.positions], rest[block.positions] = standard, False
+        for i in np.flatnonzero(rest):
+            result[:, i] = self.clues[i].encode(table.iloc[:, i])
+        return result
 
     def warn_of_unseen(self, table: pd.DataFrame) -> None:
         """Warn where categories that training never saw look like a slip, not like rare ones."""

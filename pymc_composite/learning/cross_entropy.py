@@ -16,11 +16,12 @@ _RULED_OUT = 1e30
 
 
 class Slope(NamedTuple):
-    """The loss, its gradient, and roughly the diagonal of its Hessian."""
+    """The loss, its gradient, roughly the diagonal of its Hessian, and each case's doubt."""
 
     loss: float
     gradient: np.ndarray
     curvature: np.ndarray
+    doubt: np.ndarray  # the probability of the hypotheses that are not its own
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,12 +37,13 @@ class CrossEntropy:
         values = self.cases.values
         columns = np.broadcast_to(weights, values.shape[1:]).copy()
         truth, values = self.cases.truth, values.transpose(0, 2, 1)
-        loss, *slopes = _sweep(
+        loss, doubt, *slopes = _sweep(
             values, truth, self._reference, counts, self.log_prior, columns, curved
         )
         if self.null is None:
             slopes = [slope.sum(axis=1, keepdims=True) for slope in slopes]
-        return Slope(loss, *(np.where(self.bounds[1] > 0, slope, 0.0) for slope in slopes))
+        gradient, curvature = (np.where(self.bounds[1] > 0, slope, 0.0) for slope in slopes)
+        return Slope(loss, gradient, curvature, doubt)
 
     @cached_property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
@@ -98,7 +100,7 @@ def _sweep(
     log_prior: np.ndarray,
     weights: np.ndarray,
     curved: bool,
-) -> tuple[float, np.ndarray, np.ndarray]:
+) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
     """Read the array, of shape (case, hypothesis, clue), once. Copy no more than one case."""
     clues, hypotheses = weights.shape
     # Clues go last, where the loops are long enough to be vectorised.
@@ -106,6 +108,7 @@ def _sweep(
     ratio = np.empty((hypotheses, clues))
     gradient, curvature = np.zeros_like(ratio), np.zeros_like(ratio)
     score, base, loss = np.empty(hypotheses), np.empty(clues), 0.0
+    doubt = np.zeros(len(values))
     for case in range(len(values)):
         if counts[case] == 0:
             continue
@@ -125,6 +128,7 @@ def _sweep(
             score[j] = np.exp(score[j] - top)
         total = score.sum()
         loss += counts[case] * np.log(total)
+        doubt[case] = 1 - score[truth[case]] / total
         for j in range(hypotheses):
             p = score[j] / total
             pull = counts[case] * (p - (j == truth[case]))
@@ -133,4 +137,4 @@ def _sweep(
             if curved:
                 for i in range(clues):
                     curvature[j, i] += counts[case] * p * (1 - p) * ratio[j, i] ** 2
-    return loss, gradient.T, curvature.T
+    return loss, doubt, gradient.T, curvature.T

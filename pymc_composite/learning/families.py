@@ -55,6 +55,10 @@ class Family(ABC):
         with np.errstate(over="ignore"):  # a value that far out has probability 0
             return self._scored(column, self._log_tail)
 
+    def encode(self, column: Any) -> np.ndarray:
+        """Give standard scores, or the codes of categories, with NaN for gaps."""
+        return self._read(column)
+
     def own_log_typicality(self, column: Any, truth: np.ndarray) -> np.ndarray:
         """Give that of each training value in its own class alone."""
         if not self.varies:
@@ -141,6 +145,10 @@ class _ByMoments(Family):
         squares = ((values - self.centre) / reach) ** 2
         self.spread = reach * np.sqrt(np.average(squares, weights=training.counts))
         super()._fit(values, training)
+
+    def encode(self, column: Any) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return self._standard(self._read(column))
 
     def _standard(self, values: np.ndarray) -> np.ndarray:
         return (values - self.centre) / self.spread

@@ -13,6 +13,7 @@ from pymc_composite._support.progress import staged_progress
 from pymc_composite.errors import listing, require_count, warn
 from pymc_composite.learning.cases import Cases, read_cases
 from pymc_composite.learning.cross_entropy import CrossEntropy
+from pymc_composite.learning.kinds import KindPenalty
 from pymc_composite.learning.minimise import PenalisedLoss, best_ridge, minimise
 from pymc_composite.learning.selection import broadest_hypothesis, most_informative_clues
 from pymc_composite.weights import Prior, as_learned
@@ -105,8 +106,27 @@ def learn_weights(
     >>> pmc.pool(log_likelihood, weights).shape
     (20000, 2)
     """
-    ridges = _read_penalties(ridge, lasso, unit_sum, folds)
+    ridges = read_penalties(ridge, lasso, unit_sum, folds)
     cases = read_cases(log_likelihood, labels, sample_weight, class_weight, clues, hypotheses)
+    return learn_from(
+        cases, ridges, lasso, unit_sum, per_hypothesis, null, progressbar, projection, folds, prior
+    )
+
+
+def learn_from(
+    cases: Cases,
+    ridges: list[float],
+    lasso: float,
+    unit_sum: bool,
+    per_hypothesis: bool,
+    null: Hashable,
+    progressbar: bool,
+    projection: bool = False,
+    folds: int = 5,
+    prior: Prior = None,
+    kinds: np.ndarray | None = None,
+) -> xr.DataArray:
+    """Do as `learn_weights`. Given their `kinds`, the ridge pulls the clues of each together."""
     null_at = None if null is None else locate_null(null, cases.names)
     if per_hypothesis or projection:
         _require_cases_of_each(cases)
@@ -120,7 +140,10 @@ def learn_weights(
     if projection and null_at is not None:
         weights = most_informative_clues(cases, null_at, entropy.bounds[1] > 0)
     else:
-        objective = PenalisedLoss(entropy, cases.counts, ridges[0], float(lasso), bool(unit_sum))
+        by_kind = None if kinds is None else KindPenalty(kinds, null_at)
+        objective = PenalisedLoss(
+            entropy, cases.counts, ridges[0], float(lasso), bool(unit_sum), by_kind
+        )
         fits = 1 if len(ridges) == 1 else folds * len(ridges)
         with staged_progress(progressbar and cases.values.size * fits > _LONG) as report:
             if len(ridges) > 1:
@@ -132,7 +155,8 @@ def learn_weights(
     return as_learned(values, cases.clues, cases.hypotheses, null_at or 0, **attrs)
 
 
-def _read_penalties(ridge: Any, lasso: Any, unit_sum: bool, folds: Any) -> list[float]:
+def read_penalties(ridge: Any, lasso: Any, unit_sum: bool, folds: Any = 5) -> list[float]:
+    """Check the penalties, and give the ridges to choose from."""
     if isinstance(ridge, str):
         ridge = RIDGES if ridge == "cv" else []
     ridges, lassos = as_floats(ridge, "`ridge`").ravel(), as_floats(lasso, "`lasso`")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,14 +11,28 @@ from scipy import optimize
 from pymc_composite._support.progress import Report
 from pymc_composite.errors import warn
 from pymc_composite.learning.cross_entropy import CrossEntropy, Slope
+from pymc_composite.learning.kinds import KindPenalty
 
 # On the gradient of the mean loss, in units of its curvature. Sampling error is far larger.
 TOLERANCE = 1e-5
 # Small problems go on to rounding error, so that equivalent inputs give the same weights.
 FINE_TOLERANCE, SMALL = 1e-11, 300_000
 ROUNDS, STEPS_PER_ROUND = 30, 150
+# From this many log-likelihoods, and cases for each weight, early rounds read a share of the cases.
+LARGE, CASES_PER_WEIGHT, SAMPLED_SHARE = 2 * 10**7, 20, 0.1
 
 type Function = Callable[[np.ndarray], tuple[float, np.ndarray]]
+
+
+class Survey(NamedTuple):
+    """The penalised loss around a point."""
+
+    point: np.ndarray
+    value: float
+    gradient: np.ndarray
+    scale: np.ndarray  # each variable's natural unit, inverted
+    gap: float  # the largest step that the bounds allow, in those units
+    doubt: np.ndarray  # of each case
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +48,7 @@ class PenalisedLoss:
     ridge: float
     lasso: float
     unit_sum: bool
+    by_kind: KindPenalty | None = None
 
     def weights(self, point: np.ndarray) -> np.ndarray:
         """Give the weights that a point stands for."""
@@ -41,9 +57,10 @@ class PenalisedLoss:
     def __call__(self, point: np.ndarray, slope: Slope | None = None) -> tuple[float, np.ndarray]:
         """Give the value and the gradient, from the cross-entropy's `slope` if it is at hand."""
         w, size = self.weights(point), self.counts.sum()
-        loss, gradient, _ = slope or self.entropy(w, self.counts)
-        value = (loss + self.ridge * (w**2).sum() / 2 + self.lasso * w.sum()) / size
-        gradient = (gradient + self.ridge * w + self.lasso) / size
+        loss, gradient, *_ = slope or self.entropy(w, self.counts)
+        pull = self.ridge * (w if self.by_kind is None else self.by_kind(w))
+        value = (loss + (pull * w).sum() / 2 + self.lasso * w.sum()) / size
+        gradient = (gradient + pull + self.lasso) / size
         if not self.unit_sum:
             return value, gradient
         # The sums are free to drift, so a spring holds them near 1.
@@ -51,11 +68,15 @@ class PenalisedLoss:
         along = (gradient - (gradient * w).sum(axis=0)) / self._sums(point)
         return value + slack @ slack / 2, along + slack
 
-    def scale_and_gradient(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Give each variable's natural unit, inverted, and the gradient."""
+    def survey(self, point: np.ndarray) -> Survey:
+        """Measure all that a round of descent starts from."""
         slope = self.entropy(self.weights(point), self.counts, curved=True)
-        mean = (slope.curvature + self.ridge) / self.counts.sum()
-        return np.sqrt(mean + (1.0 if self.unit_sum else 1e-12)), self(point, slope)[1]
+        stiffness = 1.0 if self.by_kind is None else self.by_kind.diagonal(point.shape[1])
+        mean = (slope.curvature + self.ridge * stiffness) / self.counts.sum()
+        scale = np.sqrt(mean + (1.0 if self.unit_sum else 1e-12))
+        value, gradient = self(point, slope)
+        step = point - np.clip(point - gradient / scale**2, *self.entropy.bounds)
+        return Survey(point, value, gradient, scale, (abs(step) * scale).max(), slope.doubt)
 
     def start(self) -> np.ndarray:
         """Give equal weights that sum to 1."""
@@ -74,12 +95,14 @@ def minimise(
     lower, upper = objective.entropy.bounds
     goal = FINE_TOLERANCE if fine and objective.entropy.cases.values.size < SMALL else TOLERANCE
     point = objective.start() if start is None else start
+    cases = np.count_nonzero(objective.counts)
+    large = objective.entropy.cases.values.size >= LARGE and cases >= CASES_PER_WEIGHT * point.size
+    here = _approach_by_samples(objective, point, report) if large else None
     for _ in range(ROUNDS):
-        scale, gradient = objective.scale_and_gradient(point)
-        gap = (abs(point - np.clip(point - gradient / scale**2, lower, upper)) * scale).max()
+        (point, _, gradient, scale, gap, _), here = here or objective.survey(point), None
         if gap <= goal:
             break
-        report("Learning weights", float(np.clip(np.log(gap) / np.log(goal), 0, 1)))
+        report("Learning weights", _share_done(gap, goal))
         function = objective if gap > TOLERANCE else _change_from(point, gradient, objective)
         point = _descend(
             function, point, scale, lower, upper, max(goal, TOLERANCE * (gap > TOLERANCE))
@@ -114,6 +137,51 @@ def best_ridge(
     return min(losses, key=lambda ridge: losses[ridge])
 
 
+def _approach_by_samples(objective: PenalisedLoss, start: np.ndarray, report: Report) -> Survey:
+    """Come near the minimum with few passes over all the cases, for as long as that pays.
+
+    Cases whose class is beyond doubt hardly bend the loss. So each round minimises that of a
+    sample of the doubtful ones, tilted to have the true gradient where the round starts.
+    """
+    bounds, counts = objective.entropy.bounds, objective.counts
+    luck = np.random.default_rng(0).random(len(counts))
+    rough = replace(objective, counts=counts * (luck < SAMPLED_SHARE / 2) / (SAMPLED_SHARE / 2))
+    point = start
+    for tolerance in (1e-2, 1e-3) if rough.counts.any() else ():
+        point = _descend(rough, point, rough.survey(point).scale, *bounds, tolerance)
+    here = objective.survey(point)
+    for _ in range(ROUNDS):
+        if here.gap <= TOLERANCE:
+            break
+        report("Learning weights", _share_done(here.gap, TOLERANCE))
+        need = counts * np.sqrt(here.doubt + 1e-6)
+        chance = np.minimum(SAMPLED_SHARE * np.count_nonzero(counts) * need / need.sum(), 1)
+        sample = replace(objective, counts=counts / np.where(luck < chance, chance, np.inf))
+        tilted, tolerance = _tilted(sample, counts.sum(), here), max(here.gap / 10, TOLERANCE)
+        there = objective.survey(_descend(tilted, here.point, here.scale, *bounds, tolerance, 30))
+        if not there.value < here.value:
+            break
+        here, last = there, here
+        if here.gap > last.gap * 0.8:
+            break
+    return here
+
+
+def _tilted(sample: PenalisedLoss, size: float, here: Survey) -> Function:
+    factor = sample.counts.sum() / size
+    tilt = here.gradient - factor * sample(here.point)[1]
+
+    def tilted(point: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = sample(point)
+        return factor * value + (tilt * (point - here.point)).sum(), factor * gradient + tilt
+
+    return tilted
+
+
+def _share_done(gap: float, goal: float) -> float:
+    return float(np.clip(np.log(gap) / np.log(goal), 0, 1))
+
+
 def _descend(
     function: Function,
     point: np.ndarray,
@@ -121,6 +189,7 @@ def _descend(
     lower: np.ndarray,
     upper: np.ndarray,
     tolerance: float,
+    steps: int = STEPS_PER_ROUND,
 ) -> np.ndarray:
     def scaled(x: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = function(x.reshape(scale.shape) / scale)
@@ -135,7 +204,7 @@ def _descend(
         options={
             "ftol": 0,
             "gtol": tolerance / 2,
-            "maxiter": STEPS_PER_ROUND,
+            "maxiter": steps,
             "maxcor": 20,
             "maxls": 60,
         },

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import special
 
 FALSE_ALARMS = 0.01
+NOVELTY_CASES = 5000  # enough for a quantile of 0.5%
 
 
 @dataclass(frozen=True)

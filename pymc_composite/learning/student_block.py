@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pymc_composite._support.jit import compiled
-from pymc_composite.learning.families import DEGREES_OF_FREEDOM, LOG_T_PEAK, Family, StudentT
+from pymc_composite.learning.families import DEGREES_OF_FREEDOM, LOG_T_PEAK, Family, StudentT, Training
 
 _SAFE = 1e100  # standard deviations, far short of an overflow
 
@@ -33,22 +33,24 @@ class StudentBlock:
             self._smoothing = smoothing[0]
             self._totals = np.stack([clue.totals for clue in chosen.values()], axis=-1)
 
-    def fill(
-        self, out: np.ndarray, rows: slice, truth: np.ndarray | None, counts: np.ndarray | None
-    ) -> bool:
-        """Write into `out`, of shape (case, class, clue), and tell whether that could be done.
-
-        With `truth` and `counts`, each case is left out of its own class.
-        """
+    def standard(self, rows: slice) -> np.ndarray | None:
+        """Give the standard scores, unless there are none or one is out of reach."""
         if not len(self.positions):
-            return False
+            return None
         values = np.ascontiguousarray(self._table.iloc[rows].to_numpy(dtype=float))
         with np.errstate(over="ignore"):
             standard = (values - self._centre) / self._spread
-        if (abs(standard) > _SAFE).any():
+        return None if (abs(standard) > _SAFE).any() else standard
+
+    def fill(
+        self, out: np.ndarray, rows: slice, left_out: Training | None
+    ) -> bool:
+        """Write these rows of `out`, of shape (case, class, clue), and tell if that was done."""
+        if (standard := self.standard(rows)) is None:
             return False
-        if truth is None or counts is None:
-            truth, counts = np.full(len(values), -1), np.zeros(len(values))
+        truth, counts, out = np.full(len(standard), -1), np.zeros(len(standard)), out[rows]
+        if left_out is not None:
+            truth, counts = left_out.truth[rows], left_out.counts[rows]
         peak = LOG_T_PEAK - np.log(self._spread)
         _score(standard, truth, counts, self._totals, self._smoothing, peak, self.positions, out)
         return True

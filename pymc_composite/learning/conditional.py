@@ -1,0 +1,165 @@
+"""Conditional clues (equation 11): each numeric column given earlier ones, in two kinds."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from pymc_composite._support.memory import require_memory
+from pymc_composite._support.progress import Report
+from pymc_composite.errors import listing
+from pymc_composite.learning.cases import row_chunks
+from pymc_composite.learning.columns import Columns
+from pymc_composite.learning.families import (
+    DEGREES_OF_FREEDOM,
+    LOG_T_PEAK,
+    Training,
+    log_t_tails,
+)
+from pymc_composite.learning.groups import Groups, choose_groups
+from pymc_composite.learning.relations import Relations, Shrinkage
+from pymc_composite.learning.residuals import residuals
+from pymc_composite.learning.variables import Variables
+
+KINDS = ("shared", "by class")
+_PARENTS_NAMED = 2
+_FARTHEST = 1e100  # standard deviations
+
+# Rows, and their squared standard residuals and variances by (case, class, kind, column).
+type Piece = tuple[slice | np.ndarray, np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class ConditionalClues:
+    """The clues with shared relations, in the order of the variables, and then those by class."""
+
+    columns: Columns
+    variables: Variables
+    groups: Groups
+    relations: Relations
+
+    @classmethod
+    def of_training(
+        cls,
+        columns: Columns,
+        variables: Variables,
+        values: np.ndarray,
+        training: Training,
+        report: Report,
+    ) -> tuple[Self, Shrinkage]:
+        """Fit them to the `values` of the variables."""
+        groups = choose_groups(values, variables.indicators, training, report)
+        count, width = groups.members.shape
+        require_memory(
+            (count, training.classes + 1, width, width),
+            "The relations between columns in each class",
+            "Fit on fewer columns or classes, or pass `conditional=False`.",
+            copies=5,
+        )
+        smoothing = columns.clues[0].smoothing
+        shrinkage = Shrinkage.of_training(values, groups, training, smoothing)
+        relations = Relations.of_training(values, groups, training, shrinkage)
+        return cls(columns, variables, groups, relations), shrinkage
+
+    @property
+    def targets(self) -> np.ndarray:
+        """The positions of the columns that have conditional clues."""
+        return self.variables.column[self.variables.indicators :]
+
+    def given(self) -> dict[Hashable, list[Hashable]]:
+        """List the columns that each is conditioned on, in their order."""
+        names, column = list(self.columns.kinds), self.variables.column
+        return {
+            names[target]: [names[i] for i in dict.fromkeys(column[parents])]
+            for target, parents in zip(self.targets, self.groups.parents(), strict=True)
+        }
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Each clue's column, the parents that move it most, and its kind."""
+        columns, taken, names = list(self.columns.kinds), set(self.columns.kinds), []
+        for kind in KINDS:
+            for target, parents in zip(self.targets, self._parents_by_effect(), strict=True):
+                shown = len(parents) if len(parents) <= _PARENTS_NAMED + 1 else _PARENTS_NAMED
+                given = ", ".join(str(columns[i]) for i in parents[:shown])
+                given += f" and {len(parents) - shown} more" if len(parents) > shown else ""
+                name = f"{columns[target]}{' given ' if parents else ''}{given} ({kind})"
+                while name in taken:
+                    name += "'"
+                taken.add(name)
+                names.append(name)
+        return names
+
+    def read(self, table: pd.DataFrame) -> np.ndarray:
+        """Give the values of the variables."""
+        values = self.variables.read(self.columns, table)
+        for i in self.variables.column[(abs(values) > _FARTHEST).any(axis=0)]:
+            raise ValueError(
+                f"Column {listing([table.columns[i]])} holds a value so far from the training "
+                "values that the density of other columns given it overflows. If it stands for a "
+                "gap, use NaN. Otherwise rescale the column or take its log."
+            )
+        return values
+
+    def pieces(self, values: np.ndarray) -> Iterator[Piece]:
+        """Yield the residuals of new cases."""
+        for rows in self._chunks(len(values)):
+            yield rows, *residuals(values[rows], self.groups, self.relations)
+
+    def held_out_pieces(
+        self, values: np.ndarray, training: Training, shrinkage: Shrinkage
+    ) -> Iterator[Piece]:
+        """Yield the residuals of the training cases, under relations fitted without them."""
+        truth, counts, classes = training
+        if not np.isnan(values).any():
+            totals = np.bincount(truth, counts, classes)
+            for rows in self._chunks(len(values)):
+                left_out = Training(truth[rows], counts[rows], classes)
+                yield rows, *residuals(values[rows], self.groups, self.relations, left_out, totals)
+            return
+        # A case also shapes what fills the others' gaps, and only a refit takes that away.
+        folds = min(10 if values.size < 100_000 else 3, len(values))
+        fold = np.argsort(np.argsort(truth, kind="stable")) % folds
+        for k in range(folds):
+            others = Training(truth, np.where(fold == k, np.maximum(counts - 1, 0), counts), classes)
+            refit = Relations.of_training(values, self.groups, others, shrinkage)
+            held = np.flatnonzero(fold == k)
+            for rows in self._chunks(len(held)):
+                yield held[rows], *residuals(values[held[rows]], self.groups, refit)
+
+    def log_density(self, squares: np.ndarray, variances: np.ndarray) -> np.ndarray:
+        """Turn residuals into log-likelihoods of shape (case, clue, class)."""
+        nu, normal = DEGREES_OF_FREEDOM, self._is_normal
+        logs = LOG_T_PEAK - (nu + 1) / 2 * np.log(1 + squares / nu)
+        logs[..., normal] = -(squares[..., normal] + np.log(2 * np.pi)) / 2
+        logs -= np.log(variances) / 2 + self._log_units
+        return logs.reshape(*logs.shape[:2], -1).transpose(0, 2, 1)
+
+    def log_typicality(self, squares: np.ndarray) -> np.ndarray:
+        """Turn residuals into log tail probabilities, shaped likewise."""
+        z, normal = np.sqrt(squares), self._is_normal
+        logs = log_t_tails(z)
+        logs[..., normal] = np.log(2) + special.log_ndtr(-z[..., normal])
+        return logs.reshape(*logs.shape[:2], -1).transpose(0, 2, 1)
+
+    @cached_property
+    def _is_normal(self) -> np.ndarray:
+        return np.array(list(self.columns.kinds.values()))[self.targets] == "normal"
+
+    @cached_property
+    def _log_units(self) -> np.ndarray:
+        return np.log([self.columns.clues[i].spread for i in self.targets])
+
+    def _chunks(self, cases: int) -> Iterator[slice]:
+        return row_chunks(cases, len(KINDS), len(self.targets), self.columns.classes)
+
+    def _parents_by_effect(self) -> Iterator[list[int]]:
+        for target, parents in enumerate(self.groups.parents()):
+            shared = self.relations.whitening[target // self.groups.targets, -1]
+            slopes = abs(shared[len(parents), : len(parents)]) / shared[len(parents), len(parents)]
+            order = np.argsort(-slopes.round(8), kind="stable")
+            yield list(dict.fromkeys(self.variables.column[parents[order]]))
