@@ -37,6 +37,7 @@ class Cases:
     counts: np.ndarray  # how much each case counts
     clues: list[Hashable] | None
     hypotheses: list[Hashable] | None
+    disposable: bool = False  # whether learning may overwrite the values, from `empty_scores`
 
     @property
     def names(self) -> list[Hashable]:
@@ -69,10 +70,12 @@ def read_cases(
     class_weight: Any,
     clues: Sequence[Hashable] | None,
     hypotheses: Sequence[Hashable] | None,
+    disposable: bool = False,
 ) -> Cases:
     """Read the arguments of `learn_weights`. An array of floats is not copied."""
     log_likelihood = clue_and_hypothesis_last(log_likelihood)
-    values = as_floats(log_likelihood, "The log-likelihood", copy=False)
+    what = "The log-likelihood"
+    values = log_likelihood if disposable else as_floats(log_likelihood, what, copy=False)
     if values.ndim != 3 or 0 in values.shape or values.shape[2] < 2:
         raise ValueError(
             f"The log-likelihood has shape {values.shape}, but needs shape (case, clue, "
@@ -94,10 +97,10 @@ def read_cases(
             "hypotheses apart. Give cases of at least two."
         )
     warn_unless_counts(counts, "`sample_weight`" if class_weight is None else _BOTH_WEIGHTS)
-    if not (values.flags.c_contiguous or values.transpose(0, 2, 1).flags.c_contiguous):
+    if not (values.flags.c_contiguous or disposable):
         require_memory(values.shape, "A copy of the log-likelihood", "Learn from fewer cases.")
         values = np.ascontiguousarray(values)
-    return Cases(values, truth, counts, clues, hypotheses)
+    return Cases(values, truth, counts, clues, hypotheses, disposable)
 
 
 def read_sample_weight(sample_weight: Any, index: pd.Index | None, size: int) -> np.ndarray:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -29,8 +29,9 @@ from pymc_composite.learning.explanation import Explanation, explain
 from pymc_composite.learning.families import Training
 from pymc_composite.learning.learn_weights import learn_from, read_penalties
 from pymc_composite.learning.novelty import NOVELTY_CASES, Novelty
+from pymc_composite.learning.storage import from_stored, to_stored
 from pymc_composite.learning.table import read_table, read_target
-from pymc_composite.learning.training import Scored, score_conditionally, score_columns
+from pymc_composite.learning.training import Scored, score_columns, score_conditionally
 from pymc_composite.pooling import log_posterior, pooled_log_likelihood
 from pymc_composite.weights import (
     ClueIndex,
@@ -43,7 +44,6 @@ from pymc_composite.weights import (
     resolve_weights,
 )
 from pymc_composite.weights.priors import resolve_log_prior
-
 
 _LONG = 2 * 10**7  # log-likelihoods, from which scoring takes seconds
 
@@ -114,6 +114,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
 
     classes_: np.ndarray
     weights_: xr.DataArray
+    null_: Hashable
     prior_: np.ndarray
     families_: dict[Hashable, str]
     _columns: Columns
@@ -236,6 +237,44 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
             fits_none=bool(self._novelty.fits_none(logs)[0]),
         )
 
+    def to_datatree(self) -> xr.DataTree:
+        """Give the fitted classifier in a form that netCDF can store, without pickle.
+
+        Returns
+        -------
+        DataTree
+            Save it with ``.to_netcdf(path)``, and read it with `from_datatree`.
+
+        Examples
+        --------
+        >>> classifier = pmc.CompositeClassifier("equal").fit([[0], [1], [4], [5]], list("aabb"))
+        >>> list(classifier.to_datatree())
+        ['classifier', 'parameters', 'columns']
+        """
+        check_is_fitted(self)
+        return to_stored(self)
+
+    @classmethod
+    def from_datatree(cls, tree: xr.DataTree) -> Self:
+        """Rebuild a fitted classifier.
+
+        Parameters
+        ----------
+        tree : DataTree
+            What `to_datatree` gave, or ``xr.load_datatree(path)`` of its file.
+
+        Returns
+        -------
+        CompositeClassifier
+
+        Examples
+        --------
+        >>> classifier = pmc.CompositeClassifier("equal").fit([[0], [1], [4], [5]], list("aabb"))
+        >>> pmc.CompositeClassifier.from_datatree(classifier.to_datatree()).predict([[3]]).tolist()
+        ['b']
+        """
+        return from_stored(cls, tree)
+
     def _clues(self) -> list[Hashable]:
         return [*self.families_, *([] if self._conditional is None else self._conditional.names)]
 
@@ -251,7 +290,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         logs = self._columns.log_typicality(table)
         if (conditional := self._conditional) is None:
             return logs
-        pieces = conditional.pieces(conditional.read(table))
+        pieces = conditional.pieces(conditional.read(table, clip=True))
         more = np.concatenate([conditional.log_typicality(squares) for _, squares, _ in pieces])
         return np.concatenate([logs, more], axis=1)
 
@@ -309,7 +348,9 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
     ) -> xr.DataArray:
         clues, labels = self._clues(), self.classes_.tolist()
         distinct = [clues[i] for i in np.unique(scored.original[scored.original >= 0])]
-        cases = read_cases(scored.values, y, counts, self.class_weight, distinct, labels)
+        cases = read_cases(
+            scored.values, y, counts, self.class_weight, distinct, labels, disposable=True
+        )
         options = self.lasso, self.unit_sum, self.per_hypothesis, self.null, self.progressbar
         found = learn_from(cases, ridges, *options, kinds=scored.kinds)
         if len(distinct) == len(clues):

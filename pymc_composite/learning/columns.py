@@ -14,6 +14,7 @@ from pymc_composite.learning.families import FAMILIES, Categorical, Family, Trai
 from pymc_composite.learning.student_block import StudentBlock
 from pymc_composite.learning.unseen import describe_unseen
 
+MANY_CASES, MANY_SCORES = 50_000, 2 * 10**7
 _NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal", "empty")
 _CATEGORIES = ("categorical", "string", "bytes", "boolean")
 
@@ -42,7 +43,11 @@ class Columns:
         return columns
 
     def log_likelihood(
-        self, table: pd.DataFrame, left_out: Training | None = None, out: np.ndarray | None = None, report: Report = silent
+        self,
+        table: pd.DataFrame,
+        left_out: Training | None = None,
+        out: np.ndarray | None = None,
+        report: Report = silent,
     ) -> np.ndarray:
         """Give an array of shape (case, clue, class), with NaN where a clue drops out.
 
@@ -63,7 +68,9 @@ class Columns:
                 result[rows, i] = (
                     clue.log_likelihood(column[rows])
                     if left_out is None
-                    else clue.held_out_log_likelihood(column[rows], left_out.truth[rows], left_out.counts[rows])
+                    else clue.held_out_log_likelihood(
+                        column[rows], left_out.truth[rows], left_out.counts[rows]
+                    )
                 )
         return result
 
@@ -102,11 +109,13 @@ class Columns:
             warn("\n".join([*lines[:3], *rest, remedy]))
 
 
-def empty_scores(cases: int, clues: int, classes: int) -> np.ndarray:
+def empty_scores(cases: int, clues: int, classes: int, to_learn: bool = False) -> np.ndarray:
     """Make room for scores, with a class's clues side by side as the learner reads them."""
     what = "The scores by case, column and class"
     require_memory((cases, clues, classes), what, "Pass fewer rows.")
-    return np.empty((cases, classes, clues)).transpose(0, 2, 1)
+    # Over so many cases, the rounding of single precision averages out far below the tolerance.
+    single = to_learn and cases >= MANY_CASES and cases * clues * classes >= MANY_SCORES
+    return np.empty((cases, classes, clues), np.float32 if single else float).transpose(0, 2, 1)
 
 
 def _choose_families(table: pd.DataFrame, families: Any) -> dict[Hashable, str]:

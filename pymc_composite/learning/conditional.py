@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from pymc_composite._support.jit import compiled
 from pymc_composite._support.memory import require_memory
 from pymc_composite._support.progress import Report
 from pymc_composite.errors import listing
@@ -21,6 +22,7 @@ from pymc_composite.learning.families import (
     log_t_tails,
 )
 from pymc_composite.learning.groups import Groups, choose_groups
+from pymc_composite.learning.logarithm import quick_log
 from pymc_composite.learning.relations import Relations, Shrinkage
 from pymc_composite.learning.residuals import residuals
 from pymc_composite.learning.variables import Variables
@@ -41,6 +43,7 @@ class ConditionalClues:
     variables: Variables
     groups: Groups
     relations: Relations
+    names: list[str]
 
     @classmethod
     def of_training(
@@ -63,7 +66,8 @@ class ConditionalClues:
         smoothing = columns.clues[0].smoothing
         shrinkage = Shrinkage.of_training(values, groups, training, smoothing)
         relations = Relations.of_training(values, groups, training, shrinkage)
-        return cls(columns, variables, groups, relations), shrinkage
+        names = _name_clues(list(columns.kinds), variables, groups, relations)
+        return cls(columns, variables, groups, relations, names), shrinkage
 
     @property
     def targets(self) -> np.ndarray:
@@ -78,25 +82,11 @@ class ConditionalClues:
             for target, parents in zip(self.targets, self.groups.parents(), strict=True)
         }
 
-    @cached_property
-    def names(self) -> list[str]:
-        """Each clue's column, the parents that move it most, and its kind."""
-        columns, taken, names = list(self.columns.kinds), set(self.columns.kinds), []
-        for kind in KINDS:
-            for target, parents in zip(self.targets, self._parents_by_effect(), strict=True):
-                shown = len(parents) if len(parents) <= _PARENTS_NAMED + 1 else _PARENTS_NAMED
-                given = ", ".join(str(columns[i]) for i in parents[:shown])
-                given += f" and {len(parents) - shown} more" if len(parents) > shown else ""
-                name = f"{columns[target]}{' given ' if parents else ''}{given} ({kind})"
-                while name in taken:
-                    name += "'"
-                taken.add(name)
-                names.append(name)
-        return names
-
-    def read(self, table: pd.DataFrame) -> np.ndarray:
-        """Give the values of the variables."""
+    def read(self, table: pd.DataFrame, clip: bool = False) -> np.ndarray:
+        """Give the values of the variables. Those that would overflow are refused, or clipped."""
         values = self.variables.read(self.columns, table)
+        if clip:
+            return values.clip(-_FARTHEST, _FARTHEST)
         for i in self.variables.column[(abs(values) > _FARTHEST).any(axis=0)]:
             raise ValueError(
                 f"Column {listing([table.columns[i]])} holds a value so far from the training "
@@ -125,7 +115,9 @@ class ConditionalClues:
         folds = min(10 if values.size < 100_000 else 3, len(values))
         fold = np.argsort(np.argsort(truth, kind="stable")) % folds
         for k in range(folds):
-            others = Training(truth, np.where(fold == k, np.maximum(counts - 1, 0), counts), classes)
+            others = Training(
+                truth, np.where(fold == k, np.maximum(counts - 1, 0), counts), classes
+            )
             refit = Relations.of_training(values, self.groups, others, shrinkage)
             held = np.flatnonzero(fold == k)
             for rows in self._chunks(len(held)):
@@ -133,11 +125,9 @@ class ConditionalClues:
 
     def log_density(self, squares: np.ndarray, variances: np.ndarray) -> np.ndarray:
         """Turn residuals into log-likelihoods of shape (case, clue, class)."""
-        nu, normal = DEGREES_OF_FREEDOM, self._is_normal
-        logs = LOG_T_PEAK - (nu + 1) / 2 * np.log(1 + squares / nu)
-        logs[..., normal] = -(squares[..., normal] + np.log(2 * np.pi)) / 2
-        logs -= np.log(variances) / 2 + self._log_units
-        return logs.reshape(*logs.shape[:2], -1).transpose(0, 2, 1)
+        rows = (x.reshape(-1, x.shape[-1]) for x in (squares, variances))
+        logs = _log_density(*rows, self._is_normal, self._log_units)
+        return logs.reshape(*squares.shape[:2], -1).transpose(0, 2, 1)
 
     def log_typicality(self, squares: np.ndarray) -> np.ndarray:
         """Turn residuals into log tail probabilities, shaped likewise."""
@@ -157,9 +147,39 @@ class ConditionalClues:
     def _chunks(self, cases: int) -> Iterator[slice]:
         return row_chunks(cases, len(KINDS), len(self.targets), self.columns.classes)
 
-    def _parents_by_effect(self) -> Iterator[list[int]]:
-        for target, parents in enumerate(self.groups.parents()):
-            shared = self.relations.whitening[target // self.groups.targets, -1]
-            slopes = abs(shared[len(parents), : len(parents)]) / shared[len(parents), len(parents)]
-            order = np.argsort(-slopes.round(8), kind="stable")
-            yield list(dict.fromkeys(self.variables.column[parents[order]]))
+
+def _name_clues(
+    columns: list[Hashable], variables: Variables, groups: Groups, relations: Relations
+) -> list[str]:
+    """Name each clue by its column, the parents that move it most, and its kind."""
+    stems = []
+    for at, parents in enumerate(groups.parents()):
+        slopes = relations.whitening[at // groups.targets, -1, len(parents), : len(parents) + 1]
+        order = np.argsort(-abs(slopes[:-1] / slopes[-1]).round(8), kind="stable")
+        given = [str(columns[i]) for i in dict.fromkeys(variables.column[parents[order]])]
+        if len(given) > _PARENTS_NAMED + 1:
+            given[_PARENTS_NAMED:] = [f"{len(given) - _PARENTS_NAMED} more"]
+        listed = " and ".join(filter(None, [", ".join(given[:-1]), *given[-1:]]))
+        target = columns[variables.column[variables.indicators + at]]
+        stems.append(f"{target} given {listed}" if given else str(target))
+    taken, names = set(columns), []
+    for name in (f"{stem} ({kind})" for kind in KINDS for stem in stems):
+        while name in taken:
+            name += "'"
+        taken.add(name)
+        names.append(name)
+    return names
+
+
+@compiled(nogil=True, error_model="numpy", fastmath={"contract"})
+def _log_density(
+    squares: np.ndarray, variances: np.ndarray, normal: np.ndarray, log_units: np.ndarray
+) -> np.ndarray:
+    logs, nu = np.empty(squares.shape), DEGREES_OF_FREEDOM
+    for row in range(len(logs)):
+        for i in range(len(normal)):
+            heavy = LOG_T_PEAK - (nu + 1) / 2 * quick_log(1 + squares[row, i] * (1 / nu))
+            light = -(squares[row, i] + np.log(2 * np.pi)) / 2
+            log_scale = quick_log(variances[row, i]) / 2 + log_units[i]
+            logs[row, i] = (light if normal[i] else heavy) - log_scale
+    return logs

@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_composite._support.jit import compiled
 from pymc_composite.errors import listing
 from pymc_composite.learning.cases import Cases
+from pymc_composite.learning.sweep import sweep, take_ratios
 
 # A clue that rules a wrong hypothesis out does so at any positive weight, but not at 0.
 TOKEN_WEIGHT = 1e-9
-_RULED_OUT = 1e30
 
 
 class Slope(NamedTuple):
@@ -34,12 +33,12 @@ class CrossEntropy:
 
     def __call__(self, weights: np.ndarray, counts: np.ndarray, curved: bool = False) -> Slope:
         """Sum the loss over the cases, each taken `counts` times."""
-        values = self.cases.values
-        columns = np.broadcast_to(weights, values.shape[1:]).copy()
-        truth, values = self.cases.truth, values.transpose(0, 2, 1)
-        loss, doubt, *slopes = _sweep(
-            values, truth, self._reference, counts, self.log_prior, columns, curved
-        )
+        values = self.cases.values.transpose(0, 2, 1)
+        rows = np.broadcast_to(weights.T, values.shape[1:]).copy()
+        null = -1 if self.null is None else int(self.null)
+        known = self.cases.truth, self._reference, counts, self.log_prior
+        loss, doubt, *slopes = sweep(values, self._ratios, *known, rows, null, curved)
+        slopes = [slope.T for slope in slopes]
         if self.null is None:
             slopes = [slope.sum(axis=1, keepdims=True) for slope in slopes]
         gradient, curvature = (np.where(self.bounds[1] > 0, slope, 0.0) for slope in slopes)
@@ -78,6 +77,16 @@ class CrossEntropy:
                 )
 
     @cached_property
+    def _ratios(self) -> np.ndarray:
+        """The log ratios if they may take the values' place, and otherwise none."""
+        if not self.cases.disposable:
+            return np.empty((0, 0, 0))
+        _ = self.bounds  # which are read off the values as they were
+        values = self.cases.values.transpose(0, 2, 1)
+        take_ratios(values, self._reference)
+        return values
+
+    @cached_property
     def _reference(self) -> np.ndarray:
         # With one column any reference cancels, and a case's own hypothesis loses the least digits.
         truth = self.cases.truth
@@ -89,52 +98,3 @@ class CrossEntropy:
             raise ValueError(
                 f"Clue {listing([clue])} has a log-likelihood of +inf. Look for a variance of 0."
             )
-
-
-@compiled(nogil=True, fastmath={"contract", "reassoc"})
-def _sweep(
-    values: np.ndarray,
-    truth: np.ndarray,
-    reference: np.ndarray,
-    counts: np.ndarray,
-    log_prior: np.ndarray,
-    weights: np.ndarray,
-    curved: bool,
-) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
-    """Read the array, of shape (case, hypothesis, clue), once. Copy no more than one case."""
-    clues, hypotheses = weights.shape
-    # Clues go last, where the loops are long enough to be vectorised.
-    by_hypothesis = weights.T.copy()
-    ratio = np.empty((hypotheses, clues))
-    gradient, curvature = np.zeros_like(ratio), np.zeros_like(ratio)
-    score, base, loss = np.empty(hypotheses), np.empty(clues), 0.0
-    doubt = np.zeros(len(values))
-    for case in range(len(values)):
-        if counts[case] == 0:
-            continue
-        for i in range(clues):
-            base[i] = values[case, reference[case], i]
-        for j in range(hypotheses):
-            total = 0.0
-            for i in range(clues):
-                term = values[case, j, i] - base[i]
-                term = min(max(term, -_RULED_OUT), _RULED_OUT) if term == term else 0.0
-                ratio[j, i] = term
-                total += by_hypothesis[j, i] * term
-            score[j] = log_prior[j] + total
-        top = score.max()
-        loss -= counts[case] * (score[truth[case]] - top)
-        for j in range(hypotheses):
-            score[j] = np.exp(score[j] - top)
-        total = score.sum()
-        loss += counts[case] * np.log(total)
-        doubt[case] = 1 - score[truth[case]] / total
-        for j in range(hypotheses):
-            p = score[j] / total
-            pull = counts[case] * (p - (j == truth[case]))
-            for i in range(clues):
-                gradient[j, i] += pull * ratio[j, i]
-            if curved:
-                for i in range(clues):
-                    curvature[j, i] += counts[case] * p * (1 - p) * ratio[j, i] ** 2
-    return loss, doubt, gradient.T, curvature.T

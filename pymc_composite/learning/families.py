@@ -38,7 +38,8 @@ class Family(ABC):
         self.name, self.smoothing = name, max(smoothing, _LEAST_SMOOTHING)
         values = self._read(column, training=True)
         seen = ~np.isnan(values)
-        values, truth, counts = values[seen], training.truth[seen], training.counts[seen]
+        kept = slice(None) if seen.all() else seen
+        values, truth, counts = values[kept], training.truth[kept], training.counts[kept]
         # Differences at the level of rounding, such as 0.1 + 0.2 beside 0.3, are none.
         with self._refusing_overflow(values):
             self.varies = bool(seen.any() and np.ptp(values) > 1e-15 * abs(values).max())
@@ -287,8 +288,14 @@ class Categorical(Family):
 
 def log_t_tails(z: np.ndarray) -> np.ndarray:
     """Give the log probability that Student's t is at least as far from 0."""
+    # Five degrees of freedom have a closed form, which is quick but loses digits far out.
+    angle = np.arctan2(np.sqrt(DEGREES_OF_FREEDOM), abs(z))
+    sine = np.sin(angle)
+    tails = (angle - sine * np.cos(angle) * (1 + 2 / 3 * sine**2)) * (2 / np.pi)
+    far = abs(z) > 6
+    tails[far] = 2 * special.stdtr(DEGREES_OF_FREEDOM, -abs(z[far]))
     with np.errstate(divide="ignore"):
-        return np.log(2 * special.stdtr(DEGREES_OF_FREEDOM, -abs(z)))
+        return np.log(tails)
 
 
 def _are_text(levels: Iterable) -> set[bool]:

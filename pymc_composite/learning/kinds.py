@@ -24,12 +24,12 @@ class KindPenalty:
         rivals, sizes = free.sum(), np.bincount(self.kinds)[self.kinds, None]
         of_clue = weights[:, free].mean(axis=1, keepdims=True)
         of_kind = np.bincount(self.kinds, of_clue[:, 0])[self.kinds, None] / sizes
-        cell = HYPOTHESIS_SD ** 2
-        clue = cell + rivals * CLUE_SD ** 2
-        kind = clue + rivals * sizes * KIND_SD ** 2
+        cell = HYPOTHESIS_SD**2
+        clue = cell + rivals * CLUE_SD**2
+        kind = clue + rivals * sizes * KIND_SD**2
         return free * ((weights - of_clue) / cell + (of_clue - of_kind) / clue + of_kind / kind)
 
     def diagonal(self, columns: int) -> float:
         """Give about the precision of one weight, when the others are known."""
-        rivals, cell = columns - (self.null is not None), HYPOTHESIS_SD ** 2
-        return (1 - 1 / rivals) / cell + 1 / (rivals * (cell + rivals * CLUE_SD ** 2))
+        rivals, cell = columns - (self.null is not None), HYPOTHESIS_SD**2
+        return (1 - 1 / rivals) / cell + 1 / (rivals * (cell + rivals * CLUE_SD**2))

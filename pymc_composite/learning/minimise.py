@@ -97,7 +97,8 @@ def minimise(
     point = objective.start() if start is None else start
     cases = np.count_nonzero(objective.counts)
     large = objective.entropy.cases.values.size >= LARGE and cases >= CASES_PER_WEIGHT * point.size
-    here = _approach_by_samples(objective, point, report) if large else None
+    # Another path would end elsewhere within the tolerance, and move the released weights.
+    here = _approach_by_samples(objective, point, report) if large and objective.by_kind else None
     for _ in range(ROUNDS):
         (point, _, gradient, scale, gap, _), here = here or objective.survey(point), None
         if gap <= goal:

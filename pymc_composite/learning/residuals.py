@@ -26,7 +26,11 @@ def residuals(
     and come with the `totals` of their classes.
     """
     classes = relations.means.shape[1]
-    truth, part, rest = np.zeros(len(values), dtype=int), np.zeros(len(values)), np.ones(len(values))
+    truth, part, rest = (
+        np.zeros(len(values), dtype=int),
+        np.zeros(len(values)),
+        np.ones(len(values)),
+    )
     if left_out is not None and totals is not None:
         # A case that counts three times stands for three, of which one is left out.
         truth, part = left_out.truth, np.minimum(left_out.counts, 1)

@@ -13,12 +13,12 @@ def broadest_hypothesis(cases: Cases) -> int:
     """
     gaps, total = np.zeros((2, len(cases.names)))
     for values, _, counts in cases.chunks():
-        if np.isfinite(sums := values.sum(axis=1)).all():
+        if np.isfinite(sums := np.einsum("ijk->ik", values, dtype=float)).all():
             total += counts @ sums
             continue
         finite = np.isfinite(values)
         gaps += (~finite).sum(axis=(0, 1))
-        total += counts @ np.where(finite.all(axis=2, keepdims=True), values, 0.0).sum(axis=1)
+        total += counts @ np.where(finite.all(axis=2, keepdims=True), values, 0.0).sum(1, float)
     eligible = (cases.totals > 0) & (gaps == gaps[cases.totals > 0].min())
     tied = eligible & np.isclose(total, total[eligible].max(), rtol=1e-10, atol=0)
     return int(cases.truth[np.argmax(tied[cases.truth])])

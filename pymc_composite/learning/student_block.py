@@ -9,7 +9,14 @@ import numpy as np
 import pandas as pd
 
 from pymc_composite._support.jit import compiled
-from pymc_composite.learning.families import DEGREES_OF_FREEDOM, LOG_T_PEAK, Family, StudentT, Training
+from pymc_composite.learning.families import (
+    DEGREES_OF_FREEDOM,
+    LOG_T_PEAK,
+    Family,
+    StudentT,
+    Training,
+)
+from pymc_composite.learning.logarithm import quick_log
 
 _SAFE = 1e100  # standard deviations, far short of an overflow
 
@@ -24,7 +31,7 @@ class StudentBlock:
             for i, clue in enumerate(clues)
             if isinstance(clue, StudentT) and clue.varies and plain[i]
         }
-        self.positions = np.array(list(chosen), dtype=int)
+        self.positions = np.array(list(chosen), dtype=np.uint32)
         self._table = table if len(chosen) == len(clues) else table.iloc[:, self.positions]
         if chosen:
             self._centre, self._spread, smoothing = np.array(
@@ -42,9 +49,7 @@ class StudentBlock:
             standard = (values - self._centre) / self._spread
         return None if (abs(standard) > _SAFE).any() else standard
 
-    def fill(
-        self, out: np.ndarray, rows: slice, left_out: Training | None
-    ) -> bool:
+    def fill(self, out: np.ndarray, rows: slice, left_out: Training | None) -> bool:
         """Write these rows of `out`, of shape (case, class, clue), and tell if that was done."""
         if (standard := self.standard(rows)) is None:
             return False
@@ -56,13 +61,13 @@ class StudentBlock:
         return True
 
 
-@compiled(nogil=True, error_model="numpy")
+@compiled(inline="always", error_model="numpy")
 def _shape(count: float, total: float, squares: float, smoothing: float) -> tuple[float, float]:
     mean = total / count if count > 1e-9 else 0.0
     return mean, (max(squares - mean * total, 0.0) + smoothing) / (count + smoothing)
 
 
-@compiled(nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy", fastmath={"contract"})
 def _score(
     standard: np.ndarray,
     truth: np.ndarray,
@@ -74,29 +79,32 @@ def _score(
     out: np.ndarray,
 ) -> None:
     nu, (_, classes, clues) = DEGREES_OF_FREEDOM, totals.shape
-    mean, precision, top = np.empty((3, classes, clues))
+    shape = classes, clues
+    mean, precision, top = np.empty(shape), np.empty(shape), np.empty(shape)
     for k in range(classes):
         for i in range(clues):
             mean[k, i], variance = _shape(
                 totals[0, k, i], totals[1, k, i], totals[2, k, i], smoothing
             )
             precision[k, i], top[k, i] = 1 / (nu * variance), peak[i] - np.log(variance) / 2
+    scores = np.empty(clues)
     for case in range(len(standard)):
-        row, part = standard[case], min(counts[case], 1.0)
+        part = min(counts[case], 1.0)
         for k in range(classes):
-            scores = out[case, k]
-            if k != truth[case]:
+            if k == truth[case]:
                 for i in range(clues):
-                    excess = (row[i] - mean[k, i]) ** 2 * precision[k, i]
-                    scores[positions[i]] = top[k, i] - (nu + 1) / 2 * np.log(1 + excess)
-                continue
+                    x = standard[case, i]
+                    centre, variance = _shape(
+                        totals[0, k, i] - part,
+                        totals[1, k, i] - part * x,
+                        totals[2, k, i] - part * x * x,
+                        smoothing,
+                    )
+                    tail = (nu + 1) / 2 * quick_log(1 + (x - centre) ** 2 / (nu * variance))
+                    scores[i] = peak[i] - quick_log(variance) / 2 - tail
+            else:
+                for i in range(clues):
+                    excess = (standard[case, i] - mean[k, i]) ** 2 * precision[k, i]
+                    scores[i] = top[k, i] - (nu + 1) / 2 * quick_log(1 + excess)
             for i in range(clues):
-                x = row[i]
-                centre, variance = _shape(
-                    totals[0, k, i] - part,
-                    totals[1, k, i] - part * x,
-                    totals[2, k, i] - part * x * x,
-                    smoothing,
-                )
-                tail = (nu + 1) / 2 * np.log(1 + (x - centre) ** 2 / (nu * variance))
-                scores[positions[i]] = peak[i] - np.log(variance) / 2 - tail
+                out[case, k, positions[i]] = scores[i]

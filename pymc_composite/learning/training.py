@@ -44,8 +44,9 @@ def score_columns(
 ) -> Scored:
     """Score them under each column's own clue."""
     report("Scoring cases", 0)
-    left_out = training if held_out else None
-    values = columns.log_likelihood(table, left_out, report=report) if learned else None
+    values = empty_scores(*table.shape, training.classes, to_learn=True) if learned else None
+    if values is not None:
+        columns.log_likelihood(table, training if held_out else None, values, report)
     rows = _novelty_rows(len(table))
     logs = columns.own_log_typicality(table.iloc[rows], training.truth[rows])
     novelty = Novelty.of_training(logs, training.counts[rows])
@@ -71,7 +72,9 @@ def score_conditionally(
     kinds = np.r_[kinds, 2 + np.arange(len(KINDS)).repeat(numeric)]
     original = np.r_[variables.original, table.shape[1] + np.arange(len(KINDS) * numeric)]
 
-    scores = empty_scores(len(table), len(kinds), training.classes) if learned else None
+    scores = (
+        empty_scores(len(table), len(kinds), training.classes, to_learn=True) if learned else None
+    )
     if scores is not None:
         distinct = Columns.of_clues([columns.clues[i] for i in kept], training.classes)
         left_out = training if held_out else None

@@ -1,0 +1,216 @@
+"""A fitted classifier as arrays and text, which netCDF holds and which run no code when opened."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pymc_composite._support.literals import from_literal, survives, to_literal
+from pymc_composite.errors import listing
+from pymc_composite.learning.columns import Columns
+from pymc_composite.learning.conditional import ConditionalClues
+from pymc_composite.learning.families import FAMILIES, Categorical
+from pymc_composite.learning.groups import Groups
+from pymc_composite.learning.novelty import Novelty
+from pymc_composite.learning.relations import Relations
+from pymc_composite.learning.variables import Variables
+from pymc_composite.weights import as_learned, choose_null
+
+if TYPE_CHECKING:
+    from pymc_composite.learning.classifier import CompositeClassifier
+
+FORMAT, FORMAT_VERSION = "pymc_composite.CompositeClassifier", 1
+_VARIABLES = {
+    **dict.fromkeys(["original", "sign"], "source"),
+    **dict.fromkeys(["column", "level", "centre", "spread"], "variable"),
+}
+_RELATIONS = {
+    "means": ("group", "class", "member"),
+    "whitening": ("group", "class_or_shared", "residual", "member"),
+    "cases": ("group", "class_or_shared"),
+}
+
+
+def to_stored(fitted: "CompositeClassifier") -> xr.DataTree:
+    """Give the groups ``classifier``, ``parameters``, ``columns`` and perhaps ``conditional``."""
+    labels, weights = fitted.classes_.tolist(), fitted.weights_
+    main = xr.Dataset(
+        {
+            "label": ("class", _literals(labels, "class")),
+            "prior": ("class", fitted.prior_),
+            "name": ("clue", _literals(fitted._clues(), "column name")),
+            "weights": (("clue", "rival")[: weights.ndim], weights.to_numpy()),
+            "log_levels": ("test", fitted._novelty.log_levels),
+        },
+        attrs={
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "label_type": "T" if fitted.classes_.dtype.kind == "T" else fitted.classes_.dtype.str,
+            "named_columns": int(hasattr(fitted, "feature_names_in_")),
+            "null_position": choose_null(None, labels, weights),
+            **{key: weights.attrs[key] for key in ["ridge"] if key in weights.attrs},
+        },
+    )
+    groups = {
+        "classifier": main,
+        "parameters": xr.Dataset(attrs=_store_parameters(fitted)),
+        "columns": _store_columns(fitted._columns),
+    }
+    if fitted._conditional is not None:
+        groups["conditional"] = _store_conditional(fitted._conditional)
+    return xr.DataTree.from_dict(groups).copy(deep=True)
+
+
+def from_stored[T: "CompositeClassifier"](cls: type[T], tree: xr.DataTree) -> T:
+    """Undo `to_stored`."""
+    is_ours = isinstance(tree, xr.DataTree) and "classifier" in tree.children
+    attrs = tree["classifier"].attrs if is_ours else {}
+    if attrs.get("format") != FORMAT:
+        raise ValueError(
+            "This is not a saved `CompositeClassifier`. Pass what `to_datatree` gave, or "
+            "`xr.load_datatree(path)` of its file."
+        )
+    if attrs["format_version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"This classifier has format version {attrs['format_version']}, and this release "
+            f"reads up to {FORMAT_VERSION}. Upgrade pymc-composite."
+        )
+    try:
+        return _restore(cls, tree.compute().copy(deep=True))
+    except LookupError as error:
+        raise ValueError(
+            f"This saved classifier is damaged or incomplete: {error}. Open the whole file as it "
+            "was written, or save the classifier again."
+        ) from error
+
+
+def _restore[T: "CompositeClassifier"](cls: type[T], tree: Any) -> T:
+    main = tree["classifier"]
+    labels, clues, null = _read(main["label"]), _read(main["name"]), main.attrs["null_position"]
+    ridge = {"ridge": float(main.attrs["ridge"])} if "ridge" in main.attrs else {}
+    classes = np.fromiter(labels, object).astype(main.attrs["label_type"])
+    labels = classes.tolist()
+    weights = as_learned(main["weights"].values, clues, labels, int(null), **ridge)
+    parameters = {key: _read_parameter(text) for key, text in tree["parameters"].attrs.items()}
+    fitted = cls(**{"weights": weights} | parameters)
+    fitted.classes_, fitted.prior_, fitted.weights_ = classes, main["prior"].values, weights
+    fitted.null_ = labels[null] if weights.ndim == 2 else None
+    fitted._novelty = Novelty(main["log_levels"].values)
+    fitted._columns = columns = _restore_columns(tree["columns"], clues, len(labels))
+    fitted.families_, fitted.n_features_in_ = columns.kinds, len(columns.clues)
+    if main.attrs["named_columns"]:
+        fitted.feature_names_in_ = np.array(list(columns.kinds), dtype=object)
+    if names := clues[len(columns.clues) :]:
+        fitted._conditional = _restore_conditional(tree["conditional"], columns, names)
+    return fitted
+
+
+def _literals(labels: Iterable, what: str) -> np.ndarray:
+    if lost := [label for label in labels if not survives(label)]:
+        raise ValueError(
+            f"The {what} {listing(lost, 3)} would come back from the file as text, and no longer "
+            "match. Fit with text, numbers, times or tuples of these, or save with `pickle`."
+        )
+    return np.array([to_literal(label) for label in labels], dtype=str)
+
+
+def _read(literals: xr.DataArray) -> list:
+    return [from_literal(str(text)) for text in literals.values]
+
+
+def _store_parameters(fitted: "CompositeClassifier") -> dict[str, str]:
+    """Write each as a literal, tagged with its container. Given weights are in `weights_`."""
+    parameters, stored = fitted.get_params(deep=False), {}
+    if not isinstance(fitted.weights, str):
+        del parameters["weights"]
+    if not isinstance(fitted.prior, Mapping | list | tuple | None):
+        parameters["prior"] = dict(zip(fitted.classes_.tolist(), fitted.prior_, strict=True))
+    for key, value in parameters.items():
+        tagged = "value", value
+        if isinstance(value, Mapping | pd.Series):
+            tagged = "mapping", tuple(value.items())
+        elif np.iterable(value) and not isinstance(value, str | bytes | tuple):
+            tagged = "list", tuple(np.asarray(value, dtype=object))
+        stored[key] = str(_literals([tagged], f"parameter `{key}`,")[0])
+    return stored
+
+
+def _read_parameter(text: str) -> Any:
+    tag, value = from_literal(text)
+    return dict(value) if tag == "mapping" else list(value) if tag == "list" else value
+
+
+def _store_columns(columns: Columns) -> xr.Dataset:
+    """Keep each family's sums. The categories of all the columns lie end to end."""
+    count, classes = len(columns.clues), columns.classes
+    centre, spread = np.full((2, count), np.nan)
+    totals, sizes = np.full((count, 3, classes), np.nan), np.zeros(count, dtype=int)
+    levels, tables = [], [np.zeros((0, classes))]
+    clues: list[Any] = columns.clues
+    for i, clue in enumerate(clues):
+        if clue.varies and isinstance(clue, Categorical):
+            levels += clue.levels
+            tables.append(clue.table)
+            sizes[i] = len(clue.levels)
+        elif clue.varies:
+            centre[i], spread[i], totals[i] = clue.centre, clue.spread, clue.totals
+    stored = {
+        "family": ("column", np.array(list(columns.kinds.values()), dtype=str)),
+        "varies": ("column", columns.varies),
+        "centre": ("column", centre),
+        "spread": ("column", spread),
+        "totals": (("column", "power", "class"), totals),
+        "categories": ("column", sizes),
+    }
+    if levels:
+        stored["level"] = ("category", _literals(levels, "category"))
+        stored["counts"] = (("category", "class"), np.concatenate(tables))
+    return xr.Dataset(stored, attrs={"smoothing": clues[0].smoothing})
+
+
+def _restore_columns(stored: Any, names: list, classes: int) -> Columns:
+    arrays = {key: array.values for key, array in stored.data_vars.items()}
+    levels = _read(stored["level"]) if arrays["categories"].any() else []
+    clues, ends = [], np.r_[0, arrays["categories"].cumsum()]
+    for i, family in enumerate(arrays["family"]):
+        clue: Any = object.__new__(FAMILIES[family])
+        clue.name, clue.varies = names[i], bool(arrays["varies"][i])
+        clue.smoothing = float(stored.attrs["smoothing"])
+        if clue.varies and isinstance(clue, Categorical):
+            clue.levels = {level: code for code, level in enumerate(levels[ends[i] : ends[i + 1]])}
+            clue.table = arrays["counts"][ends[i] : ends[i + 1]]
+            clue.sizes, clue.overall = clue.table.sum(axis=0), clue.table.sum(axis=1)
+        elif clue.varies:
+            clue.centre, clue.spread = arrays["centre"][i], arrays["spread"][i]
+            clue.totals = arrays["totals"][i]
+        clues.append(clue)
+    return Columns.of_clues(clues, classes)
+
+
+def _store_conditional(clues: ConditionalClues) -> xr.Dataset:
+    stored = {
+        **{key: (dim, getattr(clues.variables, key)) for key, dim in _VARIABLES.items()},
+        **{key: (dims, getattr(clues.relations, key)) for key, dims in _RELATIONS.items()},
+        "members": (("group", "member"), clues.groups.members),
+        "group_size": ("group", clues.groups.sizes),
+    }
+    return xr.Dataset(stored, attrs={"targets": clues.groups.targets})
+
+
+def _restore_conditional(stored: Any, columns: Columns, names: list[str]) -> ConditionalClues:
+    variables = Variables(**{key: stored[key].values for key in _VARIABLES})
+    relations = Relations(**{key: stored[key].values for key in _RELATIONS})
+    members, sizes = stored["members"].values, stored["group_size"].values
+    groups = Groups(members, sizes, int(stored.attrs["targets"]))
+    # Compiled loops follow these positions without checking them.
+    count, classes, width = relations.means.shape
+    if not (
+        0 <= members.min() <= members.max() < len(variables.column)
+        and 0 < groups.targets <= sizes.min() <= sizes.max() <= width
+        and relations.whitening.shape == (count, columns.classes + 1, width, width)
+        and classes == columns.classes
+    ):
+        raise IndexError("its conditional clues do not fit its columns")
+    return ConditionalClues(columns, variables, groups, relations, names)
