@@ -1,61 +1,119 @@
-"""The classifier's cross-validated scores, and its time and memory on a large table."""
+"""The classifier's cross-validated scores, and its time and memory on long and on wide tables.
+
+Name any of `scores`, `long` and `wide` to run only those. Times are of the CPU, on one thread.
+"""
 
 import resource
 import sys
+import time
+import warnings
 
 import numpy as np
 import pandas as pd
-from sklearn import datasets
-from sklearn.linear_model import LogisticRegression
+from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
 from sklearn.model_selection import StratifiedKFold, cross_validate
-from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from threadpoolctl import threadpool_limits
 
 from pymc_composite import CompositeClassifier
-from tests.benchmarks.timing import once
+from tests.benchmarks.classifier_data import DEVELOPMENT, FURTHER, load
 
-MODELS = {
-    "composite": CompositeClassifier(progressbar=False),
-    "composite, shared weights": CompositeClassifier(per_hypothesis=False, progressbar=False),
-    "GaussianNB": GaussianNB(),
-    "logistic regression": make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)),
+OURS = {
+    "default": CompositeClassifier(progressbar=False),
+    "conditional": CompositeClassifier(conditional=True, progressbar=False),
 }
 
 
-def scores(X, y):
-    folds, rows = StratifiedKFold(5, shuffle=True, random_state=0), {}
-    for name, model in MODELS.items():
-        found = cross_validate(model, X, y, cv=folds, scoring=["neg_log_loss", "accuracy"])
-        rows[name] = {
-            "log loss": -found["test_neg_log_loss"].mean(),
-            "accuracy": found["test_accuracy"].mean(),
-            "fit, ms": 1000 * np.median(found["fit_time"]),
+def tuned_logistic_regression():
+    numbers = make_pipeline(SimpleImputer(add_indicator=True), StandardScaler())
+    columns = make_column_transformer(
+        (numbers, make_column_selector(dtype_include="number")),
+        remainder=OneHotEncoder(handle_unknown="ignore", sparse_output=False),
+    )
+    search = LogisticRegressionCV(Cs=17, scoring="neg_log_loss", max_iter=2000)
+    return make_pipeline(columns, search)
+
+
+def scores():
+    warnings.filterwarnings("ignore", category=FutureWarning, module="sklearn")
+    models = OURS | {
+        "logistic": tuned_logistic_regression(),
+        "boosting": HistGradientBoostingClassifier(
+            categorical_features="from_dtype", random_state=0
+        ),
+    }
+    folds, losses, accuracies = StratifiedKFold(5, shuffle=True, random_state=0), {}, {}
+    for name in [*DEVELOPMENT, *FURTHER]:
+        X, y = load(name)
+        X = X.astype(dict.fromkeys(X.select_dtypes(exclude="number"), "category"))
+        found = {
+            key: cross_validate(model, X, y, cv=folds, scoring=["neg_log_loss", "accuracy"])
+            for key, model in models.items()
         }
-    return pd.DataFrame(rows).T
+        losses[name] = {key: -x["test_neg_log_loss"].mean() for key, x in found.items()}
+        accuracies[name] = {key: x["test_accuracy"].mean() for key, x in found.items()}
+    losses, accuracies = pd.DataFrame(losses).T, pd.DataFrame(accuracies).T
+    print(pd.concat({"log loss": losses, "accuracy": accuracies}, axis=1).round(3).to_string())
+    ratios = np.log(losses.div(losses["logistic"], axis=0))
+    for what, names in {
+        "all": ratios.index,
+        "development": DEVELOPMENT,
+        "further": FURTHER,
+    }.items():
+        print(
+            f"geometric mean ratio, {what}:",
+            np.exp(ratios.loc[list(names)].mean()).round(3).to_dict(),
+        )
 
 
-def peak_gigabytes():
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-
-
-def large(cases=100_000, clues=100, classes=10):
+def simulate(cases, clues, classes=10):
+    """Normal columns in groups of five, correlated at 0.64 within each class."""
     rng = np.random.default_rng(0)
-    y = rng.integers(classes, size=cases + 20_000)
-    shared = rng.normal(size=(len(y), 20)).repeat(clues // 20, axis=1)  # groups of five clues
+    y = rng.integers(classes, size=cases)
+    shared = rng.normal(size=(cases, clues // 5)).repeat(5, axis=1)
     X = rng.normal(0, 0.3, (classes, clues))[y] + 0.8 * shared + rng.normal(0, 0.6, shared.shape)
-    del shared
-    for name, model in MODELS.items():
-        fit = once(lambda model=model: model.fit(X[:cases], y[:cases]))[1]
-        p, predict = once(lambda model=model: model.predict_log_proba(X))
-        loss = -p[np.arange(len(y)), y][cases:].mean()
-        print(f"{name}: fit {fit:.1f} s, predict {predict:.1f} s, held-out log loss {loss:.3f}")
-    print(f"peak memory of the whole process: {peak_gigabytes():.2f} GB")
+    return X, y
+
+
+def fit_times(models, X, y, rounds=3):
+    """The median of interleaved rounds, so that load hits all alike and compiling is left out."""
+    times = {name: [] for name in models}
+    for _ in range(rounds):
+        for name, model in models.items():
+            start = time.process_time()
+            model.fit(X, y)
+            times[name].append(time.process_time() - start)
+    return {name: np.median(seconds) for name, seconds in times.items()}
+
+
+def long(cases=100_000):
+    X, y = simulate(cases + 20_000, 100)
+    models = OURS | {"logistic": make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))}
+    times = fit_times(models, X[:cases], y[:cases])
+    for name, model in models.items():
+        loss = -model.predict_log_proba(X[cases:])[np.arange(20_000), y[cases:]].mean()
+        ratio = times[name] / times["logistic"]
+        print(f"{name}: fit {times[name]:.2f} s ({ratio:.1f}x), held-out log loss {loss:.4f}")
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    print(f"peak memory of the whole process: {peak:.2f} GB")
+
+
+def wide(cases=1000):
+    few, many = (fit_times(OURS, *simulate(cases, clues)) for clues in (500, 5000))
+    for name in OURS:
+        growth = many[name] / few[name]
+        print(
+            f"{name}: {few[name]:.2f} s at 500 columns, {many[name]:.2f} at 5,000 ({growth:.1f}x)"
+        )
 
 
 if __name__ == "__main__":
-    names = ["iris", "wine", "breast_cancer", "digits"]
-    tables = {name: scores(*getattr(datasets, f"load_{name}")(return_X_y=True)) for name in names}
-    print(pd.concat(tables).round(3))
-    large()
+    parts = {"scores": scores, "long": long, "wide": wide}
+    with threadpool_limits(1):
+        for part in sys.argv[1:] or parts:
+            parts[part]()

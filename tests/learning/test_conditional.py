@@ -190,7 +190,7 @@ def test_noise_gives_no_confidence(columns, gaps):
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(600, columns)), np.arange(600) % 2
     X[rng.random(X.shape) < gaps] = np.nan
-    assert log_loss(y[100:], fit(X[:100], y[:100]).predict_proba(X[100:])) < 1.25 * np.log(2)
+    assert log_loss(y[100:], fit(X[:100], y[:100]).predict_proba(X[100:])) < 1.2 * np.log(2)
 
 
 def test_many_columns_are_each_given_their_few_relatives():
