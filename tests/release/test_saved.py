@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import pymc_composite as pmc
-from tests.saved.write import HYPOTHESES, W, Z, cases, pooled_model
+from tests.saved.write import HYPOTHESES, W, Z, cases, cases_with_gaps, pooled_model
 
 
 @pytest.fixture(
@@ -88,6 +88,32 @@ def test_a_pickled_classifier(folder):
     classifier, (X, _) = pickle.loads((folder / "classifier.pickle").read_bytes()), cases()
     then = np.loadtxt(folder / "classifier_probabilities.txt")
     assert_allclose(classifier.predict_proba(X), then)
+    explanation = classifier.explain(X.iloc[0])
+    assert explanation.log_odds == pytest.approx(np.diff(np.log(np.sort(then[0])))[-1])
+    assert classifier.fits_none(X.assign(t=50.0, n=50.0)).all()
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_a_pickled_classifier_saves_to_netcdf_and_refits(folder):
+    classifier, (X, y) = pickle.loads((folder / "classifier.pickle").read_bytes()), cases()
+    opened = pmc.CompositeClassifier.from_datatree(classifier.to_datatree())
+    then = np.loadtxt(folder / "classifier_probabilities.txt")
+    assert_allclose(opened.predict_proba(X), then)
+    assert_allclose(classifier.fit(X, y).predict_proba(X), then, atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    "path",
+    sorted((Path(__file__).parents[1] / "saved").glob("classifier*/*.nc")),
+    ids=lambda p: f"{p.parent.name}-{p.stem}",
+)
+def test_a_classifier_in_netcdf(path):
+    classifier = pmc.CompositeClassifier.from_datatree(xr.load_datatree(path))
+    X, then = cases_with_gaps()[0], np.loadtxt(path.with_name(f"{path.stem}_probabilities.txt"))
+    assert_allclose(classifier.predict_proba(X), then)
+    assert classifier.classes_.tolist() == list("abc")
+    assert classifier.families == {"n": "normal", "k": "count"}
+    assert bool(classifier.given_) == classifier.conditional == (path.stem == "conditional")
     explanation = classifier.explain(X.iloc[0])
     assert explanation.log_odds == pytest.approx(np.diff(np.log(np.sort(then[0])))[-1])
     assert classifier.fits_none(X.assign(t=50.0, n=50.0)).all()

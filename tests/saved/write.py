@@ -1,4 +1,7 @@
-"""Save a small result of each kind into a new folder, as fixtures for later releases."""
+"""Save a small result of each kind into a new folder, as fixtures for later releases.
+
+A folder whose name starts with ``classifier`` gets only the classifiers in netCDF.
+"""
 
 import pickle
 import sys
@@ -56,6 +59,21 @@ def classifier():
     return pmc.CompositeClassifier(families={"n": "normal", "k": "count"}).fit(*cases())
 
 
+def cases_with_gaps():
+    X, y = cases()
+    return X.assign(copy=-X["n"], same=1.0).mask(
+        np.random.default_rng(1).random((90, 6)) < [0.1, 0, 0.1, 0.1, 0, 0]
+    ), y
+
+
+def write_classifiers(folder):
+    X, y = cases_with_gaps()
+    for name, conditional in {"default": False, "conditional": True}.items():
+        fitted = classifier().set_params(conditional=conditional).fit(X, y)
+        fitted.to_datatree().to_netcdf(folder / f"{name}.nc")
+        np.savetxt(folder / f"{name}_probabilities.txt", fitted.predict_proba(X))
+
+
 def results():
     odds = pmc.hypothesis_odds(clues, HYPOTHESES, weights=W, keep_draws=True, **QUIET)
     table = stats.norm.logpdf(Z[..., None], [-1, 0.5, 2])
@@ -74,10 +92,14 @@ def results():
     }
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    folder.mkdir()
+def write_results(folder):
     for name, result in results().items():
         result.to_netcdf(folder / f"{name}.nc")
     (folder / "classifier.pickle").write_bytes(pickle.dumps(classifier()))
     np.savetxt(folder / "classifier_probabilities.txt", classifier().predict_proba(cases()[0]))
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    folder.mkdir()
+    (write_classifiers if folder.name.startswith("classifier") else write_results)(folder)
