@@ -392,7 +392,7 @@ class FactorGraph:
 def _warn_of_tempering(log_likelihood: Any, weights: Any, normalize: bool | None) -> None:
     if not isinstance(log_likelihood, Variable) or not random_ancestors([log_likelihood]):
         return
-    values = fixed_value(weights) if isinstance(weights, Variable) else weights
+    values: Any = fixed_value(weights) if isinstance(weights, Variable) else weights
     is_whole = (
         normalize is False and not isinstance(values, Mapping) and np.all(np.equal(values, 1))
     )

@@ -67,7 +67,7 @@ class SubModel:
 class SubModels:
     """The sub-models of one problem. The null must be added first."""
 
-    declare: Callable[[Any], Any]
+    declare: Callable[..., Any]
     coords: Mapping[str, Any] | None
     allow_improper: Collection[str] | None  # None where the priors play no part
     initvals: Mapping[str, Any]

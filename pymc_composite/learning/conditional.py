@@ -142,7 +142,8 @@ class ConditionalClues:
 
     @cached_property
     def _log_units(self) -> np.ndarray:
-        return np.log([self.columns.clues[i].spread for i in self.targets])
+        clues: list[Any] = self.columns.clues
+        return np.log([clues[i].spread for i in self.targets])
 
     def _chunks(self, cases: int) -> Iterator[slice]:
         return row_chunks(cases, len(KINDS), len(self.targets), self.columns.classes)

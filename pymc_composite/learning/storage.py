@@ -94,7 +94,7 @@ def _restore[T: "CompositeClassifier"](cls: type[T], tree: Any) -> T:
     labels = classes.tolist()
     weights = as_learned(main["weights"].values, clues, labels, int(null), **ridge)
     parameters = {key: _read_parameter(text) for key, text in tree["parameters"].attrs.items()}
-    fitted = cls(**{"weights": weights} | parameters)
+    fitted = cls(weights).set_params(**parameters)
     fitted.classes_, fitted.prior_, fitted.weights_ = classes, main["prior"].values, weights
     fitted.null_ = labels[null] if weights.ndim == 2 else None
     fitted._novelty = Novelty(main["log_levels"].values)
@@ -147,7 +147,8 @@ def _store_columns(columns: Columns) -> xr.Dataset:
     count, classes = len(columns.clues), columns.classes
     centre, spread = np.full((2, count), np.nan)
     totals, sizes = np.full((count, 3, classes), np.nan), np.zeros(count, dtype=int)
-    levels, tables = [], [np.zeros((0, classes))]
+    levels: list[Any] = []
+    tables = [np.zeros((0, classes))]
     clues: list[Any] = columns.clues
     for i, clue in enumerate(clues):
         if clue.varies and isinstance(clue, Categorical):

@@ -44,7 +44,8 @@ def score_columns(
 ) -> Scored:
     """Score them under each column's own clue."""
     report("Scoring cases", 0)
-    values = empty_scores(*table.shape, training.classes, to_learn=True) if learned else None
+    cases, clues = table.shape
+    values = empty_scores(cases, clues, training.classes, to_learn=True) if learned else None
     if values is not None:
         columns.log_likelihood(table, training if held_out else None, values, report)
     rows = _novelty_rows(len(table))

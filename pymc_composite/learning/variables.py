@@ -38,7 +38,7 @@ class Variables:
     @classmethod
     def of_training(cls, columns: Columns, table: pd.DataFrame, training: Training) -> Self:
         """Find the copies, and put the rest in order."""
-        clues, varying = columns.clues, np.flatnonzero(columns.varies)
+        clues, varying = columns.clues, np.flatnonzero(columns.varies).tolist()
         probe = np.random.default_rng(0).normal(size=len(table))
 
         def encoded(i: int) -> np.ndarray:
@@ -97,7 +97,10 @@ def _variables(clue: Any) -> list[tuple[int, float, float]]:
     bar = np.sort(np.r_[clue.overall, np.zeros(MOST_CATEGORIES)])[-MOST_CATEGORIES - 1]
     share = clue.overall / clue.overall.sum()
     levels = np.flatnonzero((clue.overall >= LEAST_CASES) & (clue.overall > bar))
-    return [(level, share[level], np.sqrt(share[level] * (1 - share[level]))) for level in levels]
+    return [
+        (level, share[level], np.sqrt(share[level] * (1 - share[level])))
+        for level in levels.tolist()
+    ]
 
 
 def _marks(clue: Any, values: np.ndarray, training: Training, probe: np.ndarray) -> list[float]:

@@ -46,8 +46,8 @@ def shared_ratios(plan: Plan, settings: Settings, report: Report) -> Iterator[tu
         estimate = _estimator(list({x: None for key in keys for x in plan.ratios[key]}), draws.rows)
         for i, key in enumerate(keys):
             report("Weighing the cases", i / len(keys))
-            top, bottom = map(estimate, plan.ratios[key])
-            if top and bottom and not (ratio := Ratio(top, bottom, settings)).misses_target:
+            above, below = map(estimate, plan.ratios[key])
+            if above and below and not (ratio := Ratio(above, below, settings)).misses_target:
                 yield key, ratio
 
 

@@ -88,7 +88,9 @@ def symbolic_scores(
         # Serial numbers show where each weight goes, if its dims have labels.
         lengths = [_length(tensor, k) or _length(values, k - 2) or 1 for k in range(tensor.ndim)]
         given = _serial_numbers(lengths, _coords_of(weights, model), labels)
-    shape = () if given is None or isinstance(given, Mapping | Projection) else np.shape(given)
+    shape: tuple[int, ...] = (
+        () if given is None or isinstance(given, Mapping | Projection) else np.shape(given)
+    )
     clues = _length(values, -2) or (shape[0] if shape else 1)
     count = _length(values, -1) or (
         shape[1] + 1 if len(shape) > 1 else count or len(unlabelled) or 2

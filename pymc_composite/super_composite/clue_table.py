@@ -78,12 +78,12 @@ def clue_log_likelihood(
     fit = FittedTraining.of(idata, model, name)
     training, problem = fit.training, fit.training.problem
     new = None if observations is None else NewData.read(observations, problem, training.clues)
-    graph, coords = log_likelihoods(problem, fit.inputs, training.clues, new), {}
+    graph, by_case = log_likelihoods(problem, fit.inputs, training.clues, new), {}
     count = idata["posterior"].sizes["chain"] * idata["posterior"].sizes["draw"]
     log_weights, groups = np.full((count, 1, 1), -np.log(count)), np.zeros(len(problem.clues), int)
     if new is None:
         require_same_data(idata, fit.model)
-        log_weights, groups, coords["pareto_k"] = _left_out(idata, fit, graph, progressbar)
+        log_weights, groups, by_case["pareto_k"] = _left_out(idata, fit, graph, progressbar)
 
     batches = min(_BATCHES, count)
     sums: list = [-np.inf] * batches
@@ -100,7 +100,7 @@ def clue_log_likelihood(
         )
 
     labels = (training.replicates if new is None else new.replicates).labels
-    coords = {k: ("case", x) for k, x in coords.items()}
+    coords: dict[str, Any] = {k: ("case", x) for k, x in by_case.items()}
     coords |= {"clue": as_index(problem.clues.labels), "hypothesis": as_index(problem.labels)}
     coords |= {} if labels is None else {"case": as_index(labels)}
     attrs = {"median_mcse": np.median(errors), "max_mcse": errors.max()} if errors.size else {}
@@ -120,7 +120,7 @@ def _left_out(
     if calibration_of(idata):
         groups = np.zeros(len(training.problem.clues), dtype=int)
         options = {"var_names": fit.name, "model": fit.model, "progressbar": progressbar}
-        fitted = replicate_log_likelihood(idata, **options).to_numpy()[..., None]  # type: ignore[arg-type]
+        fitted = replicate_log_likelihood(idata, **options).to_numpy()[..., None]
     else:
         groups, weights = training.independent_groups, pt.as_tensor(training.weights.values)
         class_prior = training.problem.outside.given(training.class_prior, fit.inputs)

@@ -67,7 +67,7 @@ def starting_at(rv: Variable, start: np.ndarray) -> Variable:
     An initial value would do the same, but `pm.do` refuses a model that has one.
     """
     op = copy.copy(rv.owner.op)
-    op.__class__, op.start = _with_own_start(type(op)), start
+    op.__class__, op.start = _with_own_start(op.__class__), start
     node = rv.owner.clone()
     node.op = op
     return node.outputs[rv.index]

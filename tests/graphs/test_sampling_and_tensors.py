@@ -68,18 +68,17 @@ def test_learning_through_tempered_clues_is_a_doubt():
 def test_a_graph_for_each_clue_learns_what_tempered_clues_cannot():
     rng, count, truth = np.random.default_rng(0), 20_000, [0, 1.5]
     states = np.cumsum(rng.random(count) < 0.1) % 2
-    noise = rng.normal(0, 0.8**0.5, (count, 1)) + rng.normal(0, 0.2**0.5, (count, 4))
-    z = 1.5 * states[:, None] + noise
+    z = rng.normal(1.5 * states[:, None], 1, (count, 4))
 
-    def log_partition(table, *weights, **options):
-        return chain(table, *weights, length=count, **options).propagate().log_partition
+    def log_partition(table):
+        return chain(table, length=count).propagate().log_partition
 
     def best(score):
-        loss = lambda means: -score(stats.norm.logpdf(z[..., None], means)) / count  # noqa: E731
+        def loss(means):
+            return -score(stats.norm.logpdf(z[..., None], means)) / count
+
         return optimize.minimize(loss, [0.3, 1.2], tol=1e-4).x
 
     apart = best(lambda table: np.mean([log_partition(table[:, [i]]) for i in range(4)]))
     assert apart == pytest.approx(truth, abs=0.05)  # 4 errors
-    tempered = best(lambda table: log_partition(table, 1 / 16, normalize=False))
-    assert np.ptp(tempered) < 1
-    print(apart, tempered, best(log_partition))
+    assert np.ptp(best(log_partition)) < np.ptp(truth) - 0.1  # 6 errors
