@@ -6,11 +6,14 @@ from typing import Any
 
 from pymc_composite.builders import (
     Neighbourhood,
+    bivariate_normal_logcdf,
     block_clues,
     conditional_clue,
     lattice_clue,
     pairwise_clue,
+    pairwise_max_stable,
     pairwise_normal,
+    pairwise_ordinal,
     site_pairs,
 )
 from pymc_composite.calibration import (
@@ -42,6 +45,7 @@ from pymc_composite.estimators import (
     simulation_study,
 )
 from pymc_composite.evidence import Evidence, log_evidence
+from pymc_composite.fields import krige, vecchia_normal
 from pymc_composite.graphs import Beliefs, BestState, FactorGraph, Variables, pooling_graph
 from pymc_composite.learning import Explanation, explain, learn_weights
 from pymc_composite.odds import HypothesisOdds, hypothesis_odds
@@ -86,6 +90,7 @@ __all__ = [
     "Projection",
     "SuperCompositeEvidence",
     "Variables",
+    "bivariate_normal_logcdf",
     "block_clues",
     "calibrate",
     "check_calibration",
@@ -100,6 +105,7 @@ __all__ = [
     "godambe",
     "hypothesis_odds",
     "hypothesis_summary",
+    "krige",
     "lattice_clue",
     "learn_weights",
     "log_evidence",
@@ -109,7 +115,9 @@ __all__ = [
     "nuisance_summary",
     "open_faced_sandwich",
     "pairwise_clue",
+    "pairwise_max_stable",
     "pairwise_normal",
+    "pairwise_ordinal",
     "plot_calibration",
     "plot_clues",
     "plot_contributions",
@@ -122,6 +130,7 @@ __all__ = [
     "replicate_log_likelihood",
     "simulation_study",
     "site_pairs",
+    "vecchia_normal",
 ]
 
 

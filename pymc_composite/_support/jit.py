@@ -16,3 +16,8 @@ def compiled(**options: Any) -> Callable[[Callable], Any]:
             return numba.njit(**options)(function)
 
     return decorate
+
+
+# For loops of plain arithmetic, and for the functions of single numbers that they call.
+vectorised = compiled(nogil=True, error_model="numpy", fastmath={"contract"})
+inlined = compiled(inline="always", error_model="numpy")

@@ -57,6 +57,11 @@ def custom_dist_function(op: Any) -> Callable[..., Variable]:
     return inspect.getclosurevars(_change_dist_size.dispatch(type(op))).nonlocals["dist"]
 
 
+def kernel_factors(cov: Any) -> list[Any]:
+    """Give what a sum, a product or a `Kron` of `pm.gp.cov` kernels is made of."""
+    return list(cov._factor_list)
+
+
 def print_as_distribution(variable: Variable) -> None:
     """Give `variable` the text and LaTeX forms that `pm.Normal(...)` would have."""
     variable.str_repr = MethodType(str_for_dist, variable)

@@ -20,7 +20,14 @@ from pymc_composite._support.labels import (
     is_shuffled,
     read_positions,
 )
-from pymc_composite._support.symbolic import as_tensor, current_value, fixed_value, random_ancestors
+from pymc_composite._support.symbolic import (
+    as_tensor,
+    current_shape,
+    current_value,
+    fixed_value,
+    random_ancestors,
+    values_near_start,
+)
 from pymc_composite.clues import Clue
 from pymc_composite.clues.geometry import Geometry
 from pymc_composite.errors import listing
@@ -94,6 +101,21 @@ class Field:
             return as_tensor(given)
         return pt.constant(in_order(given, self.labels, self.dims, what))
 
+    def by_site(self, given: Any, key: str) -> pt.TensorVariable:
+        """Read a parameter: a scalar, one per site, or one per replicate and site."""
+        what = f"`{key}` of clue {self.name!r}"
+        return broadcasting(self.alike(given, what), what, self.shape)
+
+    def by_pair(self, given: Any, key: str, pairs: np.ndarray) -> pt.TensorVariable:
+        """Read a parameter: a scalar, one per pair, or one per replicate and pair."""
+        what = f"`{key}` of clue {self.name!r}"
+        value = as_tensor(given if isinstance(given, Variable) else as_floats(given, what))
+        return broadcasting(value, what, (self.shape[0], len(pairs)))
+
+    def names(self, sites: Any) -> str:
+        """Name the sites at these positions, for a message."""
+        return listing(sites if self.sites is None else self.sites[sites])
+
     def positions(self, sites: Any, what: str) -> np.ndarray:
         """Read an array of sites, each given by its position or by its label."""
         return read_positions(sites, self.shape[1], self.sites, f"{what} of clue {self.name!r}")
@@ -114,12 +136,30 @@ class Field:
         """Name a pair that is `faulty`, of shape (point, ..., pair), at every point tried."""
         always = faulty.all(axis=0) & (len(faulty) > 0)
         if (flags := np.broadcast_to(always, (self.shape[0], len(pairs))).any(axis=0)).any():
-            ends = pairs[flags.argmax()]
             more = f" So do {flags.sum() - 1} more." if flags.sum() > 1 else ""
             raise ValueError(
                 f"In clue {self.name!r}, the pair of sites "
-                f"{listing(ends if self.sites is None else self.sites[ends])} {fault}.{more}"
+                f"{self.names(pairs[flags.argmax()])} {fault}.{more}"
             )
+
+    def refuse_sites(self, faulty: np.ndarray, fault: str) -> None:
+        """Name the sites that are `faulty`, of shape (point, ..., site), at every point tried."""
+        always = faulty.all(axis=0) & (len(faulty) > 0)
+        if (flags := np.broadcast_to(always, self.shape).any(axis=0)).any():
+            raise ValueError(
+                f"In clue {self.name!r}, at {self.names(np.flatnonzero(flags))}, {fault}."
+            )
+
+    def correlations(self, corr: Any, pairs: np.ndarray) -> pt.TensorVariable:
+        """Read the correlation of each pair."""
+        corr = self.by_pair(corr, "corr", pairs)
+        self.refuse_pairs(
+            pairs,
+            abs(values_near_start(corr)) >= 1,
+            "has a correlation of 1 or beyond, as two sites at one place do. Add a nugget to the "
+            "correlation, or drop that pair",
+        )
+        return corr
 
     def labelled(
         self, clue: Clue, groups: np.ndarray, coordinates: np.ndarray | None = None
@@ -133,6 +173,16 @@ class Field:
             names = pd.Index(list(map("-".join, texts[groups])))
             clue.labels[1] = names if names.is_unique else None
         return clue
+
+
+def broadcasting(value: pt.TensorVariable, what: str, full: tuple[int, int]) -> Any:
+    """Refuse a parameter that does not broadcast to the `full` shape, and mark where it does."""
+    shape = current_shape(value)
+    if len(shape) > 2 or any(
+        a not in (1, b) for a, b in zip(shape[::-1], full[::-1], strict=False)
+    ):
+        raise ValueError(f"{what} has shape {shape}. Give a scalar, or shape {full[1:]} or {full}.")
+    return pt.specify_broadcastable(value, *(i for i, n in enumerate(shape) if n == 1))
 
 
 def _require_model_order(labels: list[pd.Index | None], site_axes: int, what: str) -> None:

@@ -9,15 +9,10 @@ from pymc.distributions.dist_math import check_parameters
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.shape_utils import implicit_size_from_params, rv_size_is_none
 from pymc.pytensorf import normalize_rng_param
-from pytensor.graph.basic import Variable
 from pytensor.tensor.random.utils import normalize_size_param
 
-from pymc_composite._support.arrays import as_floats
 from pymc_composite._support.symbolic import (
-    as_tensor,
-    current_shape,
     fixed_value,
-    values_near_start,
 )
 from pymc_composite._support.types import TensorLike
 from pymc_composite._support.upstream import register_logprob, register_support_point
@@ -68,32 +63,12 @@ def pairwise_normal(
     """
     field, coordinates = Field.read(name, observed), coordinates_behind(pairs)
     pairs = field.pairs(pairs)
-    what = f"`corr` of clue {name!r}"
-    corr = as_tensor(corr if isinstance(corr, Variable) else as_floats(corr, what))
-    corr = _parameter(corr, what, (field.shape[0], len(pairs)))
-    field.refuse_pairs(
-        pairs,
-        abs(values_near_start(corr)) >= 1,
-        "has a correlation of 1 or beyond, as two sites at one place do. Add a nugget to the "
-        "correlation, or drop that pair",
-    )
-    ends = []
-    for key, given in {"mu": mu, "sigma": sigma}.items():
-        what = f"`{key}` of clue {name!r}"
-        value = _parameter(field.alike(given, what), what, field.shape)
+    corr, ends = field.correlations(corr, pairs), []
+    for value in field.by_site(mu, "mu"), field.by_site(sigma, "sigma"):
         level = not value.ndim or value.type.shape[-1] == 1
         ends += [value if level else value[..., end] for end in pairs.T]
     clue = Clue(name, NormalPairRV.rv_op(*ends, corr), field.values[:, pairs], clue_axis=1)
     return field.labelled(clue, pairs, coordinates)
-
-
-def _parameter(value: pt.TensorVariable, what: str, full: tuple[int, int]) -> Any:
-    shape = current_shape(value)
-    if len(shape) > 2 or any(
-        a not in (1, b) for a, b in zip(shape[::-1], full[::-1], strict=False)
-    ):
-        raise ValueError(f"{what} has shape {shape}. Give a scalar, or shape {full[1:]} or {full}.")
-    return pt.specify_broadcastable(value, *(i for i, n in enumerate(shape) if n == 1))
 
 
 class NormalPairRV(SymbolicRandomVariable):

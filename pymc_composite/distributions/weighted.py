@@ -25,6 +25,7 @@ from pymc_composite._support.upstream import (
     register_support_point,
     stop_gradient,
 )
+from pymc_composite.builders.variable import SitesRV
 from pymc_composite.clues.given_logp import GivenLogpRV
 from pymc_composite.clues.missing import missing_terms
 from pymc_composite.distributions.scored import ScoredRV
@@ -75,6 +76,15 @@ def _weighted_support_point(op: WeightedRV, rv: Any, dist: Any, weights: Any) ->
     return support_point(dist)
 
 
+def unweighted(rv: Variable) -> tuple[Variable, list[Variable]]:
+    """Give the distribution inside an observed variable, and the weights around it."""
+    weights = []
+    while isinstance(rv.owner.op, WeightedRV):
+        rv, weight = rv.owner.inputs
+        weights.append(weight)
+    return rv, weights
+
+
 def weighted_logp(
     dist: pt.TensorVariable, value: pt.TensorVariable, weights: Any, ndim_supp: int
 ) -> pt.TensorVariable:
@@ -86,7 +96,7 @@ def weighted_logp(
     weights = pt.as_tensor(weights)
     fixed = fixed_value(weights)
     missing = missing_terms(value, ndim_supp)
-    if isinstance(dist.owner.op, ScoredRV):  # which has allowed for its own gaps
+    if isinstance(unweighted(dist)[0].owner.op, ScoredRV | SitesRV):  # which allow for their gaps
         return pt.switch(pt.eq(weights, 0), 0, weights * pm.logp(dist, value))
     if missing is None and fixed is not None and fixed.all():
         return weights * pm.logp(dist, value)

@@ -174,15 +174,18 @@ def at_each_draw(
     draws = [np.array(values, rv.dtype, order="C") for values, rv in columns]
     count = idata["posterior"].sizes["chain"] * idata["posterior"].sizes["draw"]
     with staged_progress(progressbar) as report:
-        graphs = without_parameter_checks(lowered(outputs))
-        outline = Outline(graphs)
-        graphs = substitute(graphs, outline.lift([{}]).replacements)
-        kernel = Kernel(list(inputs.values()), graphs)
-        cells = max((value.size for value in outline.values), default=1)
+        kernel = kernel_at_present_data(list(inputs.values()), outputs)
+        cells = max((value.size for value in Outline(outputs).values), default=1)
         function = kernel.function(repays_compiling(count, cells + kernel.loop_cost))
         for i in range(count):
             report("Computing", i / count)
             yield function(*(draw[i, ...] for draw in draws))
+
+
+def kernel_at_present_data(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Kernel:
+    """Make a kernel of a model's graphs, with its `pm.Data` as they are now."""
+    graphs = without_parameter_checks(lowered(outputs))
+    return Kernel(inputs, substitute(graphs, Outline(graphs).lift([{}]).replacements))
 
 
 def _values(draws: xr.DataArray, model: pm.Model, rv: Variable) -> np.ndarray:

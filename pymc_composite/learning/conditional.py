@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from pymc_composite._support.elementary import quick_log
 from pymc_composite._support.jit import compiled
 from pymc_composite._support.memory import require_memory
 from pymc_composite._support.progress import Report
@@ -22,7 +23,6 @@ from pymc_composite.learning.families import (
     log_t_tails,
 )
 from pymc_composite.learning.groups import Groups, choose_groups
-from pymc_composite.learning.logarithm import quick_log
 from pymc_composite.learning.relations import Relations, Shrinkage
 from pymc_composite.learning.residuals import residuals
 from pymc_composite.learning.variables import Variables

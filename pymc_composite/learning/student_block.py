@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from pymc_composite._support.elementary import quick_log
 from pymc_composite._support.jit import compiled
 from pymc_composite.learning.families import (
     DEGREES_OF_FREEDOM,
@@ -16,7 +17,6 @@ from pymc_composite.learning.families import (
     StudentT,
     Training,
 )
-from pymc_composite.learning.logarithm import quick_log
 
 _SAFE = 1e100  # standard deviations, far short of an overflow
 

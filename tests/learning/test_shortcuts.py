@@ -7,9 +7,9 @@ from scipy import stats
 
 import pymc_composite as pmc
 from pymc_composite import CompositeClassifier
+from pymc_composite._support.elementary import quick_log
 from pymc_composite.learning import columns, minimise
 from pymc_composite.learning.families import log_t_tails
-from pymc_composite.learning.logarithm import quick_log
 from tests.learning.test_conditional import related
 
 

@@ -20,9 +20,9 @@ from pymc_composite.calibration.penalised.predictors import (
     OutOfReachError,
     Parameter,
     parameters_of,
-    unweighted,
 )
 from pymc_composite.clues.missing import missing_terms
+from pymc_composite.distributions.weighted import unweighted
 from pymc_composite.engine import Kernel, flatten, in_place_of, without_parameter_checks
 from pymc_composite.errors import listing
 

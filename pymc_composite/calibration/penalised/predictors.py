@@ -12,9 +12,10 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.special import Softmax
 
 from pymc_composite._support.symbolic import is_discrete, is_random
+from pymc_composite.builders.variable import SitesRV
 from pymc_composite.clues.given_logp import GivenLogpRV
 from pymc_composite.distributions.scored import ScoredRV
-from pymc_composite.distributions.weighted import WeightedRV
+from pymc_composite.distributions.weighted import unweighted
 
 type Map = Callable[[Variable], Variable]
 
@@ -53,15 +54,6 @@ class Parameter:
     is_linear: bool  # it is the argument of an inverse link, and so may take any value
 
 
-def unweighted(rv: Variable) -> tuple[Variable, list[Variable]]:
-    """Give the distribution inside an observed variable, and the weights around it."""
-    weights = []
-    while isinstance(rv.owner.op, WeightedRV):
-        rv, weight = rv.owner.inputs
-        weights.append(weight)
-    return rv, weights
-
-
 def parameters_of(
     name: str, rv: Variable, free: Collection[Variable], observed: Collection[Variable]
 ) -> list[Parameter]:
@@ -74,6 +66,8 @@ def parameters_of(
     def walk(dist: Variable, extra: int) -> Iterator[Parameter]:
         op, node = dist.owner.op, dist.owner
         has_signature = getattr(op, "signature", None) is not None
+        if isinstance(op, SitesRV):
+            raise OutOfReachError(f"the terms of {name!r} share the parameters of their sites")
         if isinstance(op, GivenLogpRV | ScoredRV) or not (has_signature or op.ndim_supp == 0):
             raise OutOfReachError(
                 f"{name!r} is given as a log density, a series or a mixture over hypotheses"
