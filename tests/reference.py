@@ -137,6 +137,31 @@ def personality_model():
     return model
 
 
+def satellite_model():
+    """Give the model, the rows that are held out, and the mean there."""
+    rows = pd.read_csv(path("satellite.csv.gz")).dropna()
+    seen, hidden = (rows[rows["held_out"] == flag] for flag in (0, 1))
+    sites = seen[["lon", "lat"]]
+    with pm.Model() as model:
+        level, slopes = pm.Normal("level", 45, 10), pm.Normal("slopes", 0, 5, shape=2)
+        trend = [
+            level + (x[["lon", "lat"]] - sites.mean()).to_numpy() @ slopes for x in (seen, hidden)
+        ]
+        cov = pm.LogNormal("variance", 2) * pm.gp.cov.Matern12(2, pm.LogNormal("range", -2))
+        clue = pmc.vecchia_normal(
+            "heat", seen["temperature"], locations=sites, mu=trend[0], cov=cov
+        )
+        pmc.CompositePotential("pool", clue)
+    return model, hidden, trend[1]
+
+
+def predictive_scores(draws, truth):
+    """Give the RMSE of the mean, and the share that central intervals of 95% cover."""
+    low, high = draws.quantile([0.025, 0.975], ["chain", "draw"]).to_numpy()
+    errors = draws.mean(["chain", "draw"]).to_numpy() - truth
+    return np.sqrt(np.mean(errors**2)), np.mean((low < truth) & (truth < high))
+
+
 def network(name):
     """Read a BIF file into a factor graph."""
     from pgmpy.readwrite import BIFReader  # slow to import

@@ -36,7 +36,7 @@ def test_no_public_argument_takes_just_anything():
 
 def test_calibrate_spells_out_the_arguments_of_godambe():
     ours, theirs = (dict(inspect.signature(f).parameters) for f in (pmc.calibrate, pmc.godambe))
-    assert ours == theirs | {"method": ours["method"]}
+    assert ours == theirs | {name: ours[name] for name in ("method", "small_sample")}
 
 
 def test_the_classifier_is_listed():
@@ -165,7 +165,7 @@ MISHAPS = [
     (cut_off_prior, pmc.log_evidence, [], QUIET),
     (study_model, pmc.simulation_study, [one_row, {"m": 0}], STUDY),
     (unequal_rows, pmc.simulation_study, [one_row, {"m": 0}], STUDY),
-    (study_model, pmc.calibrate, [], {"clusters": np.arange(20) // 5, **QUIET}),
+    (study_model, pmc.godambe, [], {"clusters": np.arange(20) // 5, **QUIET}),
     (dict, pmc.CompositePotential, ["p", pmc.Clue("z", pm.Normal.dist(), Z), -1], {}),
     (dict, pmc.pool, [np.zeros((2, 2)), [1, 0, 0]], {}),
 ]

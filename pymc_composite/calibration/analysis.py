@@ -233,6 +233,12 @@ def maximum_of(
     is_peak = best.shape == "peak"
     if not likelihood.may_have_kinks or (is_peak and not hides_kinks(density, best, spread(best))):
         return best, False
+    # A peak may be far from quadratic, and yet smooth.
+    moves = (best.frame @ spread(best)).T if is_peak else np.diag(1 + abs(best.position))
+    if not likelihood.has_kink_among(
+        best.position + np.vstack([0 * moves[0], moves, -moves]), arguments
+    ):
+        return best, False
     smoothed = across_kinks(density, best, spread)
     if smoothed is None and is_peak:
         return replace(best, shape="kink", converged=False), False

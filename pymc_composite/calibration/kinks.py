@@ -7,6 +7,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+import pytensor.tensor as pt
+from pytensor import scalar
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.math import Max, Min
+from pytensor.tensor.shape import Shape, Shape_i
 from scipy.stats import special_ortho_group
 
 from pymc_composite.engine import FINE, Density, Maximum, bfgs, step_lengths
@@ -24,6 +30,25 @@ def span_for(count: float) -> float:
     curvature. With more data a wider one has less noise, and still no bias to speak of.
     """
     return max(1.5, 0.6 * count**0.25)
+
+
+def branches(graphs: list[Variable], position: Variable) -> list[Variable]:
+    """Give flags for the branch of each operation on `position` that is not smooth."""
+    varying, found = {position}, []
+    for node in toposort(graphs):
+        if varying.isdisjoint(node.inputs) or isinstance(node.op, Shape | Shape_i):
+            continue
+        varying.update(node.outputs)
+        operation, first = getattr(node.op, "scalar_op", None), node.inputs[0]
+        if isinstance(node.op, Max | Min):
+            found.append(pt.eq(first, pt.math.makeKeepDims(first, node.outputs[0], node.op.axis)))
+        elif isinstance(operation, scalar.Abs | scalar.Sign):
+            found.append(first >= 0)
+        elif isinstance(operation, scalar.Maximum | scalar.Minimum | scalar.Clip):
+            found.append(pt.eq(first, node.outputs[0]))
+        elif isinstance(operation, scalar.LT | scalar.GT | scalar.LE | scalar.GE):
+            found.append(node.outputs[0])
+    return found
 
 
 def hides_kinks(density: Density, best: Maximum, spread: np.ndarray) -> bool:

@@ -8,16 +8,13 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
-from pytensor import scalar
 from pytensor.graph.replace import vectorize_graph
-from pytensor.graph.traversal import graph_inputs, toposort
-from pytensor.tensor.math import Max, Min
-from pytensor.tensor.shape import Shape, Shape_i
 
 from pymc_composite._support.bambi import uncentred
 from pymc_composite._support.symbolic import interpreted, is_discrete, substitute, unchecked
 from pymc_composite._support.types import Initvals, Potentials
 from pymc_composite.calibration.changing_data import ChangingData
+from pymc_composite.calibration.kinks import branches
 from pymc_composite.distributions.calibrated import refuse_calibrated
 from pymc_composite.distributions.record import jointly_scored, read_records
 from pymc_composite.engine import (
@@ -96,17 +93,12 @@ class Likelihood:
     @cached_property
     def may_have_kinks(self) -> bool:
         """Whether the parameters pass through any operation that is not smooth."""
-        rough = scalar.Abs | scalar.Sign | scalar.Maximum | scalar.Minimum | scalar.Clip
-        rough |= scalar.LT | scalar.GT | scalar.LE | scalar.GE
-        graphs = unchecked(list(self.terms.values()))
-        varying = {root for root in graph_inputs(graphs) if root.name == self.position.name}
-        for node in toposort(graphs):
-            if not varying.isdisjoint(node.inputs) and not isinstance(node.op, Shape | Shape_i):
-                is_rough = isinstance(getattr(node.op, "scalar_op", None), rough)
-                if is_rough or isinstance(node.op, Max | Min):
-                    return True
-                varying.update(node.outputs)
-        return False
+        return bool(self._branches)
+
+    def has_kink_among(self, positions: np.ndarray, arguments: Arguments = None) -> bool:
+        """Tell whether any such operation takes another branch at one row than at the first."""
+        first, *others = (self._branches_at(x, *self._given(arguments)) for x in positions)
+        return not all(all(map(np.array_equal, first, other)) for other in others)
 
     def changing(self, example: Any) -> "Likelihood":
         """Give the same likelihood, with a slot for each `pm.Data` that `example` names."""
@@ -156,6 +148,14 @@ class Likelihood:
     def _terms(self) -> Any:
         terms = without_parameter_checks(list(self.terms.values()))
         return Kernel([self.position, *self.slots], terms).function()
+
+    @cached_property
+    def _branches(self) -> list[pt.TensorVariable]:
+        return branches(unchecked(list(self.terms.values())), self.position)
+
+    @cached_property
+    def _branches_at(self) -> Any:
+        return interpreted([self.position, *self.slots], self._branches)
 
     @cached_property
     def _constrain(self) -> Any:

@@ -136,8 +136,15 @@ def _search(
             offset = whiten @ (here.position - home.position)
             return offset @ offset < max(1, offset.size / 4) * height_unit(home.value)
 
+        def may_matter(end: Iterate) -> bool:
+            """Of a likelihood only the top counts, and a mirror image of home is no higher."""
+            if not pulled or whiten is None:
+                return True
+            free, unit = Iterate.at(density, end.position, end.frame), height_unit(home.value)
+            return not free.value + 3 * free.gain * unit < home.value + ROUGH * unit
+
         ends = (bfgs(rough, x, frame, FINE, is_home) for x in starts)
-        return [finish(end) for end in ends if not is_home(end)]
+        return [finish(end) for end in ends if not is_home(end) and may_matter(end)]
 
     first = finish(bfgs(rough, start, guess, FINE))
     jumps = scales * rng.standard_normal((pairs, density.size))

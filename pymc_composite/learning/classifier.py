@@ -31,7 +31,7 @@ from pymc_composite.learning.learn_weights import learn_from, read_penalties
 from pymc_composite.learning.novelty import NOVELTY_CASES, Novelty
 from pymc_composite.learning.storage import from_stored, to_stored
 from pymc_composite.learning.table import read_table, read_target
-from pymc_composite.learning.training import Scored, score_columns, score_conditionally
+from pymc_composite.learning.training import TrainingScores, score_columns, score_conditionally
 from pymc_composite.pooling import log_posterior, pooled_log_likelihood
 from pymc_composite.weights import (
     ClueIndex,
@@ -344,7 +344,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         self.null_ = labels[choose_null(None, labels, self.weights_)] if is_matrix else None
 
     def _learn(
-        self, scored: Scored, y: np.ndarray, counts: np.ndarray, ridges: list[float]
+        self, scored: TrainingScores, y: np.ndarray, counts: np.ndarray, ridges: list[float]
     ) -> xr.DataArray:
         clues, labels = self._clues(), self.classes_.tolist()
         distinct = [clues[i] for i in np.unique(scored.original[scored.original >= 0])]

@@ -25,7 +25,7 @@ from pymc_composite.learning.families import (
 from pymc_composite.learning.groups import Groups, choose_groups
 from pymc_composite.learning.relations import Relations, Shrinkage
 from pymc_composite.learning.residuals import residuals
-from pymc_composite.learning.variables import Variables
+from pymc_composite.learning.variables import ColumnVariables
 
 KINDS = ("shared", "by class")
 _PARENTS_NAMED = 2
@@ -40,7 +40,7 @@ class ConditionalClues:
     """The clues with shared relations, in the order of the variables, and then those by class."""
 
     columns: Columns
-    variables: Variables
+    variables: ColumnVariables
     groups: Groups
     relations: Relations
     names: list[str]
@@ -49,7 +49,7 @@ class ConditionalClues:
     def of_training(
         cls,
         columns: Columns,
-        variables: Variables,
+        variables: ColumnVariables,
         values: np.ndarray,
         training: Training,
         report: Report,
@@ -150,7 +150,7 @@ class ConditionalClues:
 
 
 def _name_clues(
-    columns: list[Hashable], variables: Variables, groups: Groups, relations: Relations
+    columns: list[Hashable], variables: ColumnVariables, groups: Groups, relations: Relations
 ) -> list[str]:
     """Name each clue by its column, the parents that move it most, and its kind."""
     stems = []

@@ -15,7 +15,7 @@ from pymc_composite.learning.families import FAMILIES, Categorical
 from pymc_composite.learning.groups import Groups
 from pymc_composite.learning.novelty import Novelty
 from pymc_composite.learning.relations import Relations
-from pymc_composite.learning.variables import Variables
+from pymc_composite.learning.variables import ColumnVariables
 from pymc_composite.weights import as_learned, choose_null
 
 if TYPE_CHECKING:
@@ -201,7 +201,7 @@ def _store_conditional(clues: ConditionalClues) -> xr.Dataset:
 
 
 def _restore_conditional(stored: Any, columns: Columns, names: list[str]) -> ConditionalClues:
-    variables = Variables(**{key: stored[key].values for key in _VARIABLES})
+    variables = ColumnVariables(**{key: stored[key].values for key in _VARIABLES})
     relations = Relations(**{key: stored[key].values for key in _RELATIONS})
     members, sizes = stored["members"].values, stored["group_size"].values
     groups = Groups(members, sizes, int(stored.attrs["targets"]))

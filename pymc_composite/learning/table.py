@@ -43,7 +43,8 @@ def read_target(y: Any, X: Any, size: int, sample_weight: Any) -> np.ndarray:
         raise ValueError("Input y contains NaN: some cases have no label. Drop them.")
     # scikit-learn would turn nullable integers and booleans into floats.
     y = column_or_1d(y.to_numpy() if isinstance(y, pd.Series) else y, warn=True)
-    check_classification_targets(y)
+    with np.errstate(invalid="ignore"):  # it casts an infinite label before it refuses it
+        check_classification_targets(y)
     if len(y) != size:
         raise ValueError(f"`X` has {size} rows and `y` has {len(y)}. Give one label per row.")
     return y

@@ -10,10 +10,10 @@ from pymc_composite.learning.columns import Columns, empty_scores
 from pymc_composite.learning.conditional import KINDS, ConditionalClues
 from pymc_composite.learning.families import Categorical, Training
 from pymc_composite.learning.novelty import NOVELTY_CASES, Novelty
-from pymc_composite.learning.variables import Variables
+from pymc_composite.learning.variables import ColumnVariables
 
 
-class Scored(NamedTuple):
+class TrainingScores(NamedTuple):
     """Log-likelihoods under the distinct clues, if weights are to be learned, and their kinds.
 
     For each of the classifier's clues, `original` is the one that stands for it, or -1 if none.
@@ -41,7 +41,7 @@ def score_columns(
     learned: bool,
     held_out: bool,
     report: Report,
-) -> Scored:
+) -> TrainingScores:
     """Score them under each column's own clue."""
     report("Scoring cases", 0)
     cases, clues = table.shape
@@ -51,7 +51,7 @@ def score_columns(
     rows = _novelty_rows(len(table))
     logs = columns.own_log_typicality(table.iloc[rows], training.truth[rows])
     novelty = Novelty.of_training(logs, training.counts[rows])
-    return Scored(values, None, np.arange(table.shape[1]), novelty, None)
+    return TrainingScores(values, None, np.arange(table.shape[1]), novelty, None)
 
 
 def score_conditionally(
@@ -61,12 +61,12 @@ def score_conditionally(
     learned: bool,
     held_out: bool,
     report: Report,
-) -> Scored:
+) -> TrainingScores:
     """Fit the conditional clues, and score the cases under those too."""
     if not columns.varies.any():
         return score_columns(columns, table, training, learned, held_out, report)
     report("Relating columns", 0)
-    variables = Variables.of_training(columns, table, training)
+    variables = ColumnVariables.of_training(columns, table, training)
     kept = np.unique(variables.original[columns.varies])
     kinds = np.array([isinstance(columns.clues[i], Categorical) for i in kept], dtype=int)
     numeric, first = int((kinds == 0).sum()), len(kept)
@@ -103,7 +103,7 @@ def score_conditionally(
             report("Scoring cases", done / len(table))
         logs = np.c_[logs, conditional.log_typicality(own)[..., 0]]
     novelty = Novelty.of_training(logs, training.counts[sample])
-    return Scored(scores, kinds, original, novelty, conditional)
+    return TrainingScores(scores, kinds, original, novelty, conditional)
 
 
 def _novelty_rows(cases: int) -> np.ndarray:

@@ -20,7 +20,7 @@ _ROUNDING = 1e-7
 
 
 @dataclass(frozen=True, eq=False)
-class Variables:
+class ColumnVariables:
     """Where each variable comes from.
 
     By column: `original` is the position of the copy that stands for it, or -1 if it is constant,

@@ -14,7 +14,7 @@ from pymc_composite.odds.plan import Key, Plan
 from pymc_composite.odds.ratios import Ratio
 
 # Version 2 has a dim of cases. Odds without one are still written as version 1.
-FORMAT, FORMAT_VERSION = "pymc_composite.HypothesisOdds", 2
+FORMAT = "pymc_composite.HypothesisOdds"
 # For each dim, the attribute that says how its labels are written.
 _LABELS = {"hypothesis": "labels", "case": "case_labels"}
 
@@ -80,9 +80,14 @@ def _row(
     return numbers | {"reliable": reliable} | texts
 
 
+def _format_version(table: xr.Dataset) -> int:
+    """Give the version that this release writes. Only cases need the second."""
+    return 2 if "case" in table.dims else 1
+
+
 def to_stored(table: xr.Dataset) -> xr.Dataset:
     """Write labels that netCDF cannot hold as Python literals, and mark the format."""
-    table = table.assign_attrs(format=FORMAT, format_version=2 if "case" in table.dims else 1)
+    table = table.assign_attrs(format=FORMAT, format_version=_format_version(table))
     for dim in (dim for dim in _LABELS if dim in table.dims):
         labels = list(table.indexes[dim])
         plain = is_storable(labels)
@@ -102,10 +107,10 @@ def from_stored(stored: xr.Dataset) -> xr.Dataset:
     attrs = stored.attrs
     if attrs.get("format") != FORMAT:
         raise ValueError("This is not a saved `HypothesisOdds`. Open what `to_datatree` gave.")
-    if attrs["format_version"] > FORMAT_VERSION:
+    if attrs["format_version"] > (latest := _format_version(stored)):
         raise ValueError(
             f"These odds have format version {attrs['format_version']}, and this release reads up "
-            f"to {FORMAT_VERSION}. Upgrade pymc-composite."
+            f"to {latest} for such odds. Upgrade pymc-composite."
         )
     table = stored.compute().drop_encoding()
     for dim in (dim for dim, key in _LABELS.items() if attrs.get(key) == "literal"):

@@ -15,6 +15,7 @@ from pymc_composite._support.symbolic import (
     drawn_afresh,
     fixed_value,
     lowered,
+    random_ancestors,
 )
 from pymc_composite._support.upstream import print_with_priors
 from pymc_composite.distributions.record import JOINTLY_SCORED
@@ -75,9 +76,12 @@ def add_joint(
     dim = additions.dim("hypothesis", problem.labels)
     # A forward draw has its θ for certain, so that the mean of such draws is the prior.
     certain = pt.switch(pt.eq(np.arange(m), drawn), 0.0, -np.inf)
-    log_probability = pt.switch(is_forward, certain, pt.special.log_softmax(joint, axis=-1))
-    additions.deterministic(f"{name}_probability", pt.exp(log_probability), [dim])
-    additions.deterministic(f"{name}_log_probability", log_probability, [dim])
+    given_data = pt.special.log_softmax(joint, axis=-1)
+    log_probability = pt.switch(is_forward, certain, given_data)
+    # With nothing random in them they are equation 7 itself, however they are evaluated.
+    reported = log_probability if random_ancestors([joint]) else given_data
+    additions.deterministic(f"{name}_probability", pt.exp(reported), [dim])
+    additions.deterministic(f"{name}_log_probability", reported, [dim])
     level = pt.switch(is_forward, 0.5, pm.math.invprobit(quantile))
     theta = additions.deterministic(name, (pt.exp(log_probability).cumsum()[:-1] < level).sum(), [])
     by_side = dict(zip(names, values, strict=True))

@@ -148,7 +148,7 @@ class SuperCompositeEvidence:
         prior: TensorLike | Mapping[Any, TensorLike] | None = None,
         null: Hashable = None,
         normalize: bool | None = None,
-        size: Any = None,
+        size: int | tuple[int, ...] | None = None,
     ) -> pt.TensorVariable:
         """Make an unnamed distribution over θ's position, by equation 1 or 7.
 

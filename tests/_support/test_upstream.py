@@ -155,3 +155,9 @@ assert not [r for r in after[0].values() if "pymc_composite" in str(getattr(r, "
 assert all(after[0][key] is rule for key, rule in before[0].items())
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_kernel_factors():
+    one, other = pm.gp.cov.Matern32(1, 1.0), pm.gp.cov.Cosine(1, 1.0)
+    for combined in one + other, one * other, pm.gp.cov.Kron([one, other]):
+        assert upstream.kernel_factors(combined) == [one, other]

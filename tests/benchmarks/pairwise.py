@@ -1,11 +1,12 @@
-"""`pairwise_normal` beside batched and exact `pm.MvNormal`, and `godambe` beside SpatialExtremes.
+"""`pairwise_normal` beside batched and exact `pm.MvNormal`, and `godambe` beside R.
 
-The last needs the reference data, and `Rscript` with SpatialExtremes on the PATH.
+The last needs the reference data, and `Rscript` with SpatialExtremes and lavaan on the PATH.
 """
 
 import resource
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
 import pymc as pm
@@ -13,14 +14,28 @@ from scipy.spatial.distance import cdist
 
 import pymc_composite as pmc
 from tests import reference
-from tests.benchmarks.timing import once, side_by_side
+from tests.benchmarks.timing import in_fresh_process, once, side_by_side
 
 REPLICATES = 50
 
-FIT_IN_R = """
-z <- as.matrix(read.csv("{}")[, -1]); xy <- as.matrix(read.csv("{}")[, c("x_km", "y_km")])
-cat(system.time(SpatialExtremes::fitmaxstab(z, xy, cov.mod = "gauss"))[["elapsed"]])
-"""
+STATIONS = """xy <- as.matrix(read.csv("{stations}")[, c("x_km", "y_km")])
+colnames(xy) <- c("lon", "lat"); library(SpatialExtremes)"""
+# For each reference model: what R reads, and then what it is timed on.
+IN_R = {
+    "smith": (
+        STATIONS + '; z <- as.matrix(read.csv("{frechet}")[, -1])',
+        'fitmaxstab(z, xy, cov.mod = "gauss")',
+    ),
+    "brown_resnick": (
+        STATIONS + '; z <- as.matrix(read.csv("{rain}"))',
+        'fitmaxstab(z, xy, "brown", y ~ lon + lat, y ~ 1, y ~ 1)',
+    ),
+    "personality": (
+        """z <- read.csv("{answers}"); k <- c("A", "C", "E", "N", "O"); library(lavaan)
+        model <- sapply(k, function(f) paste0("f", f, " =~ ", paste0(f, 1:5, collapse = "+")))""",
+        'cfa(model, z, ordered = TRUE, estimator = "PML", std.lv = TRUE, test = "none")',
+    ),
+}
 
 
 def gradient(kind, sites, nearest=None):
@@ -60,30 +75,34 @@ def growth(sites):
     print(f"{sites} sites, 10 nearest: {1e3 * seconds:.2f} ms, process peak {peak:.2f} GB")
 
 
-def smith():
-    print(once(lambda: pmc.godambe(reference.smith_model(), progressbar=False))[1])
-
-
-def in_fresh_process(*arguments):
-    command = [sys.executable, "-m", __spec__.name, *map(str, arguments)]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+def fit(name):
+    print(once(lambda: pmc.godambe(getattr(reference, f"{name}_model")(), progressbar=False))[1])
 
 
 def speed():
     for sites in 2_000, 5_000, 10_000, 20_000:
-        print(in_fresh_process("growth", sites), flush=True)
+        print(in_fresh_process(__spec__.name, "growth", sites), flush=True)
     compare("batched", 80)
     compare("exact", 2_000, 10)
 
 
-def against_r():
-    in_fresh_process("smith")  # warms Numba's disk cache
-    script = FIT_IN_R.format(*map(reference.path, ["swiss_rain_frechet.csv", "swiss_stations.csv"]))
-    ours = min(float(in_fresh_process("smith")) for _ in range(3))
-    theirs = min(float(subprocess.check_output(["Rscript", "-e", script])) for _ in range(3))
-    print(f"Smith model: godambe {ours:.2f} s, fitmaxstab {theirs:.2f} s")
+def against_r(*names):
+    files = {"stations": "swiss_stations", "frechet": "swiss_rain_frechet", "rain": "swiss_rain"}
+    paths = {key: reference.path(f"{name}.csv") for key, name in files.items()}
+    with tempfile.NamedTemporaryFile(suffix=".csv") as answers:
+        reference.personality_answers().to_csv(answers.name, index=False)
+        for name in names or IN_R:
+            reading, fitting = IN_R[name]
+            script = reading.format(answers=answers.name, **paths)
+            script += f'; cat(system.time({fitting})[["elapsed"]])'
+            # The first warms Numba's disk cache.
+            ours = min(float(in_fresh_process(__spec__.name, "fit", name)) for _ in range(2))
+            theirs = float(subprocess.check_output(["Rscript", "-e", script]).split()[-1])
+            print(
+                f"{name}: {ours:.1f} s, in R {theirs:.1f} s, {theirs / ours:.1f} times", flush=True
+            )
 
 
 if __name__ == "__main__":
     name, *rest = sys.argv[1:] or ["speed"]
-    {f.__name__: f for f in (speed, against_r, growth, smith)}[name](*rest)
+    {f.__name__: f for f in (speed, against_r, growth, fit)}[name](*rest)

@@ -1,5 +1,7 @@
 """Timing shared by the benchmarks."""
 
+import subprocess
+import sys
 import time
 import timeit
 
@@ -19,3 +21,9 @@ def once(function):
     """The result of one call, and its seconds."""
     start = time.perf_counter()
     return function(), time.perf_counter() - start
+
+
+def in_fresh_process(module, *arguments):
+    """What a module prints when it is run."""
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()

@@ -132,6 +132,8 @@ def test_a_student_t_on_real_data_has_its_peak_or_blames_nu(package, name, respo
     else:
         with pytest.warns(pmc.CompositeWarning, match="rising as 'nu' nears"):
             best = pmc.maximum_likelihood(robust_regression(x, y))
+        residuals = y - x @ np.linalg.lstsq(x, y)[0]
+        height = stats.norm.logpdf(residuals, 0, residuals.std()).sum()  # the limit
     assert best.log_likelihood == pytest.approx(height, abs=0.01)
 
 
@@ -159,7 +161,7 @@ FAULTS = {
         pm.Normal("z", c, observed=Y),
     ],
     "kink": lambda a, b, c: [
-        pm.Laplace("y", a, 1, observed=Y[1:]),
+        pm.Uniform("y", -9, 5 + a, observed=Y[1:]),
         pm.Normal("z", b + c * X[1:], observed=Y[1:]),
     ],
 }

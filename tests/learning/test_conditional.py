@@ -69,7 +69,6 @@ def moments(values, y, counts, ridge, borrowed, shares):
 
 
 @pytest.mark.filterwarnings("ignore:Every learned weight is 0")  # many checks have random labels
-@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")  # scikit-learn's own
 @parametrize_with_checks([CompositeClassifier(conditional=True)])
 def test_scikit_learn_contract(estimator, check):
     check(estimator)
