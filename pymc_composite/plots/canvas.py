@@ -4,7 +4,7 @@ import html
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -18,71 +18,70 @@ MAX_TICKS, MAX_CHARACTERS = 60, 40
 _ROW_HEIGHT, CHARACTER_WIDTH, _PANEL_WIDTH = 0.24, 0.075, 2.9  # inches
 _DOTS_PER_INCH = 100
 
+# The aesthetics that each of the backends' shapes takes unless `aes_by_visuals` says otherwise.
+_AESTHETICS = {
+    "fill_between_y": {"color", "alpha"},
+    "line": {"color", "alpha", "linestyle", "width"},
+    "scatter": {"color", "alpha", "marker", "size"},
+}
+
 type Visuals = Mapping[str, Mapping[str, Any] | bool] | None
+type AesByVisuals = Mapping[str, Sequence[str]] | None
+type Stats = Mapping[str, Mapping[str, Any] | xr.Dataset] | None
 
 
-class Canvas:
-    """Panels side by side that share their rows. The first row is on top, at y = 0."""
+class PlotOptions(NamedTuple):
+    """The arguments that all of ArviZ's plots take."""
+
+    plot_collection: PlotCollection | None
+    backend: str | None
+    aes_by_visuals: AesByVisuals
+    visuals: Visuals
+    pc_kwargs: Mapping[str, Any]
+
+
+class Panels:
+    """Panels side by side. Aesthetics may be mapped to ``panel``, and to any `dims` given."""
 
     def __init__(
         self,
         panels: Sequence[str],
-        rows: Sequence[str],
         known_visuals: Sequence[str],
-        visuals: Visuals,
-        plot_collection: PlotCollection | None,
-        backend: str | None,
-        pc_kwargs: Mapping[str, Any],
-        *,
-        panel_width: float = _PANEL_WIDTH,
-        row_height: float = _ROW_HEIGHT,
-        margin: float = 0.9,
+        options: PlotOptions,
+        inches: tuple[float, float, float],  # the left margin, and a panel's width and height
+        dims: Mapping[str, Sequence[Hashable]] | None = None,
     ) -> None:
         valid = (*known_visuals, "title", "xlabel", "ticklabels")
-        self.visuals = validate_dict_argument(dict(visuals or {}), valid_keys=valid)
-        self.y, rows = -np.arange(len(rows)), shortened(rows)
-        if plot_collection is None:
-            options = {"col_wrap": 3, **pc_kwargs}
-            across = min(len(panels), options["col_wrap"])
-            size = (
-                0.6 + CHARACTER_WIDTH * max(map(len, rows)) + panel_width * across,
-                (margin + row_height * min(len(rows), MAX_TICKS)) * math.ceil(len(panels) / across),
-            )
-            plot_collection = _collection(panels, size, backend, options)
-        self.collection = plot_collection
-        self.backend = import_module(f"arviz_plots.backend.{plot_collection.backend}")
-        self.targets = [plot_collection.get_target("values", {"panel": p}) for p in panels]
-        self._panels = list(panels)
-        self._label_rows(rows)
+        self.visuals = validate_dict_argument(dict(options.visuals or {}), valid_keys=valid)
+        self._aes = validate_dict_argument(dict(options.aes_by_visuals or {}), valid_keys=valid)
+        self._coords = {"panel": list(panels), **(dims or {})}
+        self.collection = options.plot_collection or _collection(self._coords, inches, options)
+        self.backend = import_module(f"arviz_plots.backend.{self.collection.backend}")
+        self.targets = [self.collection.get_target("values", {"panel": p}) for p in panels]
 
-    def draw(self, visual: str, shape: str, panel: int, *args: Any, **style: Any) -> None:
+    def draw(
+        self, visual: str, shape: str, panel: int, *args: Any, row: int | None = None, **style: Any
+    ) -> None:
         """Call the backend's function `shape`, unless the user has switched `visual` off."""
         chosen = get_visual_kwargs(self.visuals, visual)
         if chosen is False:
             return
-        artist = getattr(self.backend, shape)(*args, self.targets[panel], **style | chosen)
-        viz = self.collection.viz
+        place = zip(self._coords.items(), [panel] if row is None else [panel, row], strict=False)
+        selection = {dim: labels[i] for (dim, labels), i in place}
+        usual = () if row is None else self.collection.aes_set & _AESTHETICS.get(shape, set())
+        mapped = self.collection.get_aes_kwargs(self._aes.get(visual, usual), "values", selection)
+        artist = getattr(self.backend, shape)(*args, self.targets[panel], **style | mapped | chosen)
+        self.keep(visual, panel, artist)
+
+    def keep(self, visual: str, panel: int, artist: Any) -> None:
+        """Store `artist` in the collection, which has a list for each visual and panel."""
+        viz, panels = self.collection.viz, self._coords["panel"]
         if visual not in viz:
-            empty = np.empty(len(self._panels), dtype=object)
-            viz[visual] = xr.DataArray(empty, {"panel": self._panels}, "panel")
-        stored = viz[visual].values  # a list of artists for each panel
+            viz[visual] = xr.DataArray(
+                np.empty(len(panels), dtype=object), {"panel": panels}, "panel"
+            )
+        stored = viz[visual].values
         stored[panel] = [*(stored[panel] or []), artist]
-
-    def segments(self, visual: str, panel: int, low: Any, high: Any, y: Any, **style: Any) -> None:
-        """Draw level lines as one artist, however many there are."""
-        low, high, y = np.broadcast_arrays(low, high, y)
-        gap = np.full(len(y), np.nan)
-        self.draw(
-            visual, "line", panel, np.c_[low, high, gap].ravel(), np.c_[y, y, gap].ravel(), **style
-        )
-
-    def bars(
-        self, visual: str, panel: int, values: np.ndarray, y: np.ndarray, **style: Any
-    ) -> None:
-        """Draw a bar from 0 to each value."""
-        for value, at in zip(values, y, strict=True):
-            edges = np.array([0.0, value]), np.full(2, at - 0.35), np.full(2, at + 0.35)
-            self.draw(visual, "fill_between_y", panel, *edges, **style)
 
     def as_text(self, label: str) -> str:
         """Keep a user's label from being read as mathematics or as markup."""
@@ -96,10 +95,59 @@ class Canvas:
                     return "\N{ZERO WIDTH SPACE}" + label
         return label
 
+
+class Canvas(Panels):
+    """Panels that share their rows, which lie along `dim`. The first row is on top, at y = 0."""
+
+    def __init__(
+        self,
+        panels: Sequence[str],
+        dim: str,
+        rows: Sequence[str],
+        known_visuals: Sequence[str],
+        options: PlotOptions,
+        *,
+        panel_width: float = _PANEL_WIDTH,
+        row_height: float = _ROW_HEIGHT,
+        margin: float = 0.9,
+    ) -> None:
+        self.y, short = -np.arange(len(rows)), shortened(rows)
+        left = 0.6 + CHARACTER_WIDTH * max(map(len, short))
+        inches = left, panel_width, margin + row_height * min(len(rows), MAX_TICKS)
+        labels = rows if len(set(rows)) == len(rows) else range(len(rows))
+        super().__init__(panels, known_visuals, options, inches, {dim: list(labels)})
+        self._label_rows(short)
+
+    def points(self, visual: str, panel: int, x: np.ndarray, y: np.ndarray, **style: Any) -> None:
+        """Draw a point in each of the rows at `y`."""
+        for own, row in self._artists_for(y):
+            self.draw(visual, "scatter", panel, x[own], y[own], row=row, **style)
+
+    def segments(self, visual: str, panel: int, low: Any, high: Any, y: Any, **style: Any) -> None:
+        """Draw a level line in each."""
+        low, high, y, gap = np.broadcast_arrays(low, high, y, np.nan)
+        for own, row in self._artists_for(y):
+            ends = np.c_[low, high, gap][own].ravel(), np.c_[y, y, gap][own].ravel()
+            self.draw(visual, "line", panel, *ends, row=row, **style)
+
+    def bars(
+        self, visual: str, panel: int, values: np.ndarray, y: np.ndarray, **style: Any
+    ) -> None:
+        """Draw a bar from 0 to each value."""
+        for value, at in zip(values, y, strict=True):
+            edges = np.array([0.0, value]), np.full(2, at - 0.35), np.full(2, at + 0.35)
+            self.draw(visual, "fill_between_y", panel, *edges, row=-at, **style)
+
+    def _artists_for(self, y: np.ndarray) -> list[tuple[slice, int | None]]:
+        """Let one artist serve all the rows, however many, unless their looks may differ."""
+        if not self.collection.aes_set:
+            return [(slice(None), None)]
+        return [(slice(i, i + 1), -at) for i, at in enumerate(y)]
+
     def _label_rows(self, rows: list[str]) -> None:
         step = math.ceil(len(rows) / MAX_TICKS)
         ticks, labels = self.y[::step].tolist(), [self.as_text(row) for row in rows[::step]]
-        for panel, name in enumerate(self._panels):
+        for panel, name in enumerate(self._coords["panel"]):
             first = self.collection.get_viz("col_index", "values", {"panel": name}) == 0
             self.draw("ticklabels", "yticks", panel, ticks, labels if first else [""] * len(ticks))
             self.backend.ylim((self.y[-1] - 0.7 * step, 0.7 * step), self.targets[panel])
@@ -122,16 +170,29 @@ def shortened(labels: Sequence[str], limit: int = MAX_CHARACTERS) -> list[str]:
         limit += 10
 
 
+def read_stats(stats: Stats, **defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Give the options of each statistic, or its values if those were given."""
+    given = validate_dict_argument(dict(stats or {}), valid_keys=list(defaults))
+    return {
+        key: own if isinstance(own := given.get(key, {}), xr.Dataset) else {**usual, **own}
+        for key, usual in defaults.items()
+    }
+
+
 def _collection(
-    panels: Sequence[str], inches: tuple[float, float], backend: str | None, options: dict[str, Any]
+    coords: Mapping[str, Sequence], inches: tuple[float, float, float], options: PlotOptions
 ) -> PlotCollection:
-    backend = backend or rcParams["plot.backend"]
-    figure: dict[str, Any] = {"figsize": inches, "layout": "constrained"}
-    given = options.pop("figure_kwargs", {})
+    backend = options.backend or rcParams["plot.backend"]
+    layout, count = {"col_wrap": 3, **options.pc_kwargs}, len(coords["panel"])
+    across = min(count, layout["col_wrap"])
+    size = inches[0] + inches[1] * across, inches[2] * math.ceil(count / across)
+    figure: dict[str, Any] = {"figsize": size, "layout": "constrained"}
+    given = layout.pop("figure_kwargs", {})
     if backend != "matplotlib":
-        dots = tuple(int(_DOTS_PER_INCH * length) for length in inches)
+        dots = tuple(int(_DOTS_PER_INCH * length) for length in size)
         figure = {} if "figsize" in given else {"figsize": dots, "figsize_units": "dots"}
-    data = xr.Dataset({"values": ("panel", np.zeros(len(panels)))}, {"panel": list(panels)})
+    zeros = np.zeros([len(labels) for labels in coords.values()])
+    data = xr.Dataset({"values": (list(coords), zeros)}, coords)
     return PlotCollection.wrap(
-        data, cols=["panel"], backend=backend, figure_kwargs=figure | given, **options
+        data, cols=["panel"], backend=backend, figure_kwargs=figure | given, **layout
     )

@@ -8,10 +8,19 @@ from arviz_plots import PlotCollection
 
 from pymc_composite.errors import require_count
 from pymc_composite.learning import Explanation
-from pymc_composite.plots.canvas import Canvas, Visuals, label_of, shortened
+from pymc_composite.plots.canvas import (
+    AesByVisuals,
+    Canvas,
+    PlotOptions,
+    Stats,
+    Visuals,
+    label_of,
+    read_stats,
+    shortened,
+)
 
 _VISUALS = ("bar", "typicality", "ref_line", "note")
-UNUSUAL, _LEAST_SHOWN = 0.01, 1e-6
+_LEAST_SHOWN = 1e-6
 
 
 def plot_contributions(
@@ -21,7 +30,9 @@ def plot_contributions(
     plot_collection: PlotCollection | None = None,
     backend: str | None = None,
     labeller: BaseLabeller | None = None,
+    aes_by_visuals: AesByVisuals = None,
     visuals: Visuals = None,
+    stats: Stats = None,
     **pc_kwargs: Any,
 ) -> PlotCollection:
     """Plot each clue's part of the log odds between two hypotheses, and its typicality if known.
@@ -32,11 +43,13 @@ def plot_contributions(
         From `explain` or `CompositeClassifier.explain`.
     max_clues : int, default 30
         The smaller contributions share one bar, with the typicality of the oddest among them.
-    plot_collection, backend, labeller, **pc_kwargs : optional
-        As for ArviZ's plots.
+    plot_collection, backend, labeller, aes_by_visuals, **pc_kwargs : optional
+        As for ArviZ's plots. Aesthetics may be mapped to ``clue`` and ``panel``.
     visuals : mapping, optional
         Styles, or False to hide: ``bar``, ``typicality``, ``ref_line``, ``note``, ``title``,
         ``xlabel``, ``ticklabels``.
+    stats : mapping, optional
+        ``{"typicality": {"threshold": 0.01}}`` is where a clue is marked as unusual.
 
     Returns
     -------
@@ -59,17 +72,9 @@ def plot_contributions(
 
     rows = [*table.index, "(prior)", "(total)"]
     panels = list(table.columns)
-    canvas = Canvas(
-        panels,
-        rows,
-        _VISUALS,
-        visuals,
-        plot_collection,
-        backend,
-        pc_kwargs,
-        panel_width=3.4,
-        margin=1.2,
-    )
+    unusual = read_stats(stats, typicality={"threshold": 0.01})["typicality"]["threshold"]
+    options = PlotOptions(plot_collection, backend, aes_by_visuals, visuals, pc_kwargs)
+    canvas = Canvas(panels, "clue", rows, _VISUALS, options, panel_width=3.4, margin=1.2)
     values = np.r_[table["contribution"], explanation.prior_log_odds, explanation.log_odds]
     finite, is_clue = np.isfinite(values), np.arange(len(rows)) < len(table)
     for colour, chosen in {
@@ -89,16 +94,16 @@ def plot_contributions(
         title = f"under {shortened([winner], 30)[0]}"
         title += "\nThe case fits no hypothesis." if explanation.fits_none else ""
         canvas.draw("title", "title", 1, canvas.as_text(title), size=11)
-        _draw_typicality(canvas, table["typicality"].to_numpy())
+        _draw_typicality(canvas, table["typicality"].to_numpy(), unusual)
     return canvas.collection
 
 
-def _draw_typicality(canvas: Canvas, typicality: np.ndarray) -> None:
+def _draw_typicality(canvas: Canvas, typicality: np.ndarray, unusual: float) -> None:
     x, y = np.log10(np.maximum(typicality, _LEAST_SHOWN)), canvas.y[: len(typicality)]
-    for colour, chosen in {"B2": typicality >= UNUSUAL, "C3": typicality < UNUSUAL}.items():
+    for colour, chosen in {"B2": typicality >= unusual, "C3": typicality < unusual}.items():
         canvas.segments("typicality", 1, x[chosen], 0, y[chosen], color=colour, width=1)
-        canvas.draw("typicality", "scatter", 1, x[chosen], y[chosen], color=colour, size=25)
-    canvas.draw("ref_line", "vline", 1, np.log10(UNUSUAL), color="B3", width=1, linestyle="C1")
+        canvas.points("typicality", 1, x[chosen], y[chosen], color=colour, size=25)
+    canvas.draw("ref_line", "vline", 1, np.log10(unusual), color="B3", width=1, linestyle="C1")
     canvas.draw("ticklabels", "xticks", 1, [-6, -4, -2, 0], ["≤ 1e-6", "0.0001", "0.01", "1"])
     canvas.backend.xlim((-6.4, 0.2), canvas.targets[1])
     canvas.draw("xlabel", "xlabel", 1, "typicality: chance of a value as extreme")

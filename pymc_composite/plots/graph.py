@@ -1,6 +1,6 @@
 """A factor graph as circles and squares."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
@@ -9,6 +9,9 @@ import numpy as np
 from pymc_composite.graphs import FactorGraph
 
 MAX_NODES = 400
+_SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
+# Where a label may go, in the order of preference.
+_SIDES = np.array([(0, 1), (0, -1), (1, 0), (-1, 0), (1, 1), (-1, 1), (1, -1), (-1, -1)])
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -16,6 +19,8 @@ if TYPE_CHECKING:
 
 def plot_graph(graph: FactorGraph, *, ax: "Axes | None" = None) -> "Axes":
     """Draw variables as circles and factors as squares, in layers from the first variable.
+
+    Factors that have no name, or that share one, are numbered in the order of `graph.factors()`.
 
     Parameters
     ----------
@@ -32,7 +37,7 @@ def plot_graph(graph: FactorGraph, *, ax: "Axes | None" = None) -> "Axes":
     --------
     >>> ax = pmc.plot_graph(pmc.pooling_graph(np.log([0.1, 0.3, 0.6])))
     >>> sorted({text.get_text() for text in ax.texts})
-    ['L', 't[1]', 't[2]', 'y', 'γ', 'θ', 'π']
+    ['L₁', 'L₂', 't[1]', 't[2]', 'y', 'γ₁', 'γ₂', 'θ', 'π']
     """
     import matplotlib.pyplot as plt  # slow to import, and it would choose a backend
 
@@ -49,12 +54,36 @@ def plot_graph(graph: FactorGraph, *, ax: "Axes | None" = None) -> "Axes":
         places[:count].T[0], places[:count].T[1], s=330, c=colours, edgecolors="black", zorder=2
     )
     ax.scatter(places[count:].T[0], places[count:].T[1], s=70, c="black", marker="s", zorder=2)
-    for i, (label, place) in enumerate(zip(labels, places, strict=True)):
-        lift = (0, 12 if i < count else 7)
-        ax.annotate(label, place, lift, textcoords="offset points", ha="center", parse_math=False)
-    ax.margins(0.12, 0.15)
+    ax.margins(0.12, 0.18)
     ax.set_axis_off()
+    # In points, as the labels' sizes are.
+    ax.figure.draw_without_rendering()
+    on_page = ax.transData.transform(places) * 72 / ax.figure.dpi
+    radii = np.where(np.arange(len(labels)) < count, 10, 5)
+    for label, place, offset in zip(
+        labels, places, _offsets(on_page, radii, labels, links), strict=True
+    ):
+        position = {"textcoords": "offset points", "ha": "center", "va": "center"}
+        ax.annotate(label, place, offset, parse_math=False, **position)  # type: ignore[arg-type]
     return ax
+
+
+def _offsets(places: np.ndarray, radii: np.ndarray, labels: list[str], links: list) -> np.ndarray:
+    """Put each label on the first side of its node that is clear, or else on the clearest."""
+    ends = places[np.array(links, dtype=int).reshape(-1, 2)]
+    along = np.linspace(ends[:, 0], ends[:, 1], 60).reshape(-1, 2)
+    # Each obstacle is a box: its centre and its half sizes.
+    boxes = np.block([[along, 0 * along], [places, radii[:, None], radii[:, None]]])
+    offsets = np.zeros(places.shape)
+    for i, label in enumerate(labels):
+        half = np.array([3.0 * len(label), 5.5])
+        options = _SIDES * (half + radii[i] + 2.5)
+        room = (abs((places[i] + options)[:, None] - boxes[:, :2]) - boxes[:, 2:] - half).max(
+            axis=-1
+        )
+        offsets[i] = options[np.minimum(room.min(axis=1), 2).argmax()]
+        boxes = np.vstack([boxes, [*places[i] + offsets[i], *half]])
+    return offsets
 
 
 def _nodes(graph: FactorGraph) -> tuple[list[str], list[bool], list[tuple[int, int]]]:
@@ -73,9 +102,15 @@ def _nodes(graph: FactorGraph) -> tuple[list[str], list[bool], list[tuple[int, i
         for cell in np.ndindex(group.shape):
             numbers[(name, *cell) if cell else name] = add(f"{name}{list(cell) if cell else ''}")
             shaded.append(len(group.states) == 1)
+    first = len(labels)
     for name, scope in graph.factors():
-        factor = add(name or "")
+        factor = add(name or "f")
         links += [(numbers[key], factor) for key in scope]
+    totals, seen = Counter(labels[first:]), Counter[str]()
+    for i, name in enumerate(labels[first:], first):
+        seen[name] += 1
+        if totals[name] > 1 or name == "f":
+            labels[i] += str(seen[name]).translate(_SUBSCRIPTS)
     return labels, shaded, links
 
 

@@ -10,7 +10,15 @@ from arviz_plots import PlotCollection
 
 from pymc_composite._support.tables import as_pandas
 from pymc_composite.odds import HypothesisOdds
-from pymc_composite.plots.canvas import Canvas, Visuals, label_of
+from pymc_composite.plots.canvas import (
+    AesByVisuals,
+    Canvas,
+    PlotOptions,
+    Stats,
+    Visuals,
+    label_of,
+    read_stats,
+)
 from pymc_composite.super_composite import hypothesis_summary
 
 _VISUALS = ("point_estimate", "doubtful", "error_bar", "bar", "ref_line", "note")
@@ -23,7 +31,9 @@ def plot_odds(
     plot_collection: PlotCollection | None = None,
     backend: str | None = None,
     labeller: BaseLabeller | None = None,
+    aes_by_visuals: AesByVisuals = None,
     visuals: Visuals = None,
+    stats: Stats = None,
     **pc_kwargs: Any,
 ) -> PlotCollection:
     """Plot each hypothesis's log odds against the null, and its probability, with ±2 errors.
@@ -38,11 +48,13 @@ def plot_odds(
         either.
     sort : bool, default False
         Put the most probable on top.
-    plot_collection, backend, labeller, **pc_kwargs : optional
-        As for ArviZ's plots.
+    plot_collection, backend, labeller, aes_by_visuals, **pc_kwargs : optional
+        As for ArviZ's plots. Aesthetics may be mapped to ``hypothesis`` and ``panel``.
     visuals : mapping, optional
         Styles, or False to hide: ``point_estimate``, ``doubtful``, ``error_bar``, ``bar``,
         ``ref_line``, ``note``, ``xlabel``, ``ticklabels``.
+    stats : mapping, optional
+        ``{"error_bar": {"errors": 2}}`` is the reach of the bars, in Monte Carlo errors.
 
     Returns
     -------
@@ -59,7 +71,9 @@ def plot_odds(
         table = table.sort_values("probability", ascending=False, kind="stable")
     rows = label_of(labeller, "hypothesis", table.index)
     panels = ["log odds", "probability"]
-    canvas = Canvas(panels, rows, _VISUALS, visuals, plot_collection, backend, pc_kwargs)
+    reach = read_stats(stats, error_bar={"errors": 2})["error_bar"]["errors"]
+    options = PlotOptions(plot_collection, backend, aes_by_visuals, visuals, pc_kwargs)
+    canvas = Canvas(panels, "hypothesis", rows, _VISUALS, options)
     column = "log_bayes_factor" if "log_bayes_factor" in table else "log_odds"
     value, error, p, p_error = table[
         [column, "mcse", "probability", "probability_mcse"]
@@ -67,9 +81,11 @@ def plot_odds(
     y, finite, trusted = canvas.y, np.isfinite(value), table["reliable"].to_numpy(bool)
 
     canvas.draw("ref_line", "vline", 0, 0, color="B3", width=1)
-    canvas.segments("error_bar", 0, value - 2 * error, value + 2 * error, y, color="B1", width=1.5)
+    canvas.segments(
+        "error_bar", 0, value - reach * error, value + reach * error, y, color="B1", width=1.5
+    )
     sure, unsure = finite & trusted, finite & ~trusted
-    canvas.draw("point_estimate", "scatter", 0, value[sure], y[sure], color="C0", size=25)
+    canvas.points("point_estimate", 0, value[sure], y[sure], color="C0", size=25)
     hollow = {"facecolor": "B0", "edgecolor": "C1", "size": 25}
     canvas.draw("doubtful", "scatter", 0, value[unsure], y[unsure], **hollow)
     middle = (value[finite].max(initial=0) + value[finite].min(initial=0)) / 2
@@ -82,7 +98,7 @@ def plot_odds(
 
     seen = p > np.nanmax(p, initial=0) / 1000
     canvas.bars("bar", 1, p[seen], y[seen], color="C0")
-    low, high = np.clip([p - 2 * p_error, p + 2 * p_error], 0, 1)
+    low, high = np.clip([p - reach * p_error, p + reach * p_error], 0, 1)
     canvas.segments("error_bar", 1, low, high, y, color="B1", width=1.5)
     canvas.backend.xlim((0, 1.05 * (np.nanmax([p, high], initial=0) or 1)), canvas.targets[1])
     canvas.draw(

@@ -1,6 +1,6 @@
 """Several posteriors of the same parameters, one to a row."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,20 @@ from arviz_base.validate import validate_ci_prob, validate_or_use_rcparam
 from arviz_plots import PlotCollection
 from arviz_plots.plots.utils import process_group_variables_coords
 from arviz_stats.base import array_stats
-from scipy import stats
+from scipy import special
 
 from pymc_composite.calibration import Godambe
 from pymc_composite.errors import listing
-from pymc_composite.plots.canvas import Canvas, Visuals, label_of, shortened
+from pymc_composite.plots.canvas import (
+    AesByVisuals,
+    Canvas,
+    PlotOptions,
+    Stats,
+    Visuals,
+    label_of,
+    read_stats,
+    shortened,
+)
 
 _VISUALS = ("dist", "credible_interval", "point_estimate", "ref_band")
 _DENSITY_ROWS = 16  # beyond which rows are too low for a density
@@ -32,7 +41,9 @@ def plot_clues(
     plot_collection: PlotCollection | None = None,
     backend: str | None = None,
     labeller: BaseLabeller | None = None,
+    aes_by_visuals: AesByVisuals = None,
     visuals: Visuals = None,
+    stats: Stats = None,
     **pc_kwargs: Any,
 ) -> PlotCollection:
     """Plot each clue's own posterior below the pool's, so that a dissenting clue shows.
@@ -45,11 +56,14 @@ def plot_clues(
         From `clue_posteriors`.
     var_names, filter_vars, coords, ci_prob, ci_kind : optional
         As for `arviz.plot_forest`.
-    plot_collection, backend, labeller, **pc_kwargs : optional
-        As for ArviZ's plots.
+    plot_collection, backend, labeller, aes_by_visuals, **pc_kwargs : optional
+        As for ArviZ's plots. Aesthetics may be mapped to ``clue`` and ``panel``.
     visuals : mapping, optional
         Styles, or False to hide: ``dist``, ``credible_interval``, ``point_estimate``,
         ``ref_band``, ``title``, ``xlabel``, ``ticklabels``.
+    stats : mapping, optional
+        For ``dist``, ``credible_interval`` and ``point_estimate``: options of ArviZ's `kde`, of its
+        `eti` or `hdi`, and of `median`. Or a Dataset of their results, with a row along ``clue``.
 
     Returns
     -------
@@ -77,8 +91,8 @@ def plot_clues(
         f"{row} (in doubt)" if flag else row for row, flag in zip(rows, [0, *doubtful], strict=True)
     ]
     fits = [pooled, *(own.isel(own_clue=i) for i in range(len(rows) - 1))]
-    shared = (visuals, plot_collection, backend, pc_kwargs)
-    rows_of = _Rows(fits, rows, labeller, ci_prob, ci_kind, shared)
+    options = PlotOptions(plot_collection, backend, aes_by_visuals, visuals, pc_kwargs)
+    rows_of = _Rows(fits, "clue", rows, labeller, ci_prob, ci_kind, stats, options)
     for panel, intervals in enumerate(rows_of.intervals):
         low, high = intervals[0]
         dissent = (intervals[1:, 1] < low) | (intervals[1:, 0] > high)
@@ -98,7 +112,9 @@ def plot_calibration(
     plot_collection: PlotCollection | None = None,
     backend: str | None = None,
     labeller: BaseLabeller | None = None,
+    aes_by_visuals: AesByVisuals = None,
     visuals: Visuals = None,
+    stats: Stats = None,
     **pc_kwargs: Any,
 ) -> PlotCollection:
     """Plot posteriors before and after calibration, over the sandwich's interval.
@@ -111,9 +127,9 @@ def plot_calibration(
         Such as ``calibrated.godambe``. Its normal interval is drawn as a band.
     var_names, filter_vars, coords, ci_prob, ci_kind : optional
         As for `arviz.plot_forest`.
-    plot_collection, backend, labeller, **pc_kwargs : optional
-        As for ArviZ's plots.
-    visuals : mapping, optional
+    plot_collection, backend, labeller, aes_by_visuals, **pc_kwargs : optional
+        As for ArviZ's plots. Aesthetics may be mapped to ``fit`` and ``panel``.
+    visuals, stats : mapping, optional
         As for `plot_clues`.
 
     Returns
@@ -137,11 +153,10 @@ def plot_calibration(
         process_group_variables_coords(t, "posterior", var_names, filter_vars, coords)
         for t in trees
     ]
-    shared = (visuals, plot_collection, backend, pc_kwargs)
-    rows_of = _Rows(
-        draws, label_of(labeller, "fit", list(named)), labeller, ci_prob, ci_kind, shared
-    )
-    reach = stats.norm.ppf(0.5 + rows_of.probability / 2) * np.array([-1, 1])
+    options = PlotOptions(plot_collection, backend, aes_by_visuals, visuals, pc_kwargs)
+    rows = label_of(labeller, "fit", list(named))
+    rows_of = _Rows(draws, "fit", rows, labeller, ci_prob, ci_kind, stats, options)
+    reach = special.ndtri(0.5 + rows_of.probability / 2) * np.array([-1, 1])
     for panel, key in enumerate(rows_of.keys):
         known = godambe is not None and key in godambe.se
         band = godambe.estimate[key] + reach * godambe.se[key] if godambe and known else None
@@ -157,20 +172,23 @@ class _Rows:
     def __init__(
         self,
         fits: Sequence[xr.Dataset],
+        dim: str,
         rows: Sequence[str],
         labeller: Any,
         ci_prob: float | None,
         ci_kind: str | None,
-        shared: tuple,
+        stats: Stats,
+        options: PlotOptions,
     ) -> None:
-        self.probability = validate_ci_prob(ci_prob)
-        interval = getattr(array_stats, validate_or_use_rcparam(ci_kind, "stats.ci_kind"))
+        asked = {"prob": validate_ci_prob(ci_prob)}
+        chosen = read_stats(stats, dist={}, credible_interval=asked, point_estimate={})
+        self.probability = chosen["credible_interval"].get("prob", asked["prob"])
         if absent := [name for name in fits[0] if not all(name in fit for fit in fits)]:
             raise ValueError(f"Some fits lack {listing(absent)}. Choose others with `var_names`.")
         cells = list(xarray_sel_iter(fits[0], skip_dims={"chain", "draw"}))
         self.keys = [BaseLabeller().make_label_flat(*cell) for cell in cells]
         height: dict = {"row_height": 0.5} if len(rows) <= _DENSITY_ROWS else {}
-        self.canvas = Canvas(self.keys, rows, _VISUALS, *shared, **height)
+        self.canvas = Canvas(self.keys, dim, rows, _VISUALS, options, **height)
         self.titles = shortened(
             [(labeller or BaseLabeller()).make_label_flat(*c) for c in cells], 30
         )
@@ -178,32 +196,44 @@ class _Rows:
             [fit[name].sel(sel).to_numpy().ravel().astype(float) for fit in fits]
             for name, sel, _ in cells
         ]
-        self.intervals = np.array(
-            [[interval(draws, self.probability) for draws in panel] for panel in self.draws]
-        )
+
+        def statistic(key: str, function: Callable[..., Any]) -> list[list[Any]]:
+            """Give it by panel and by row."""
+            if not isinstance(given := chosen[key], xr.Dataset):
+                return [[function(x, **given) for x in panel] for panel in self.draws]
+            each = [given.sel({dim: row}) if dim in given.dims else given for row in rows]
+            return [[x[name].sel(sel).to_numpy() for x in each] for name, sel, _ in cells]
+
+        interval = getattr(array_stats, validate_or_use_rcparam(ci_kind, "stats.ci_kind"))
+        self.intervals = np.array(statistic("credible_interval", interval))
+        self.centres = statistic("point_estimate", np.median)
+        self.densities = statistic("dist", _density) if height else None
 
     def draw(self, panel: int, colours: Sequence[str], band: Any, note: str = "") -> None:
         """Draw the median and interval of each fit, and its density if there is room."""
         canvas = self.canvas
         if band is not None:
             canvas.draw("ref_band", "vspan", panel, *band, color="B3", alpha=0.25)
-        dense = len(colours) <= _DENSITY_ROWS
-        each = zip(
-            self.draws[panel], self.intervals[panel], canvas.y - 0.3 * dense, colours, strict=True
-        )
-        for draws, ends, y, colour in each:
-            if dense and np.ptp(draws) > 0:
-                x, density, _ = array_stats.kde(draws)
-                # A long thin tail would squeeze every other row.
-                low, high = np.quantile(draws, [0.002, 0.998])
-                x, density = (values[(x >= low) & (x <= high)] for values in (x, density))
+        for row, colour in enumerate(colours):
+            y = canvas.y[row] - (0.3 if self.densities else 0)
+            style: dict = {"row": row, "color": colour}
+            if self.densities and (curve := self.densities[panel][row]) is not None:
+                x, density = curve
                 shape = x, np.full_like(x, y), y + 0.8 * density / density.max(initial=0)
-                canvas.draw("dist", "fill_between_y", panel, *shape, color=colour, alpha=0.4)
-            canvas.draw("credible_interval", "line", panel, ends, [y, y], color=colour, width=2.5)
-            canvas.draw(
-                "point_estimate", "scatter", panel, [np.median(draws)], [y], color=colour, size=30
-            )
+                canvas.draw("dist", "fill_between_y", panel, *shape, alpha=0.4, **style)
+            ends, centre = self.intervals[panel, row], self.centres[panel][row]
+            canvas.draw("credible_interval", "line", panel, ends, [y, y], width=2.5, **style)
+            canvas.draw("point_estimate", "scatter", panel, [float(centre)], [y], size=30, **style)
         canvas.draw("title", "title", panel, canvas.as_text(self.titles[panel]), size=11)
         canvas.draw(
             "xlabel", "xlabel", panel, f"{100 * self.probability:g}% intervals{note}", size=9
         )
+
+
+def _density(draws: np.ndarray, **options: Any) -> np.ndarray | None:
+    if not np.ptp(draws) > 0:
+        return None
+    x, density, _ = array_stats.kde(draws, **options)
+    # A long thin tail would squeeze every other row.
+    low, high = np.quantile(draws, [0.002, 0.998])
+    return np.array([x, density])[:, (x >= low) & (x <= high)]

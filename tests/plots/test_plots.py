@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
+import xarray as xr
+from matplotlib.colors import to_hex
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -134,3 +136,84 @@ def test_wrong_input_is_named(function):
         function("results")
     with pytest.raises(ValueError, match="valid keys"):
         function(PLOTS[function](), visuals={"sparkle": False})
+
+
+@pytest.mark.parametrize("backend", ["matplotlib", "plotly", "bokeh"])
+@pytest.mark.parametrize("function", PLOTS)
+def test_aesthetics_may_be_mapped_to_rows(function, backend):
+    dim = {pmc.plot_odds: "hypothesis", pmc.plot_calibration: "fit"}.get(function, "clue")
+    plot = function(PLOTS[function](), backend=backend, aes={"color": [dim]})
+    assert len(set(plot.aes["color"]["mapping"].values)) >= 3
+    with pytest.raises(ValueError, match="valid keys"):
+        function(PLOTS[function](), stats={"sparkle": {}})
+
+
+def test_aes_by_visuals_chooses_the_parts_that_follow_a_mapping():
+    mapping = {"aes": {"color": ["hypothesis"]}, "color": ["red", "green", "blue"]}
+    plot = pmc.plot_odds(odds_table(), aes_by_visuals={"error_bar": []}, **mapping)
+    assert [to_hex(bar.get_facecolor()) for bar in artists(plot, "bar", 1)] == [
+        "#ff0000",
+        "#008000",
+    ]
+    assert len({line.get_color() for line in artists(plot, "error_bar")}) == 1
+
+
+def test_stats_take_options_or_results():
+    plot = pmc.plot_odds(odds_table(), stats={"error_bar": {"errors": 3}})
+    assert_allclose(artists(plot, "error_bar")[0].get_xdata()[3:5], [0.7, 1.3])
+    centres = xr.Dataset({"mu": ("fit", [5.0, 7.0])}, {"fit": ["after", "before"]})
+    given = {"credible_interval": {"prob": 0.5}, "point_estimate": centres}
+    plot = pmc.plot_calibration([normal_draws(0, 1)] * 2, stats=given)
+    assert_allclose(artists(plot, "credible_interval")[0].get_xdata(), [-0.674, 0.674], atol=0.01)
+    assert [dot.get_offsets()[0, 0] for dot in artists(plot, "point_estimate")] == [7, 5]
+
+
+def test_weights_show_their_values_scale_and_null():
+    matrix = xr.DataArray(
+        [[1, 0.123], [0, 0.5]], dims=("clue", "hypothesis"), attrs={"null": "well"}
+    )
+    plot = pmc.plot_weights(matrix)
+    assert [text.get_text() for text in artists(plot, "value")] == ["1", "0.12", "0.5"]
+    assert artists(plot, "title")[0].get_text().startswith("against the null, well")
+    shapes = artists(plot, "square")[0], artists(plot, "scale")[0]
+    assert_allclose(*(np.ptp(shape.get_paths()[0].vertices, axis=0) for shape in shapes))
+    assert artists(plot, "scale")[1].get_text() == "1"
+
+
+def test_no_edge_of_a_graph_crosses_a_label():
+    ax = pmc.plot_graph(pmc.pooling_graph(np.zeros((3, 3)), np.full((3, 2), 1 / 3)))
+    ax.figure.canvas.draw()
+    assert len({text.get_text() for text in ax.texts}) == len(ax.texts)
+    for line in ax.lines:
+        path = line.get_transform().transform_path(line.get_path())
+        assert not any(path.intersects_bbox(t.get_window_extent(), filled=False) for t in ax.texts)
+
+
+def field_draws():
+    x, y = (axis.ravel()[1:] for axis in np.meshgrid(np.arange(4.0), [10, 12, 14.0]))
+    coords = {"$x$": ("site", x), "y": ("site", y), "t": ("site", 0 * x)}
+    return xr.DataArray([[x - y, x + y]], coords, ("chain", "draw", "site"))
+
+
+@pytest.mark.parametrize("backend", ["matplotlib", "plotly", "bokeh", "none"])
+def test_a_map_has_each_sites_mean_and_sd(backend):
+    plot = pmc.plot_field(field_draws(), backend=backend)
+    pixels = {
+        "matplotlib": lambda image: image.get_array().filled(np.nan),
+        "plotly": lambda image: image.z,
+        "bokeh": lambda image: image.data_source.data["image"][0],
+        "none": np.asarray,
+    }[backend]
+    for panel, wanted in enumerate(np.meshgrid(np.arange(4.0), [10, 12, 14.0])):
+        wanted[0, 0] = np.nan
+        assert_allclose(pixels(artists(plot, "map", panel)[0]), wanted)
+
+
+def test_a_field_along_a_line_and_of_too_many_axes():
+    draws = field_draws()
+    line = artists(pmc.plot_field(draws[..., 3:7], axes="$x$"), "line")[0]
+    assert_allclose(line.get_xydata().T, [np.arange(4)] * 2)
+    with pytest.raises(ValueError, match="one or two of those"):
+        pmc.plot_field(draws.assign_coords(t=draws["y"]))
+    with pytest.raises(ValueError, match="replicate=0"):
+        pmc.plot_field(draws.expand_dims(replicate=2))
