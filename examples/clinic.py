@@ -1,9 +1,13 @@
-"""Train once and diagnose many: the outcome of primary biliary cholangitis.
+"""
+Train once, diagnose many
+=========================
+
+What becomes of patients with primary biliary cholangitis?
 
 Thirteen clues, with gaps, bear on whether a patient was alive, had a transplant or had died at
 the end of follow-up. The length of follow-up is ignored: this is an illustration, no prognosis.
 
-Data: the Mayo Clinic trial in Therneau and Grambsch (2000), as `pbc` in R's survival.
+Data: the Mayo Clinic trial in Therneau and Grambsch (2000), as ``pbc`` in R's survival.
 """
 
 from pathlib import Path

@@ -1,9 +1,13 @@
-"""Which kind of diabetes, if any, does one patient have? Odds with their errors.
+"""
+Odds for one patient
+====================
+
+Which kind of diabetes, if any, does one patient have? Odds with their errors.
 
 The other patients are training data: they inform each group's means and scales, which are the
 nuisance parameters and are integrated out.
 
-Data: Reaven and Miller (1979), Diabetologia 16, 17-24, as `Diabetes` in R's heplots.
+Data: Reaven and Miller (1979), Diabetologia 16, 17-24, as ``Diabetes`` in R's heplots.
 """
 
 import numpy as np
@@ -53,6 +57,7 @@ def main():
     print(odds)
     print("\nWith a prior that puts 90% on being normal\n")
     print(odds.with_prior([0.9, 0.07, 0.03]).summary()[["probability", "probability_mcse"]])
+    pmc.plot_odds(odds)
 
 
 if __name__ == "__main__":

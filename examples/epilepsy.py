@@ -1,6 +1,10 @@
-"""Does progabide reduce seizures? A patient's four visits are four dependent clues.
+"""
+A clinical trial, calibrated
+============================
 
-Data: Thall and Vail (1990), Biometrics 46, 657-671, as `epil` in R's MASS.
+Does progabide reduce seizures? A patient's four visits are four dependent clues.
+
+Data: Thall and Vail (1990), Biometrics 46, 657-671, as ``epil`` in R's MASS.
 """
 
 from pathlib import Path

@@ -1,4 +1,9 @@
-"""An Ising model's coupling, from its exact likelihood and from its pseudo-likelihood."""
+"""
+An Ising model
+==============
+
+An Ising model's coupling, from its exact likelihood and from its pseudo-likelihood.
+"""
 
 import arviz as az
 import numpy as np
@@ -56,6 +61,7 @@ def main():
     rows = {name: az.summary(fit, round_to=4).loc["coupling"] for name, fit in fits.items()}
     table = pd.DataFrame(rows).T[["mean", "sd", "r_hat"]]
     print(f"\n{LATTICES} lattices with a true coupling of {COUPLING}\n{table}")
+    pmc.plot_calibration(fits)
     return table
 
 

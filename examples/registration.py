@@ -1,9 +1,18 @@
-"""Align a photograph with a shifted copy whose intensities were remapped and made noisy.
+"""
+Registering two images
+======================
+
+Align a photograph with a shifted copy whose intensities were remapped and made noisy.
 
 Each pair of pixels is a clue, the relation between their intensities is ψ, and the shift is θ.
 The noise is smooth, so neighbouring clues repeat each other.
 
-Photograph: "china.jpg" by danielbuechele, CC BY 2.0, as scikit-learn ships it.
+With weights of 1 the posterior is certain, because it takes the noise for 1,600 independent pieces.
+With weights that sum to 1 it has the information of a single pixel. In between, counting each grain
+of the noise once, it shows that level edges fix the vertical shift better than the horizontal.
+
+Photograph: "china.jpg" by danielbuechele, as scikit-learn ships it, cropped and blurred.
+It is under `CC BY 2.0 <https://creativecommons.org/licenses/by/2.0/>`_.
 """
 
 from pathlib import Path

@@ -1,9 +1,13 @@
-"""Pigs of 21 litters, each weighed weekly: a long table, random effects, and rows that repeat.
+"""
+Random effects, and Bambi
+=========================
+
+Pigs of 21 litters, each weighed weekly: a long table, random effects, and rows that repeat.
 
 The model gives each litter a level, and says nothing of how one pig's weights depend on each other.
-`pmc.calibrate` measures that. The same model is then fitted through Bambi.
+``pmc.calibrate`` measures that. The same model is then fitted through Bambi.
 
-Data: Lauridsen, Højsgaard and Sørensen (1999), Journal of Animal Science 77, 906-916, as `dietox`
+Data: Lauridsen, Højsgaard and Sørensen (1999), Journal of Animal Science 77, 906-916, as ``dietox``
 in R's geepack.
 """
 
@@ -45,6 +49,7 @@ def main():
     table = pd.DataFrame({label: x.std().to_pandas() for label, x in draws.items()})
     print(f"\nPosterior standard deviations, in kg\n\n{table.round(3)}")
     print("\nCopper was given pig by pig, so twelve weighings of one pig say little more than one.")
+    pmc.plot_calibration(fits, var_names=["week", "copper"])
     return table
 
 

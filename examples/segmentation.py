@@ -1,4 +1,9 @@
-"""Segment a noisy image from filter responses that mostly repeat each other."""
+"""
+Segmenting an image
+===================
+
+Segment a noisy image from filter responses that mostly repeat each other.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,9 @@
-"""A Gaussian field from pairs of neighbouring sites, with intervals that cover."""
+"""
+A field from pairs of sites
+===========================
+
+A Gaussian field from pairs of neighbouring sites, with intervals that cover.
+"""
 
 import arviz as az
 import numpy as np
@@ -29,11 +34,12 @@ def main():
         pmc.CompositePotential("pool", clue, weights=1, normalize=False)
 
     calibrated = pmc.calibrate(model)  # years are the independent replicates
-    tables = {}
+    fits, tables = {}, {}
     for label, each in {"weights 1": model, "calibrated": calibrated}.items():
-        idata = pm.sample(model=each, chains=2, random_seed=0)
-        tables[label] = az.summary(idata, round_to=3)[["mean", "sd"]].assign(truth=TRUTH)
+        fits[label] = pm.sample(model=each, chains=2, random_seed=0)
+        tables[label] = az.summary(fits[label], round_to=3)[["mean", "sd"]].assign(truth=TRUTH)
     print(f"\n{len(pairs)} pairs\n{calibrated.godambe}\n\n{pd.concat(tables)}")
+    pmc.plot_calibration(fits, godambe=calibrated.godambe)
     return tables
 
 

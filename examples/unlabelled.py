@@ -1,5 +1,11 @@
-"""The data alone inform ψ: with no labels, its posterior closes in on the truth."""
+"""
+Learning without labels
+=======================
 
+The data alone inform ψ: with no labels, its posterior closes in on the truth.
+"""
+
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -40,6 +46,12 @@ def main():
     table = pd.DataFrame({n: posterior(markers[:n]) for n in (100, 1000, 10_000)}).T
     print(f"\nPosteriors by the number of unlabelled replicates. The truth is {TRUTH.to_dict()}.")
     print(table.round(3))
+
+    _, axes = plt.subplots(1, 3, figsize=(8, 2.6), layout="constrained")
+    for ax, (name, truth) in zip(axes, TRUTH.items(), strict=True):
+        ax.errorbar(table.index, table[name, "mean"], 2 * table[name, "std"], fmt="o")
+        ax.axhline(truth, color="0.6")
+        ax.set(title=f"{name} ± 2 sd", xscale="log", xlabel="replicates")
     return table
 
 

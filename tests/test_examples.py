@@ -3,9 +3,17 @@
 import runpy
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import pytest
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _pictures_go_nowhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    plt.close("all")
 
 
 def load(name):
@@ -21,8 +29,7 @@ def test_penguins_from_five_labels_and_from_none():
     assert rand >= 0.75
 
 
-def test_the_clinic_judges_new_patients_as_well_as_the_classifier(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_clinic_judges_new_patients_as_well_as_the_classifier():
     ours, classifier = load("clinic")["main"]()
     assert ours < classifier + 0.05  # one split, whose difference has an sd of about 0.02
 
@@ -47,15 +54,13 @@ def test_the_field_trial_is_calibrated():
     assert load("field_trial")["main"]()["agree"].all()
 
 
-def test_pooling_and_propagation_each_improve_the_segmentation(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_pooling_and_propagation_each_improve_the_segmentation():
     table = load("segmentation")["main"]()
     assert table["log loss"].idxmin() == "pooled, propagated"
     assert table.loc["pooled, propagated", "accuracy"] > table.loc["pooled", "accuracy"]
 
 
-def test_the_registration_holds_the_true_shift(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_registration_holds_the_true_shift():
     example = load("registration")
     table = example["main"]()
     assert table["holds the truth"].all()
@@ -81,3 +86,21 @@ def test_pigs_count_as_pigs_by_hand_and_through_bambi():
 def test_calibration_widens_every_quantile():
     spread = load("quantiles")["main"]()["sd"].unstack()
     assert (spread["calibrated"] > 1.5 * spread["plain"]).all()
+
+
+def test_the_volcano_is_mapped_from_a_tenth_of_its_heights():
+    error, coverage = load("kriging")["main"]()
+    assert error < 1.5  # the heights are whole metres, and have an sd of 26
+    assert 0.9 < coverage < 0.99
+
+
+def test_the_calibrated_return_level_holds_the_truth():
+    table = load("return_levels")["main"]()
+    width, (low, truth, high) = table["high"] - table["low"], table.loc["calibrated"]
+    assert abs(truth - (low + high) / 2) < 0.75 * width["calibrated"]  # three errors
+    assert width["calibrated"] > 5 * width["weights 1"]
+
+
+def test_the_loadings_have_the_sandwichs_errors():
+    table = load("factor_model")["main"]()
+    assert table["sd"].tolist() == pytest.approx(table["sandwich"].tolist(), rel=0.15)

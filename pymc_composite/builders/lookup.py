@@ -20,11 +20,11 @@ from pymc_composite._support.symbolic import fixed_value
 
 @vectorised
 def _look_up(table: np.ndarray, cells: np.ndarray) -> tuple[np.ndarray]:
-    terms = np.empty(cells.shape)
-    for row in range(cells.shape[0]):
-        for column in range(cells.shape[1]):
-            terms[row, column] = table[cells[row, column]]
-    return (terms,)
+    entries, places = np.ascontiguousarray(table), np.ascontiguousarray(cells).ravel()
+    terms = np.empty(len(places))
+    for i in range(len(places)):
+        terms[i] = entries[np.uint32(places[i])]
+    return (terms.reshape(cells.shape),)
 
 
 class Lookup(KernelOp):

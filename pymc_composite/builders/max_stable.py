@@ -156,10 +156,11 @@ class MaxStableRV(SitesRV):
         value = pt.atleast_Nd(value, n=3)
         maxima, sites, columns = _by_site(value, pairs)
         gumbel, log_slope = to_gumbel(maxima, *(at_sites(x, sites) for x in margins))
-        first, second = columns[:, 0], columns[:, 1]
-        terms = cls.gumbel_logp(gumbel[:, first], gumbel[:, second], *dependence)
-        terms += log_slope[:, first] + log_slope[:, second]
-        return pt.switch(pt.isnan(value[..., 0] + value[..., 1]), 0, terms)
+        # By pair and then by replicate, so that what is gathered lies together in memory.
+        first, second, gumbel, log_slope = columns[:, 0], columns[:, 1], gumbel.T, log_slope.T
+        terms = cls.gumbel_logp(gumbel[first], gumbel[second], *(x.T for x in dependence))
+        terms += log_slope[first] + log_slope[second]
+        return pt.switch(pt.isnan(value[..., 0] + value[..., 1]).T, 0, terms).T
 
 
 def _by_site(value: pt.TensorVariable, pairs: pt.TensorVariable) -> tuple[Any, Any, Any]:

@@ -231,13 +231,14 @@ def maximum_of(
     density = likelihood.density(arguments, searches)
     best = find_maximum(density)
     is_peak = best.shape == "peak"
-    if not likelihood.may_have_kinks or (is_peak and not hides_kinks(density, best, spread(best))):
+    if not likelihood.may_have_kinks:
         return best, False
     # A peak may be far from quadratic, and yet smooth.
     moves = (best.frame @ spread(best)).T if is_peak else np.diag(1 + abs(best.position))
-    if not likelihood.has_kink_among(
-        best.position + np.vstack([0 * moves[0], moves, -moves]), arguments
-    ):
+    around = best.position + np.vstack([0 * moves[0], moves, -moves])
+    if not likelihood.has_kink_among(around, arguments):
+        return best, False
+    if is_peak and not hides_kinks(density, best, spread(best)):
         return best, False
     smoothed = across_kinks(density, best, spread)
     if smoothed is None and is_peak:

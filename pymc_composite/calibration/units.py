@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -38,6 +38,7 @@ class Units:
     shapes: dict[str, tuple[int, ...]]  # of each array of terms
     axes: dict[str, int | None]  # along which its units lie
     are_replicates: bool
+    _latest: list = field(default_factory=list, init=False, repr=False, compare=False)
 
     @classmethod
     def of(cls, likelihood: Likelihood, arguments: Arguments = None) -> Self:
@@ -61,7 +62,10 @@ class Units:
 
     def scores(self, best: Maximum) -> Scores:
         """Give each unit's log-likelihood and its slopes."""
-        return Scores(self.terms(best.position), slopes_along(self.terms, *best.differences))
+        if not self._latest or self._latest[0] is not best:
+            found = Scores(self.terms(best.position), slopes_along(self.terms, *best.differences))
+            self._latest[:] = best, found
+        return self._latest[-1]
 
     @property
     def count(self) -> int:

@@ -95,11 +95,12 @@ def weighted_logp(
     """
     weights = pt.as_tensor(weights)
     fixed = fixed_value(weights)
-    missing = missing_terms(value, ndim_supp)
-    if isinstance(unweighted(dist)[0].owner.op, ScoredRV | SitesRV):  # which allow for their gaps
-        return pt.switch(pt.eq(weights, 0), 0, weights * pm.logp(dist, value))
+    allows_for_gaps = isinstance(unweighted(dist)[0].owner.op, ScoredRV | SitesRV)
+    missing = None if allows_for_gaps else missing_terms(value, ndim_supp)
     if missing is None and fixed is not None and fixed.all():
         return weights * pm.logp(dist, value)
+    if allows_for_gaps:
+        return pt.switch(pt.eq(weights, 0), 0, weights * pm.logp(dist, value))
 
     value = pt.atleast_Nd(value, n=dist.ndim)
     ndim = value.ndim - ndim_supp

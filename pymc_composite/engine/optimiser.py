@@ -170,9 +170,13 @@ def _is_clear_of_rounding(surface: Surface, here: Iterate, there: Iterate) -> bo
     )
     if not grown.any():
         return True
+    bearable = min((there.value - here.value) / 10, 1e-5 * height_unit(there.value))
+    # Most often two more values lie on the parabola that the value and the slope begin.
+    near, far = surface(there.position + np.outer([1e-4, 2e-4], grown)) - there.value
+    if abs(far - 4 * near + 2e-4 * there.gradient @ grown) < bearable / 10:
+        return True
     # High differences leave only the noise (Moré and Wild 2011).
     values = surface(there.position + np.outer(np.linspace(0, 0.01, 16), grown))
     noise = np.ptp(np.diff(values, 6)) / 2**6
-    bearable = min((there.value - here.value) / 10, 1e-5 * height_unit(there.value))
     # An edge nearby shows as NaN, and is no rounding.
     return not noise > max(bearable, _ROUNDING * abs(values).max())

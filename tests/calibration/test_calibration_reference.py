@@ -73,6 +73,7 @@ MODELS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:J rests on 250")  # a few far points decide the square's slope
 @pytest.mark.parametrize("name", MODELS)
 def test_exact_values(name):
     exact, (model, clusters) = case(name)["exact"], MODELS[name]()
