@@ -1,6 +1,7 @@
 """Functions that the compiler can apply to several numbers at once, unlike the C library's."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.polynomial import chebyshev
@@ -17,7 +18,7 @@ _EXP_SERIES = np.array([1 / math.factorial(k) for k in range(13)])
 _MILLS_CENTRE = 5.0
 
 
-def _mills_on_interval(t: np.ndarray) -> np.ndarray:
+def _mills_on_interval(t: Any) -> Any:
     x = _MILLS_CENTRE * (1 + t) / (1 - t)
     return (x + _MILLS_CENTRE) * np.sqrt(np.pi / 2) * special.erfcx(x / np.sqrt(2))
 

@@ -59,7 +59,7 @@ class BrownResnickDensity(PointwiseOp):
 
     def values(
         self, u: pt.TensorVariable, v: pt.TensorVariable, a: pt.TensorVariable
-    ) -> pt.TensorVariable:  # type: ignore[override]
+    ) -> pt.TensorVariable:
         """Give it by PyTensor's own operations."""
         x1, x2 = a / 2 + (v - u) / a, a / 2 - (v - u) / a
         log_below1, log_below2 = _log_normal_cdf(x1), _log_normal_cdf(x2)

@@ -54,7 +54,8 @@ class Lookup(KernelOp):
 def _sum_by_counts(graph: Any, node: Apply) -> dict[Variable, Variable] | None:
     """Follow the terms through their weights to their sum, and count in place of adding."""
     table, cells = node.inputs[0], fixed_value(node.inputs[1])
-    terms, factors = node.outputs[0], []
+    terms = node.outputs[0]
+    factors: list[Variable] = []
     while cells is not None and len(clients := graph.clients[terms]) == 1:
         user, place = clients[0]
         if isinstance(user.op, Sum) and not user.outputs[0].ndim:

@@ -169,7 +169,7 @@ def _by_site(value: pt.TensorVariable, pairs: pt.TensorVariable) -> tuple[Any, A
     if data is not None and ends is not None:
         sites, columns = np.unique(ends, return_inverse=True)
         maxima = np.full((len(data), len(sites)), np.nan)
-        np.fmax.at(maxima, (slice(None), columns), data)
+        np.fmax.at(maxima.T, columns, np.moveaxis(data, 0, -1))
         if ((maxima[:, columns] == data) | np.isnan(data)).all():
             return pt.constant(maxima), sites, columns
     columns = pt.arange(pairs.size).reshape((-1, 2))

@@ -197,8 +197,8 @@ class OrdinalPairRV(SitesRV):
         places = np.moveaxis(places.clip(max=cut_count + 2), -1, 0)
         keys = np.ravel_multi_index((np.arange(len(ends)), *places), shape)
         is_seen = np.bincount(keys.ravel(), minlength=np.prod(shape)) > 0
-        pair, *answers = np.unravel_index(np.flatnonzero(is_seen), shape)
-        answers = np.stack(answers, axis=-1)[None] - 1
+        pair, *both = np.unravel_index(np.flatnonzero(is_seen), shape)
+        answers = np.stack(both, axis=-1)[None] - 1
         answers = pt.constant(np.where(answers < 0, _MISSING, answers))
         table = _terms(answers, pt.constant(ends[pair]), cuts, mu, at_sites(corr, pair))[0]
         cells = (np.cumsum(is_seen) - 1)[keys].astype("int32")

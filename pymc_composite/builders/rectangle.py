@@ -187,7 +187,7 @@ class LogRectangle(PointwiseOp):
 
     kernel = _log_rectangle
 
-    def values(self, a1: Any, b1: Any, a2: Any, b2: Any, corr: Any) -> pt.TensorVariable:  # type: ignore[override]
+    def values(self, a1: Any, b1: Any, a2: Any, b2: Any, corr: Any) -> pt.TensorVariable:
         """Give it by PyTensor's own operations, and always by the rotation."""
         is_empty = (a1 >= b1) | (a2 >= b2) | (abs(corr) >= 1)
         harmless = zip((0.0, 1.0, 0.0, 1.0, 0.0), (a1, b1, a2, b2, corr), strict=True)

@@ -25,7 +25,7 @@ def conditioning_sets(points: np.ndarray, stages: np.ndarray, nearest: int) -> n
     those of all lower stages. A row that is short begins with -1.
     """
     width = min(nearest, int((stages != IGNORED).sum(axis=1).max()) - 1)
-    require_memory(((stages > GIVEN).sum(), width), "The neighbours", "Lower `nearest`.")
+    require_memory((int((stages > GIVEN).sum()), width), "The neighbours", "Lower `nearest`.")
     sets = []
     for pattern, own in enumerate(stages):
         given = np.flatnonzero(own == GIVEN)

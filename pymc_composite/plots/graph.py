@@ -57,7 +57,7 @@ def plot_graph(graph: FactorGraph, *, ax: "Axes | None" = None) -> "Axes":
     ax.margins(0.12, 0.18)
     ax.set_axis_off()
     # In points, as the labels' sizes are.
-    ax.figure.draw_without_rendering()
+    ax.figure.figure.draw_without_rendering()
     on_page = ax.transData.transform(places) * 72 / ax.figure.dpi
     radii = np.where(np.arange(len(labels)) < count, 10, 5)
     for label, place, offset in zip(

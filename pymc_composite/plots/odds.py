@@ -86,7 +86,7 @@ def plot_odds(
     )
     sure, unsure = finite & trusted, finite & ~trusted
     canvas.points("point_estimate", 0, value[sure], y[sure], color="C0", size=25)
-    hollow = {"facecolor": "B0", "edgecolor": "C1", "size": 25}
+    hollow: dict = {"facecolor": "B0", "edgecolor": "C1", "size": 25}
     canvas.draw("doubtful", "scatter", 0, value[unsure], y[unsure], **hollow)
     middle = (value[finite].max(initial=0) + value[finite].min(initial=0)) / 2
     for x, at in zip(value[~finite], y[~finite], strict=True):
