@@ -30,7 +30,7 @@ test-lowest: $(UV)
 	.tools/lowest/bin/$(PYTEST) -m "not slow"
 
 docs: $(UV)
-	$(RUN) sphinx-build --quiet --fail-on-warning --fresh-env docs docs/_build
+	$(RUN) sphinx-build -M html docs docs/_build --quiet --fail-on-warning --fresh-env --jobs 2
 
 lint: $(UV)
 	$(RUN) ruff check .

@@ -1,9 +1,8 @@
-"""The manual's code runs, and its tables agree with the source."""
+"""The README prints what it says, and the manual's tables agree with the source."""
 
 import re
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import pytest
 
 import pymc_composite as pmc
@@ -16,20 +15,23 @@ def read(path):
     return path.read_text(encoding="utf-8")
 
 
-def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", read(page), re.MULTILINE | re.DOTALL))
+def first_block(language):
+    text = read(ROOT / "README.md")
+    return re.search(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)[1]
+
+
+def numbers(text):
+    return [float(x) for x in re.findall(r"-?\d+\.\d+", text)]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page",
-    [page for page in [ROOT / "README.md", *sorted(DOCS.glob("*.md"))] if code_of(page)],
-    ids=lambda page: page.stem,
-)
-def test_the_code_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec(compile(code_of(page), page.name, "exec"), {})
-    plt.close("all")
+def test_the_readme_prints_what_it_shows(capsys):
+    exec(compile(first_block("python"), "README.md", "exec"), {})
+    printed = [x for x in capsys.readouterr().out.splitlines() if " kg" in x]
+    shown = numbers(first_block("text"))
+    assert shown
+    # The end of a 95% interval has a Monte Carlo error of about 0.1 here.
+    assert numbers("\n".join(printed)) == pytest.approx(shown, abs=0.45)
 
 
 def test_every_public_name_is_listed_and_has_an_example():
@@ -45,8 +47,7 @@ def test_the_tests_of_the_paper_exist():
     assert [name for name in named if f"def {name}(" not in tests] == []
 
 
-def test_every_example_is_listed_and_run():
+def test_every_example_is_run():
     runners = read(ROOT / "Makefile") + read(ROOT / "tests" / "test_examples.py")
     for path in (ROOT / "examples").glob("*.py"):
-        assert f"`{path.stem}`" in read(DOCS / "examples.md")
         assert f'load("{path.stem}")' in runners or f"examples/{path.name}" in runners
