@@ -30,10 +30,10 @@ def main():
         cuts = pm.Normal("cuts", np.linspace(-1, 1, 5), 1, dims=("item", "cut"), transform=ordered)
         corr = loading[pairs[:, 0]] * loading[pairs[:, 1]]
         clue = pmc.pairwise_ordinal("answers", answers, thresholds=cuts, corr=corr, pairs=pairs)
-        pmc.CompositePotential("pool", clue)
+        pmc.CompositePotential("pool", clue, weights=1, normalize=False)
 
     calibrated = pmc.calibrate(model)
-    models = {"weights that sum to 1": model, "calibrated": calibrated}
+    models = {"weights 1": model, "calibrated": calibrated}
     fits = {k: pm.sample(model=x, chains=2, random_seed=0, quiet=True) for k, x in models.items()}
     table = az.summary(fits["calibrated"], var_names="loading", round_to=3)[["mean", "sd", "r_hat"]]
     print(table := table.assign(sandwich=calibrated.godambe.se.round(3)))

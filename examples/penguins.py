@@ -84,11 +84,11 @@ def from_five_labels_each(seed):
     ).set_axis(list(answers))
 
 
-def main(repeats=5):
+def main(repeats=1):
     scores = pd.concat(map(from_five_labels_each, range(repeats))).groupby(level=0, sort=False)
     found = class_probabilities(pairs_of_measures, None, 1 / 3).argmax(axis=1)
     rand = adjusted_rand_score(species, found)
-    print(f"\nThe other {len(z) - 15} birds: medians over {repeats} draws of the 15 labels")
+    print(f"\nThe other {len(z) - 15} birds; median of {repeats} choice(s) of 15 labels")
     print(scores.median().round(3))
     print(f"\nWith no labels and pairs as clues, the adjusted Rand index is {rand:.2f}.")
 

@@ -1,4 +1,4 @@
-"""Run each page's Python blocks as a notebook, so that the pages stay plain Markdown."""
+"""Run each page's Python blocks as a notebook, and keep what is shown to results alone."""
 
 import re
 from pathlib import Path
@@ -12,6 +12,16 @@ kernelspec: {name: python3}
 ---
 """
 _SET_UP = Path(__file__).with_name("kernel_set_up.py")
+# In what an example printed: the rows and headers of progress bars, and other libraries' warnings.
+_NOISE = re.compile(
+    r"^ +(?:.*[━─].*|Step +Grad.*|Progress +Draw.*|/\S+site-packages/.*Warning: .*\n.*)\n(?: *\n)*",
+    re.MULTILINE,
+)
+
+
+def _without_noise(app: Sphinx, page: str, source: list[str]) -> None:
+    if page.startswith("gallery/"):
+        source[0] = _NOISE.sub("", source[0])
 
 
 def _as_notebook(app: Sphinx, page: str, source: list[str]) -> None:
@@ -24,4 +34,5 @@ def _as_notebook(app: Sphinx, page: str, source: list[str]) -> None:
 def setup(app: Sphinx) -> dict[str, bool]:
     """Register the extension."""
     app.connect("source-read", _as_notebook)
+    app.connect("source-read", _without_noise)
     return {"parallel_read_safe": True}
