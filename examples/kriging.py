@@ -41,7 +41,8 @@ def main():
     hidden = draws.drop_sel(site=survey.index)
     errors = (hidden.mean(["chain", "draw"]).to_pandas() - truth).dropna()
     inside = (abs(errors) < 1.96 * hidden.std(["chain", "draw"]).to_pandas()).mean()
-    low, high = ((draws > 170).sum("site") / 100).quantile([0.025, 0.975]).to_numpy()
+    # The survey rounds to whole metres.
+    low, high = ((draws > 170.5).sum("site") / 100).quantile([0.025, 0.975]).to_numpy()
     print(az.summary(idata, round_to=2)[["mean", "sd", "r_hat"]])
     print(f"\nAt {len(errors)} other sites the errors have an sd of {errors.std():.2f} m,")
     print(f"and 95% intervals hold {inside:.0%} of the heights.")

@@ -10,6 +10,7 @@ from pytensor.graph import Variable
 from pymc_composite import CompositeWarning
 
 warnings.simplefilter("error", CompositeWarning)
+warnings.filterwarnings("ignore", 'install "ipywidgets"')
 
 _shell = get_ipython()
 _shell.run_line_magic("matplotlib", "inline")

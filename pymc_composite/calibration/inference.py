@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 from scipy import optimize, stats
 
 from pymc_composite.calibration.analysis import Analysis
@@ -28,6 +29,8 @@ class HypothesisTest:
         Infinite for the χ².
     method : str
         ``"wald"`` or ``"likelihood_ratio"``.
+    doubts : tuple of str
+        Those of the fit that was tested.
 
     Examples
     --------
@@ -42,6 +45,7 @@ class HypothesisTest:
     p_value: float
     denominator_df: float
     method: str
+    doubts: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, statistic: float, count: int, df: float, method: str) -> "HypothesisTest":
@@ -55,6 +59,23 @@ class HypothesisTest:
             )
         p_value = float(stats.f.sf(statistic * left / df / count, count, left))
         return cls(statistic, count, p_value, left, method)
+
+    @property
+    def reliable(self) -> bool:
+        """Whether there are no `doubts`."""
+        return not self.doubts
+
+    def summary(self) -> pd.DataFrame:
+        """Give the test as a table of one row.
+
+        Examples
+        --------
+        >>> pmc.HypothesisTest(4.0, 1, 0.0455, np.inf, "wald").summary()
+              statistic  df  denominator_df  p_value  reliable
+        wald        4.0   1             inf   0.0455      True
+        """
+        columns = "statistic", "df", "denominator_df", "p_value", "reliable"
+        return pd.DataFrame({key: getattr(self, key) for key in columns}, [self.method])
 
     def __repr__(self) -> str:
         df = (

@@ -1,7 +1,7 @@
 """What `godambe` returns."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -188,7 +188,8 @@ class Godambe:
             if self.small_sample
             else np.inf
         )
-        return HypothesisTest.of(float(statistic), len(rows), float(df), method)
+        test = HypothesisTest.of(float(statistic), len(rows), float(df), method)
+        return replace(test, doubts=self.doubts)
 
     @property
     def clic(self) -> float:
