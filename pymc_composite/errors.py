@@ -40,3 +40,8 @@ def listing(items: Iterable[object], limit: int = 8) -> str:
     quoted = [repr(getattr(item, "item", lambda item=item: item)()) for item in items]
     rest = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
     return ", ".join(quoted[:limit]) + rest
+
+
+def describe_error(error: BaseException) -> str:
+    """Give its kind and its message, on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"

@@ -62,7 +62,13 @@ def test_every_result_has_a_table_and_a_verdict():
         ]
     odds = pmc.hypothesis_odds(lambda t: pmc.Clue("z", pm.Normal.dist(t), 1.0), [0, 1], **QUIET)
     graph = cycle()
-    results += [odds, pmc.explain([[0.0, 1.0]]), graph.eliminate(), graph.most_probable()]
+    results += [
+        results[0].test({"mu": 0}),
+        odds,
+        pmc.explain([[0.0, 1.0]]),
+        graph.eliminate(),
+        graph.most_probable(),
+    ]
     for result in results:
         assert isinstance(result.summary(), pd.DataFrame)
         assert np.all(result.reliable)

@@ -16,6 +16,8 @@ _LOG_2_HIGH, _LOG_2_LOW = 0.6931471803691238, 1.9082149292705877e-10
 _ROUNDER = 1.5 * 2**52  # adding it leaves the nearest whole number in the last bits
 _EXP_SERIES = np.array([1 / math.factorial(k) for k in range(13)])
 _MILLS_CENTRE = 5.0
+LOG_2_PI = math.log(2 * math.pi)
+LOG_PEAK = -LOG_2_PI / 2  # of the standard normal density
 
 
 def _mills_on_interval(t: Any) -> Any:

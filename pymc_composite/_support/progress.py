@@ -13,6 +13,11 @@ def silent(stage: str, done: float) -> None:
     """Report nothing."""
 
 
+def relabelled(report: Report, stage: str) -> Report:
+    """Report all that follows as one stage."""
+    return silent if report is silent else lambda _, done: report(stage, done)
+
+
 @contextmanager
 def staged_progress(shown: bool) -> Iterator[Report]:
     """Show a bar for as long as the block runs."""

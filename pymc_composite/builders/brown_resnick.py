@@ -8,11 +8,9 @@ exp(-V - u - v) (Φ(x₁) Φ(x₂) + exp(u) φ(x₂) / a). Taking u ≤ v leaves
 import numpy as np
 import pytensor.tensor as pt
 
-from pymc_composite._support.elementary import mills_ratio, quick_exp, quick_log
+from pymc_composite._support.elementary import LOG_PEAK, mills_ratio, quick_exp, quick_log
 from pymc_composite._support.jit import vectorised
 from pymc_composite._support.kernel_op import PointwiseOp
-
-_LOG_PEAK = -float(np.log(2 * np.pi)) / 2
 
 
 @vectorised
@@ -25,8 +23,8 @@ def _brown_resnick(arguments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         u, v = (second if swapped else first), (first if swapped else second)
         inverse = 1 / a
         x1, x2 = a / 2 + (v - u) * inverse, a / 2 - (v - u) * inverse
-        log_density2 = _LOG_PEAK - x2 * x2 / 2
-        density1, density2 = quick_exp(_LOG_PEAK - x1 * x1 / 2), quick_exp(log_density2)
+        log_density2 = LOG_PEAK - x2 * x2 / 2
+        density1, density2 = quick_exp(LOG_PEAK - x1 * x1 / 2), quick_exp(log_density2)
         ratio2, in_tail = mills_ratio(abs(x2)), x2 < 0
         below1 = 1 - density1 * mills_ratio(x1)
         below2 = density2 * ratio2 if in_tail else 1 - density2 * ratio2
@@ -63,7 +61,7 @@ class BrownResnickDensity(PointwiseOp):
         """Give it by PyTensor's own operations."""
         x1, x2 = a / 2 + (v - u) / a, a / 2 - (v - u) / a
         log_below1, log_below2 = _log_normal_cdf(x1), _log_normal_cdf(x2)
-        together = u + _LOG_PEAK - x2**2 / 2 - pt.log(a)
+        together = u + LOG_PEAK - x2**2 / 2 - pt.log(a)
         apart = log_below1 + log_below2
         log_sum = apart + pt.softplus(together - apart)
         return log_sum - pt.exp(log_below1 - u) - pt.exp(log_below2 - v) - u - v
@@ -71,5 +69,5 @@ class BrownResnickDensity(PointwiseOp):
 
 def _log_normal_cdf(x: pt.TensorVariable) -> pt.TensorVariable:
     size = pt.switch(x < 0, -x, x)
-    log_tail = _LOG_PEAK - x**2 / 2 + pt.log(mills_ratio.py_func(size))
+    log_tail = LOG_PEAK - x**2 / 2 + pt.log(mills_ratio.py_func(size))
     return pt.switch(x < 0, log_tail, pt.log1p(-pt.exp(log_tail)))

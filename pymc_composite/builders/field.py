@@ -109,8 +109,9 @@ class Field:
     def by_pair(self, given: Any, key: str, pairs: np.ndarray) -> pt.TensorVariable:
         """Read a parameter: a scalar, one per pair, or one per replicate and pair."""
         what = f"`{key}` of clue {self.name!r}"
-        value = as_tensor(given if isinstance(given, Variable) else as_floats(given, what))
-        return broadcasting(value, what, (self.shape[0], len(pairs)))
+        if not isinstance(given, Variable):
+            given = in_order(given, [self.replicates, None], (), what)
+        return broadcasting(as_tensor(given), what, (self.shape[0], len(pairs)))
 
     def names(self, sites: Any) -> str:
         """Name the sites at these positions, for a message."""

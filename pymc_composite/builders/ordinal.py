@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pytensor.tensor as pt
 from numpy.typing import ArrayLike
-from pytensor.graph.basic import Variable
 
 from pymc_composite._support.arrays import as_floats
 from pymc_composite._support.labels import aligned, axis_labels, row_labels
@@ -15,20 +14,18 @@ from pymc_composite._support.symbolic import (
     as_tensor,
     current_shape,
     current_value,
-    fixed_value,
     random_ancestors,
     values_near_start,
 )
 from pymc_composite._support.tables import as_pandas
 from pymc_composite._support.types import TensorLike
 from pymc_composite.builders.field import Field
-from pymc_composite.builders.lookup import Lookup
-from pymc_composite.builders.rectangle import FAR, LogRectangle
-from pymc_composite.builders.variable import SitesRV, at_sites
+from pymc_composite.builders.ordinal_variable import OrdinalPairRV
+from pymc_composite.builders.pairs import coordinates_behind
+from pymc_composite.builders.rectangle import FAR
 from pymc_composite.clues import Clue
 from pymc_composite.errors import listing, warn
-
-_MISSING = np.iinfo("int64").min
+from pymc_composite.pooling import has_tensors
 
 
 def pairwise_ordinal(
@@ -78,13 +75,13 @@ def pairwise_ordinal(
     Clue('items', clues=3, replicates=3)
     """
     codes, categories = _as_codes(name, observed)
-    field = Field.read(name, codes)
+    field, coordinates = Field.read(name, codes), coordinates_behind(pairs)
     pairs = field.pairs(pairs)
     cuts, counts = _read_thresholds(field, thresholds)
     _check_answers(field, counts, categories)
     parameters = map(pt.atleast_2d, [field.by_site(mu, "mu"), field.correlations(corr, pairs)])
     dist = OrdinalPairRV.rv_op(field.shape[0], pairs, cuts, *parameters)
-    return field.labelled(Clue(name, dist, field.values[:, pairs], clue_axis=1), pairs)
+    return field.labelled(Clue(name, dist, field.values[:, pairs], clue_axis=1), pairs, coordinates)
 
 
 def _as_codes(name: str, observed: Any) -> tuple[Any, dict[int, int]]:
@@ -111,8 +108,7 @@ def _read_thresholds(field: Field, given: Any) -> tuple[pt.TensorVariable, np.nd
     what, items = f"`thresholds` of clue {field.name!r}", field.shape[1]
 
     def tensor(x: Any) -> pt.TensorVariable:
-        has_tensors = isinstance(x, list | tuple) and any(isinstance(y, Variable) for y in x)
-        return as_tensor(x if isinstance(x, Variable) or has_tensors else as_floats(x, what))
+        return as_tensor(x if has_tensors(x) else as_floats(x, what))
 
     if isinstance(given, list | tuple) and len(given) == items:
         rows = [tensor(row).ravel() for row in given]
@@ -135,6 +131,11 @@ def _read_thresholds(field: Field, given: Any) -> tuple[pt.TensorVariable, np.nd
     cuts = pt.specify_shape(cuts.astype("float64"), (items, int(counts.max())))
 
     start = values_near_start(cuts)
+    field.refuse_sites(
+        (abs(start) > FAR).any(axis=-1),
+        "a threshold is infinite, or as good as that. Where items differ in their number of "
+        "answers, give a list with the finite `thresholds` of each",
+    )
     is_used = np.arange(1, counts.max()) < counts[:, None]
     faulty = (~(np.diff(start) > 0) & is_used).any(axis=-1) | np.isnan(start).any(axis=-1)
     if not random_ancestors([cuts]):
@@ -161,64 +162,3 @@ def _check_answers(field: Field, counts: np.ndarray, categories: dict[int, int])
     field.refuse_sites(
         (declared != counts + 1)[None], "the `thresholds` are not one fewer than the categories"
     )
-
-
-class OrdinalPairRV(SitesRV):
-    """Its parameters are the pairs, the thresholds, the means by item and the correlations."""
-
-    name = "ordinal_pair"
-    _print_name = ("OrdinalPair", "\\operatorname{OrdinalPair}")
-    term_axes = 1
-
-    @classmethod
-    def draw(cls, rng: Any, replicates: Any, *parameters: Any) -> tuple[Any, pt.TensorVariable]:
-        """Cut a pair of normals."""
-        pairs, cuts, mu, corr = parameters
-        size = (2, replicates, pairs.shape[0])
-        rng, noise = pt.random.normal(size=size, rng=rng, return_next_rng=True)
-        latent = noise[0], corr * noise[0] + pt.sqrt(1 - corr**2) * noise[1]
-        answers = [
-            ((at_sites(mu, pairs[:, end]) + x)[..., None] > cuts[pairs[:, end]]).sum(axis=-1)
-            for end, x in enumerate(latent)
-        ]
-        return rng, pt.stack(answers, axis=-1).astype("int64")
-
-    @classmethod
-    def logp(cls, value: pt.TensorVariable, *parameters: Any) -> pt.TensorVariable:
-        """Score each cell of each pair's table once, if nothing else varies by replicate."""
-        pairs, cuts, mu, corr = parameters
-        value, cut_count = pt.atleast_Nd(value, n=3), cuts.type.shape[1]
-        data, ends = fixed_value(value), fixed_value(pairs)
-        if data is None or ends is None or not (mu.broadcastable[0] and corr.broadcastable[0]):
-            return _terms(value, pairs, cuts, mu, corr)
-        # In two more places: a missing answer, and one that the item does not have.
-        shape = len(ends), cut_count + 3, cut_count + 3
-        places = np.where(data == _MISSING, -1, np.where(data < 0, cut_count + 1, data)) + 1
-        places = np.moveaxis(places.clip(max=cut_count + 2), -1, 0)
-        keys = np.ravel_multi_index((np.arange(len(ends)), *places), shape)
-        is_seen = np.bincount(keys.ravel(), minlength=np.prod(shape)) > 0
-        pair, *both = np.unravel_index(np.flatnonzero(is_seen), shape)
-        answers = np.stack(both, axis=-1)[None] - 1
-        answers = pt.constant(np.where(answers < 0, _MISSING, answers))
-        table = _terms(answers, pt.constant(ends[pair]), cuts, mu, at_sites(corr, pair))[0]
-        cells = (np.cumsum(is_seen) - 1)[keys].astype("int32")
-        return Lookup()(pt.specify_shape(table, len(pair)), cells)
-
-
-def _terms(value: Any, pairs: Any, cuts: Any, mu: Any, corr: Any) -> pt.TensorVariable:
-    """Give the log probability of answers of shape (replicate, pair, 2)."""
-    items, cut_count = cuts.type.shape
-    far = np.full((items, 1), FAR)
-    # An answer that is out of range falls between the last two, which are equal.
-    limits = pt.concatenate([-far, cuts, far, far], axis=1)
-    is_disordered = (limits[:, 1:] < limits[:, :-1]).any(axis=1)
-    limits = pt.switch(is_disordered[:, None], FAR, limits).ravel()
-    answers = pt.switch((value < 0) | (value > cut_count), cut_count + 1, value)
-    lower = pairs * (cut_count + 3) + answers
-    sides = [
-        limits[lower[..., end] + upper] - at_sites(mu, pairs[:, end])
-        for end in (0, 1)
-        for upper in (0, 1)
-    ]
-    is_missing = pt.eq(value[..., 0], _MISSING) | pt.eq(value[..., 1], _MISSING)
-    return pt.switch(is_missing, 0, LogRectangle().of(*sides, corr))

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 
 from pymc_composite._support.arrays import as_floats
+from pymc_composite.builders.sites import Sites
 from pymc_composite.errors import require_count
 
 MAX_PAIRS = 20_000_000
@@ -100,9 +101,8 @@ def site_pairs(
 
 
 def _coordinates(sites: Any) -> np.ndarray:
-    points = as_floats(np.arange(int(sites)) if isinstance(sites, Integral) else sites, "The sites")
-    points = points[:, None] if points.ndim == 1 else points
-    if points.ndim != 2 or len(points) < 2 or not np.isfinite(points).all():
+    given = np.arange(int(sites)) if isinstance(sites, Integral) else sites
+    if len(points := Sites.read(given, "The sites").points) < 2:
         raise ValueError(
             f"The sites have shape {points.shape}. Give finite coordinates for at least two, as an "
             "array of shape (sites, dimensions)."

@@ -14,14 +14,14 @@ import numpy as np
 import pytensor.tensor as pt
 from scipy import special
 
-from pymc_composite._support.elementary import mills_ratio, quick_exp, quick_log
+from pymc_composite._support.elementary import LOG_2_PI, mills_ratio, quick_exp, quick_log
 from pymc_composite._support.jit import inlined, vectorised
 from pymc_composite._support.kernel_op import PointwiseOp
 from pymc_composite._support.symbolic import as_tensor
 from pymc_composite._support.types import TensorLike
 
 FAR = 1e4  # stands for infinity, whose slopes would be NaN
-_ROOT_2_PI, _LOG_2_PI = float(np.sqrt(2 * np.pi)), float(np.log(2 * np.pi))
+_ROOT_2_PI = float(np.sqrt(2 * np.pi))
 # Gauss-Legendre nodes and weights on (0, 1). Plackett's integral takes more at each correlation.
 _WEAK, _MODERATE, _STRONG, _ROTATED = (
     np.array(special.roots_sh_legendre(n)) for n in (6, 12, 24, 56)
@@ -99,7 +99,7 @@ def _by_plackett(block: np.ndarray, count: int, found: np.ndarray) -> None:
             found[0, i] += 2 * weight * share * found[1, i] * corners
     for i in range(count):
         is_sound = (found[0, i] > 2 * np.pi * _LEAST_PROBABLE) & (abs(block[4, i]) < _MOST_STRONG)
-        found[0, i] = quick_log(found[0, i]) - _LOG_2_PI if is_sound else np.nan
+        found[0, i] = quick_log(found[0, i]) - LOG_2_PI if is_sound else np.nan
 
 
 @vectorised
@@ -134,7 +134,7 @@ def _by_rotation(
             gap, ratio = _interval((low + low_slope * at) / alpha, (high + high_slope * at) / alpha)
             terms[k] = _ROTATED[1, k] * quick_exp((least - at * at - gap * gap) / 2) * ratio
         total += (stop - start) * terms.sum()
-    return np.log(total) - least / 2 - _LOG_2_PI if total > 0 else -np.inf
+    return np.log(total) - least / 2 - LOG_2_PI if total > 0 else -np.inf
 
 
 @vectorised
@@ -148,7 +148,7 @@ def _slopes(block: np.ndarray, count: int, found: np.ndarray) -> None:
             x, corr = block[side, i], block[4, i]
             inverse = 1 / np.sqrt((1 - corr) * (1 + corr))
             low, high = block[other, i] - corr * x, block[other + 1, i] - corr * x
-            low, high, level = low * inverse, high * inverse, -x * x / 2 - _LOG_2_PI - found[0, i]
+            low, high, level = low * inverse, high * inverse, -x * x / 2 - LOG_2_PI - found[0, i]
             gap, ratio = _interval(low, high)
             found[side + 1, i] = sign * quick_exp(level - gap * gap / 2) * ratio
             # Each corner lies on two sides.
@@ -221,7 +221,7 @@ class LogRectangle(PointwiseOp):
             (low + low_slope * at) / alpha, (high + high_slope * at) / alpha
         )
         terms = weights * (stop - start) * pt.exp((least - at**2 - gap**2) / 2) * ratio
-        return pt.switch(is_empty, -np.inf, pt.log(terms.sum(axis=(0, 1))) - least / 2 - _LOG_2_PI)
+        return pt.switch(is_empty, -np.inf, pt.log(terms.sum(axis=(0, 1))) - least / 2 - LOG_2_PI)
 
 
 def _plain_interval(low: Any, high: Any) -> tuple[pt.TensorVariable, pt.TensorVariable]:

@@ -4,9 +4,15 @@ from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
+from pymc.backends.arviz import find_observations
 
+from pymc_composite._support.arrays import as_floats
 from pymc_composite._support.labels import aligned, same_labels
+from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.result import Godambe
+from pymc_composite.clues.axes import along_clue_axis
+from pymc_composite.clues.given_logp import is_given_logp
+from pymc_composite.distributions.record import read_records
 from pymc_composite.errors import listing, warn
 
 
@@ -90,3 +96,27 @@ def _difference_se(fit: Godambe, best: Godambe) -> float:
     if own is not None and own.is_unique and same_labels(own, wanted):
         ours = aligned(ours, own, wanted, "The clusters")
     return 2 * np.sqrt(len(ours) * np.var(ours - theirs, ddof=1))
+
+
+def total_weight(likelihood: Likelihood, position: np.ndarray) -> float:
+    """Count the terms that are not missing, each at its variable's mean positive weight."""
+    pools = read_records(likelihood.model)
+    weights = {name: pool.weights_of(name) for pool in pools for name in pool.clue_axes}
+    means = {name: w.sum() / max(np.count_nonzero(w), 1) for name, w in weights.items()}
+    terms = likelihood.terms_at(position)
+    return sum(means.get(name, 1.0) * np.count_nonzero(terms[name]) for name in terms)
+
+
+def checksum(likelihood: Likelihood) -> float | None:
+    """Sum a hash of each observation times its weight, so that order and layout do not matter."""
+    model, total = likelihood.model, 0.0
+    pools = {name: pool for pool in read_records(model) for name in pool.clue_axes}
+    observations = find_observations(model)
+    for name, axis in likelihood.clue_axes.items():
+        if name not in observations or is_given_logp(model[name]):
+            return None
+        values = as_floats(observations[name], name) + 0.0
+        hashes = pd.util.hash_array(values.ravel()).reshape(values.shape) / 2**64
+        weights = pools[name].weights_of(name).to_numpy() if name in pools else np.ones(1)
+        total += (along_clue_axis(weights, values.ndim, axis) * hashes)[~np.isnan(values)].sum()
+    return total

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-import pandas as pd
 
 from pymc_composite.calibration import groupings, locations, variability
 from pymc_composite.calibration.groupings import Crossed
@@ -30,7 +29,6 @@ class Dependence:
     estimator: variability.Estimator | None  # None if J is simulated
     # For clusters: that of every unit of each variable in turn, with a row for each crossed way.
     codes: np.ndarray | None = None
-    labels: pd.Index | None = None
     simulate: Any = None
     simulations: int = 0
 
@@ -85,7 +83,7 @@ def _clustered(
         return Dependence("Crossed", groupings.by_crossed(ways, scaled), np.array(ways))
     codes, labels = groupings.cluster_codes(units, clusters)
     if strata is None:
-        return Dependence("clusters", groupings.by_cluster(codes, labels, scaled), codes, labels)
+        return Dependence("clusters", groupings.by_cluster(codes, labels, scaled), codes)
     layers, names = units.codes(strata, "`strata`")
     # Surveys number their clusters afresh in each stratum.
     codes = groupings.intersection(layers, codes)

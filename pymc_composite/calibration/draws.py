@@ -12,7 +12,8 @@ from pymc_composite._support.bambi import pymc_model, uncentred
 from pymc_composite._support.types import Clusters
 from pymc_composite.calibration.godambe import examine
 from pymc_composite.distributions.calibrated import calibration_of
-from pymc_composite.distributions.record import OPEN_FACED, constants_of, require_same_data
+from pymc_composite.distributions.record import OPEN_FACED, constants_of
+from pymc_composite.distributions.same_data import require_same_data
 from pymc_composite.engine import draws_of, element_labels, label_draws, read_chains, with_chains
 from pymc_composite.errors import listing, warn
 

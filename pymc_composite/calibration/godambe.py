@@ -8,22 +8,21 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 from numpy.typing import ArrayLike
-from pymc.backends.arviz import find_observations
 from scipy import sparse
 
 from pymc_composite._support.progress import staged_progress
 from pymc_composite._support.types import Clusters, Initvals, Potentials, Seed
 from pymc_composite.calibration.analysis import Analysis, analyse
 from pymc_composite.calibration.bambi import read_model
+from pymc_composite.calibration.comparison import checksum, total_weight
 from pymc_composite.calibration.dependence import Dependence, SmallSample, read_dependence
 from pymc_composite.calibration.groupings import Crossed
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.result import Godambe
 from pymc_composite.calibration.sandwich import NeedsPriorError
 from pymc_composite.calibration.units import Units
-from pymc_composite.clues.axes import along_clue_axis
-from pymc_composite.clues.given_logp import is_given_logp
 from pymc_composite.distributions.record import read_records
+from pymc_composite.distributions.same_data import data_digests
 from pymc_composite.errors import warn
 
 type Neighbours = ArrayLike | sparse.sparray | sparse.spmatrix | None
@@ -72,8 +71,8 @@ def godambe(
     strata : sequence or Series, optional
         The stratum of each unit, in a survey whose clusters were drawn within strata.
     locations : array_like, Series or DataFrame, optional
-        The date or the coordinates of each unit, or of each site of a builder's clue. Builders
-        know their own, as do replicates that are labelled by date.
+        The date or the coordinates of each unit, or of each site of a builder's clue. Lattices,
+        pairs from `site_pairs` and replicates that are labelled by date know their own.
     bandwidth : float, Timedelta or sequence of these, optional
         The distance along each axis at which the weight of two units has fallen to 0.
     neighbours : array_like or sparse array, optional
@@ -208,35 +207,12 @@ def tabulated(analysis: Analysis, doubts: Sequence[str]) -> Godambe:
         sandwich.magnitude,
         f"{spread.count:.0f} {spread.source}",
         tuple(doubts),
-        _total_weight(likelihood, sandwich.position),
+        total_weight(likelihood, sandwich.position),
         spread.cluster_terms,
         spread.cluster_labels,
-        _checksum(likelihood),
+        checksum(likelihood),
         {label: w for pool in read_records(likelihood.model) for label, w in pool.weights.items()},
         analysis.correction,
         analysis,
+        data_digests(likelihood.model),
     )
-
-
-def _total_weight(likelihood: Likelihood, position: np.ndarray) -> float:
-    """Count the terms that are not missing, each at its variable's mean positive weight."""
-    pools = read_records(likelihood.model)
-    weights = {name: pool.weights_of(name) for pool in pools for name in pool.clue_axes}
-    means = {name: w.sum() / max(np.count_nonzero(w), 1) for name, w in weights.items()}
-    terms = likelihood.terms_at(position)
-    return sum(means.get(name, 1.0) * np.count_nonzero(terms[name]) for name in terms)
-
-
-def _checksum(likelihood: Likelihood) -> float | None:
-    """Sum a hash of each observation times its weight, so that order and layout do not matter."""
-    model, total = likelihood.model, 0.0
-    pools = {name: pool for pool in read_records(model) for name in pool.clue_axes}
-    observations = find_observations(model)
-    for name, axis in likelihood.clue_axes.items():
-        if name not in observations or is_given_logp(model[name]):
-            return None
-        values = np.ma.filled(np.ma.asarray(observations[name], dtype=float), np.nan) + 0.0
-        hashes = pd.util.hash_array(values.ravel()).reshape(values.shape) / 2**64
-        weights = pools[name].weights_of(name).to_numpy() if name in pools else np.ones(1)
-        total += (along_clue_axis(weights, values.ndim, axis) * hashes)[~np.isnan(values)].sum()
-    return total

@@ -97,7 +97,7 @@ class Likelihood:
 
     def has_kink_among(self, positions: np.ndarray, arguments: Arguments = None) -> bool:
         """Tell whether any such operation takes another branch at one row than at the first."""
-        first, *others = (self._branches_at(x, *self._given(arguments)) for x in positions)
+        first, *others = (self._branches_at(x, *self.given(arguments)) for x in positions)
         return not all(all(map(np.array_equal, first, other)) for other in others)
 
     def changing(self, example: Any) -> "Likelihood":
@@ -106,18 +106,18 @@ class Likelihood:
 
     def terms_at(self, position: np.ndarray, arguments: Arguments = None) -> dict[str, np.ndarray]:
         """Give each array of terms."""
-        return dict(zip(self.terms, self._terms(position, *self._given(arguments)), strict=True))
+        return dict(zip(self.terms, self._terms(position, *self.given(arguments)), strict=True))
 
     def density(self, arguments: Arguments = None, searches: float = 1) -> Density:
         """Give the log-likelihood. `searches` is about how often it will be maximised."""
         start = self.whole_start[self.active]
-        return self._program.density(start, self._given(arguments), searches=searches)
+        return self._program.density(start, self.given(arguments), searches=searches)
 
     def constrain(
         self, positions: np.ndarray, arguments: Arguments = None
     ) -> dict[str, np.ndarray]:
         """Give each parameter on its natural scale, at each row of `positions`."""
-        values = self._constrain(positions, *self._given(arguments))
+        values = self._constrain(positions, *self.given(arguments))
         return dict(zip(self.names, values, strict=True))
 
     def natural(self, positions: np.ndarray, arguments: Arguments = None) -> np.ndarray:
@@ -129,7 +129,7 @@ class Likelihood:
         self, position: np.ndarray, frame: np.ndarray, arguments: Arguments = None
     ) -> np.ndarray:
         """Give the derivatives of the natural values along each axis of `frame`."""
-        return self._jacobian(position, *self._given(arguments))[0] @ frame
+        return self._jacobian(position, *self.given(arguments))[0] @ frame
 
     def names_of(self, coordinates: np.ndarray) -> str:
         """Name, for a message, the parameters that the flagged coordinates stand for."""
@@ -141,7 +141,8 @@ class Likelihood:
         reported = uncentred({name: self.flat.natural[name] for name in self.names}, self.model)
         return self._own(list(reported.values()))
 
-    def _given(self, arguments: Arguments) -> Sequence[np.ndarray]:
+    def given(self, arguments: Arguments) -> Sequence[np.ndarray]:
+        """Give these values of the data, or for None the model's own."""
         return self.data.current if arguments is None else arguments
 
     @cached_property

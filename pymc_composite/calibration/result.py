@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from arviz_base import rcParams
 from numpy.typing import ArrayLike
 from scipy import stats
 
 from pymc_composite._support.arrays import as_floats
+from pymc_composite._support.intervals import interval_probability
 from pymc_composite._support.labels import aligned, row_labels
 from pymc_composite.calibration.analysis import Analysis
 from pymc_composite.calibration.inference import HypothesisTest, ProfileLikelihood
@@ -84,6 +84,7 @@ class Godambe:
     small_sample: str | None = None
     # What the degrees of freedom and the profiles are computed from, when they are asked for.
     _analysis: Analysis | None = field(default=None, repr=False)
+    _data: dict | None = field(default=None, repr=False)  # what the `pm.Data` held
 
     @cached_property
     def df(self) -> pd.Series:
@@ -119,9 +120,7 @@ class Godambe:
               lower  upper
         rate   0.55   1.64
         """
-        prob = rcParams["stats.ci_prob"] if prob is None else prob
-        if not (isinstance(prob, float | np.floating) and 0 < prob < 1):
-            raise ValueError(f"`prob` is {prob!r}. Give a probability, such as 0.95.")
+        prob = interval_probability(prob, "prob")
         _require_method(method, "profile")
         df = self.df.to_numpy() if self.small_sample else np.full(len(self.se), np.inf)
         quantiles = np.outer(stats.t.ppf((1 + prob) / 2, df), [-1, 1])

@@ -27,12 +27,10 @@ class GivenLogpRV(SymbolicRandomVariable):
     def rv_op(cls, logp: pt.TensorVariable, *, size: Any = None, rng: Any = None) -> Any:
         """Build the variable."""
         rng, size = normalize_rng_param(rng), normalize_size_param(size)
-        inputs = [rng.type(), size if rv_size_is_none(size) else size.type(), logp.type()]
+        inputs = [rng.type(), size.type(), logp.type()]
         shape = inputs[2].shape if rv_size_is_none(size) else inputs[1]
         next_rng, noise = pt.random.uniform(size=shape, rng=inputs[0], return_next_rng=True)
         draws = pt.specify_shape(noise + np.nan, logp.type.shape) if logp.ndim else noise + np.nan
-        if rv_size_is_none(size):
-            inputs[1] = size.type()
         return cls(inputs=inputs, outputs=[next_rng, draws])(rng, size, logp)
 
 

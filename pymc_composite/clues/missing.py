@@ -32,11 +32,16 @@ def observed_tensor(name: str, observed: Any, dtype: str) -> pt.TensorVariable:
     gaps = np.isnan(observed)
     if not discrete or not gaps.any():
         return pt.constant(observed.astype(dtype))
-    marked = np.where(gaps, np.iinfo(dtype).min, observed).astype(dtype)
+    marked = np.where(gaps, gap_mark(dtype), observed).astype(dtype)
     if not gaps.ndim:
         return pt.constant(marked)
     # PyMC reads an indexed assignment as a mask, and so stores NaN in `observed_data`.
     return pt.constant(marked)[np.nonzero(gaps)].set(marked[gaps])
+
+
+def gap_mark(dtype: Any) -> int:
+    """Give the whole number that stands for a missing one."""
+    return np.iinfo(dtype).min
 
 
 def missing_terms(value: pt.TensorVariable, ndim_supp: int) -> np.ndarray | None:
@@ -44,7 +49,7 @@ def missing_terms(value: pt.TensorVariable, ndim_supp: int) -> np.ndarray | None
     data = fixed_value(value)
     if data is None or data.dtype.kind not in "fi":
         return None
-    gaps = np.isnan(data) if data.dtype.kind == "f" else data == np.iinfo(data.dtype).min
+    gaps = np.isnan(data) if data.dtype.kind == "f" else data == gap_mark(data.dtype)
     return gaps.any(axis=tuple(range(-ndim_supp, 0))) if gaps.any() else None
 
 

@@ -20,8 +20,8 @@ from pymc_composite.distributions.record import (
     constants_of,
     jointly_scored,
     read_records,
-    require_same_data,
 )
+from pymc_composite.distributions.same_data import require_same_data
 from pymc_composite.distributions.weighted import WeightedRV, weighted_logp
 from pymc_composite.engine import evaluate_draws
 from pymc_composite.errors import listing

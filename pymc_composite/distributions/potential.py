@@ -215,13 +215,18 @@ def require_counted_data(clues: Sequence[BoundClue], weights: np.ndarray, what: 
         )
 
 
+def taken_names(model: pm.Model, names: Sequence[str]) -> list[str]:
+    """Pick those that a variable or a dim of the model or of its draws has already."""
+    used = {*model.root.named_vars, *model.coords, "chain", "draw", "__sample__"}
+    return [name for name in dict.fromkeys(names) if name in used]
+
+
 def require_free_names(model: pm.Model, clues: Sequence[BoundClue], others: Sequence[str]) -> None:
     """Refuse names that PyMC would reject only after part of the pool had been registered."""
     dims = {dim for clue in clues for dim in clue.new_dims}
     names = [*(model.name_for(clue.name) for clue in clues), *dims, *others]
     require_unique(names, "The names of the clues, of their dims and of the pool's record")
-    used = {*model.root.named_vars, *model.coords, "chain", "draw", "__sample__"}
-    if taken := [name for name in names if name in used]:
+    if taken := taken_names(model, names):
         raise ValueError(
             f"The name {listing(taken)} already exists in the model. Rename the clue, its dim or "
             "the pool."

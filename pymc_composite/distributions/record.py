@@ -11,7 +11,7 @@ A pool ``p`` writes these constants, which samplers copy to the ``constant_data`
 Weights that are any other expression of data are the deterministic ``p_weights``.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,14 +21,12 @@ import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 from arviz_base import dict_to_dataset
-from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
+from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants
 from pytensor.graph.basic import Variable
 
 from pymc_composite._support.symbolic import current_value
 from pymc_composite.clues import BoundClue, clue_index
-from pymc_composite.clues.given_logp import is_given_logp
 from pymc_composite.distributions.pool_weights import PoolWeights
-from pymc_composite.errors import listing
 
 # What a calibration records: its power, its map, or a mark on draws that were corrected.
 MAGNITUDE, CURVATURE = "calibration_magnitude", "calibration_curvature"
@@ -159,51 +157,6 @@ def jointly_scored(source: xr.DataTree | pm.Model) -> set[str]:
     return {
         name for dim, names in coords.items() if str(dim).endswith(JOINTLY_SCORED) for name in names
     }
-
-
-def require_same_data(idata: xr.DataTree, model: pm.Model) -> None:
-    """Refuse a model whose data or weights are not those that the draws were fitted to."""
-    if not isinstance(idata, xr.DataTree) or "posterior" not in idata:
-        raise TypeError("`idata` must be a DataTree with a `posterior`, as `pm.sample` returns.")
-    for record in (model[name] for name in (MAGNITUDE, CURVATURE) if name in model):
-        now = {rv.name for rv in model.observed_RVs}
-        if others := sorted(now ^ getattr(record.tag, "observed", now)):
-            raise ValueError(
-                f"The observed variable {listing(others)} came or went after the model was "
-                "calibrated. Change the plain model first, and calibrate that."
-            )
-    observed = idata["observed_data"].data_vars if "observed_data" in idata else {}
-    fitted = {**constants_of(idata).data_vars, **observed}
-    fitted.pop(OPEN_FACED, None)
-    present = {**constants_of(model).data_vars, **find_observations(model)}
-
-    given_logps = {rv.name for rv in model.observed_RVs if is_given_logp(rv)}
-    # Fits of format version 1 hold zeros for the clues of a `SuperCompositeEvidence`.
-    mixtures = {
-        k for pool in read_records(model) if f"{pool.name}_null" in present for k in pool.clue_axes
-    }
-
-    def is_same(name: Hashable) -> bool:
-        then, now = (
-            np.ma.filled(np.ma.asarray(values[name], dtype=float), np.nan).ravel()
-            for values in (fitted, present)
-        )
-        if name in mixtures and not then.any():
-            return True
-        if name in given_logps and then.shape == now.shape:
-            # A checksum, which fits from before there was one lack.
-            return not then.any() or np.allclose(then, now, rtol=1e-11, atol=0)
-        if name in (MAGNITUDE, CURVATURE) and then.shape == now.shape:
-            # Computed, so that its last digits may differ between releases and machines.
-            return np.allclose(then, now, rtol=1e-4, atol=1e-6 * abs(then).max())
-        return np.array_equal(then, now, equal_nan=True)
-
-    changed = [name for name in fitted if name not in present or not is_same(name)]
-    if changed:
-        raise ValueError(
-            f"The model's {listing(changed)} is not what these draws were fitted to. Pass the "
-            "model that was sampled, and undo any `pm.set_data` since."
-        )
 
 
 def _read_weights(source: xr.DataTree | pm.Model, constants: xr.Dataset, pool: str) -> np.ndarray:

@@ -34,7 +34,7 @@ from pymc_composite.engine.normalization import (
     require_whole_densities,
 )
 from pymc_composite.engine.nuts import Sampling, sample, sample_from
-from pymc_composite.engine.optimiser import FINE, ROUGH, Penalised, bfgs
+from pymc_composite.engine.optimiser import FINE, ROUGH, bfgs
 from pymc_composite.engine.parts import ModelParts, read_initvals, require_known_initvals
 from pymc_composite.engine.program import (
     Density,
@@ -66,7 +66,6 @@ __all__ = [
     "ModelParts",
     "Objective",
     "Outline",
-    "Penalised",
     "Program",
     "Sampling",
     "Variant",

@@ -9,7 +9,7 @@ import pandas as pd
 import pymc as pm
 from scipy.special import logsumexp, softmax
 
-from pymc_composite._support.progress import Report, staged_progress
+from pymc_composite._support.progress import Report, relabelled, staged_progress
 from pymc_composite._support.symbolic import is_discrete
 from pymc_composite._support.types import Initvals, Seed
 from pymc_composite.distributions.calibrated import refuse_calibrated
@@ -156,7 +156,7 @@ def _search(
     if profile.is_exact:
         return position, ImportanceSample(lambda at: np.full((1, 1), profile.laplace(at)), []), []
     for i in range(_ROUNDS):
-        round_report = partial(lambda i, stage, done: report(f"Round {i + 1}", done), i)
+        round_report = relabelled(report, f"Round {i + 1}")
         found = profile.importance_sample(position, replace(sampling, round=i, report=round_report))
         position = highest_point(partial(_trusted_height, found), position)
         if _effective_share(found.log_ratios(position)) > _SETTLED:

@@ -1,6 +1,6 @@
 """The maximum composite likelihood estimate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pandas as pd
 import pymc as pm
@@ -8,6 +8,7 @@ import pymc as pm
 from pymc_composite._support.types import Initvals, Potentials
 from pymc_composite.calibration.analysis import maximum_of
 from pymc_composite.calibration.likelihood import Likelihood
+from pymc_composite.distributions.same_data import data_digests
 from pymc_composite.errors import warn
 
 
@@ -40,6 +41,7 @@ class MaximumLikelihood:
     log_likelihood: float
     reliable: bool
     doubts: tuple[str, ...]
+    _data: dict | None = field(default=None, repr=False)  # what the `pm.Data` held
 
     def summary(self) -> pd.DataFrame:
         """Tabulate the estimate."""
@@ -87,4 +89,7 @@ def maximum_likelihood(
     if fault := best.fault(likelihood.names_of):
         warn(fault)
     estimate = pd.Series(likelihood.natural(best.position[None])[0], likelihood.labels)
-    return MaximumLikelihood(estimate, best.value, not fault, (fault,) if fault else ())
+    doubts = (fault,) if fault else ()
+    return MaximumLikelihood(
+        estimate, best.value, not fault, doubts, data_digests(likelihood.model)
+    )

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pymc as pm
-from arviz_base import rcParams
 from numpy.typing import ArrayLike
 
 from pymc_composite._support.interrupts import interruptible
+from pymc_composite._support.intervals import interval_probability
 from pymc_composite._support.labels import in_order
 from pymc_composite._support.progress import staged_progress
 from pymc_composite._support.tables import as_list
@@ -108,9 +108,7 @@ def simulation_study(
     for size in counts or [0]:
         require_count(size, "sizes", 1)
     require_count(repeats, "repeats", 2)
-    ci_prob = rcParams["stats.ci_prob"] if ci_prob is None else ci_prob
-    if not 0 < ci_prob < 1:
-        raise ValueError(f"`ci_prob` is {ci_prob!r}. Give a probability, such as 0.95.")
+    ci_prob = interval_probability(ci_prob)
     sampling = Sampling(draws=draws, tune=100, chains=2, seed=resolve_seed(random_seed))
     rng = sampling.rng("points")
 

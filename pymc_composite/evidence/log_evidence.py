@@ -11,7 +11,7 @@ from pytensor.graph.traversal import ancestors
 from pymc_composite._support.progress import staged_progress
 from pymc_composite._support.types import Initvals, Seed
 from pymc_composite.distributions.calibrated import refuse_calibrated
-from pymc_composite.distributions.record import require_same_data
+from pymc_composite.distributions.same_data import require_same_data
 from pymc_composite.engine import (
     Chains,
     FlatModel,

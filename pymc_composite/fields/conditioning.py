@@ -5,7 +5,7 @@ is one pattern unless the replicates differ in their gaps.
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -16,6 +16,11 @@ from pymc_composite.fields.ordering import coarse_to_fine, nearest_earlier
 
 LANES = 32  # so many sets are factored side by side
 IGNORED, GIVEN = -1, 0
+
+
+def gap_patterns(gaps: np.ndarray, noise: Any) -> np.ndarray:
+    """Give one row of `gaps` if all replicates can share their factorisations, or else all rows."""
+    return gaps[:1] if noise.broadcastable[0] and (gaps == gaps[0]).all() else gaps
 
 
 def conditioning_sets(points: np.ndarray, stages: np.ndarray, nearest: int) -> np.ndarray:

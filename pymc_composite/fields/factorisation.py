@@ -10,10 +10,9 @@ The innermost loops run over a block's lanes, so that the compiler treats severa
 
 import numpy as np
 
-from pymc_composite._support.elementary import quick_log
+from pymc_composite._support.elementary import LOG_PEAK, quick_log
 from pymc_composite._support.jit import vectorised
 
-LOG_PEAK = -float(np.log(2 * np.pi)) / 2
 # A conditional variance below this share of the whole is mostly rounding error.
 LEAST_SHARE = 1e-13
 # Draws add this share to each variance, for a site may lie on another or be all but fixed by them.

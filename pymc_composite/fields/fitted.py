@@ -11,7 +11,7 @@ import xarray as xr
 from pytensor.graph.basic import Variable
 
 from pymc_composite._support.symbolic import current_shape, random_ancestors, substitute
-from pymc_composite.distributions.record import require_same_data
+from pymc_composite.distributions.same_data import require_same_data, require_same_digests
 from pymc_composite.engine import draws_of, element_labels, kernel_at_present_data
 from pymc_composite.errors import listing, require_count
 
@@ -32,6 +32,7 @@ class FittedValues:
         if draws is not None:
             require_count(draws, "draws", 1)
         if not isinstance(fit, xr.DataTree) and hasattr(fit, "estimate"):
+            require_same_digests(getattr(fit, "_data", None) or {}, model)
             values = {}
             for rv in model.free_RVs:
                 labels = element_labels(model, {rv.name: current_shape(rv)})

@@ -17,16 +17,22 @@ from pymc_composite._support.progress import Report, staged_progress
 from pymc_composite._support.symbolic import as_tensor, current_value
 from pymc_composite._support.types import Seed, TensorLike
 from pymc_composite.builders.field import broadcasting
+from pymc_composite.builders.sites import Sites
 from pymc_composite.calibration import Godambe
 from pymc_composite.distributions.calibrated import CalibratedRV
 from pymc_composite.distributions.weighted import WeightedRV
 from pymc_composite.engine import resolve_seed, with_chains
 from pymc_composite.errors import listing, require_count
 from pymc_composite.estimators import MaximumLikelihood
-from pymc_composite.fields.conditioning import GIVEN, IGNORED, Blocks, conditioning_sets
+from pymc_composite.fields.conditioning import (
+    GIVEN,
+    IGNORED,
+    Blocks,
+    conditioning_sets,
+    gap_patterns,
+)
 from pymc_composite.fields.fitted import FittedValues
 from pymc_composite.fields.operations import VecchiaDraws
-from pymc_composite.fields.sites import Sites
 from pymc_composite.fields.variable import FieldParameters, VecchiaRV
 from pymc_composite.fields.vecchia import in_length_scales
 
@@ -138,8 +144,7 @@ def _residuals(
     """Draw the field less its mean and its noise, over (draw, replicate, new site)."""
     report("Finding neighbours", 0)
     (replicates, old), points = observed.shape, np.vstack([current_value(p.points), new])
-    gaps = np.isnan(observed)
-    gaps = gaps[:1] if p.noise.broadcastable[0] and (gaps == gaps[0]).all() else gaps
+    gaps = gap_patterns(np.isnan(observed), p.noise)
     stages = np.pad(np.where(gaps, IGNORED, GIVEN), [(0, 0), (0, len(new))], constant_values=1)
     scales_at = fitted.function([], [p.axis_scales])
     scales = np.median([scales_at(i)[0] for i in range(fitted.count)], axis=0)

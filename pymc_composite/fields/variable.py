@@ -21,8 +21,8 @@ class FieldParameters(NamedTuple):
     entries: Any
     order: Any
     lags: Any
-    points: Any  # only `krige` needs these two
-    axis_scales: Any
+    points: Any
+    axis_scales: Any  # only `krige` needs these
 
     @property
     def variances(self) -> pt.TensorVariable:

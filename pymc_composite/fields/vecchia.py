@@ -11,11 +11,11 @@ from pymc_composite._support.labels import aligned
 from pymc_composite._support.symbolic import fixed_value, random_ancestors, values_near_start
 from pymc_composite._support.types import TensorLike
 from pymc_composite.builders.field import Field
+from pymc_composite.builders.sites import Sites
 from pymc_composite.clues import Clue
 from pymc_composite.errors import require_count, warn
-from pymc_composite.fields.conditioning import Blocks, conditioning_sets
+from pymc_composite.fields.conditioning import Blocks, conditioning_sets, gap_patterns
 from pymc_composite.fields.covariance import at_lags, axis_scales, require_stationary
-from pymc_composite.fields.sites import Sites
 from pymc_composite.fields.variable import FieldParameters, VecchiaRV
 
 
@@ -82,7 +82,7 @@ def vecchia_normal(
     gaps = _gaps(field, mean)
 
     scales = axis_scales(cov, points)
-    patterns = gaps[:1] if nugget.broadcastable[0] and (gaps == gaps[0]).all() else gaps
+    patterns = gap_patterns(gaps, nugget)
     # Gaps come last, so that only they are conditional on each other.
     sets = conditioning_sets(
         in_length_scales(points, *values_near_start(scales)[:1]), 1 + patterns, nearest

@@ -12,8 +12,7 @@ from pymc_composite._support.labels import axis_labels
 from pymc_composite._support.tables import as_pandas
 from pymc_composite.graphs.graph import FactorGraph
 from pymc_composite.pooling import read_clues
-from pymc_composite.weights import DEFAULT_NULL, Prior, Weights
-from pymc_composite.weights.priors import resolve_log_prior
+from pymc_composite.weights import DEFAULT_NULL, Prior, Weights, resolve_log_prior
 
 
 def pooling_graph(

@@ -41,9 +41,9 @@ from pymc_composite.weights import (
     as_learned,
     choose_null,
     is_learned,
+    resolve_log_prior,
     resolve_weights,
 )
-from pymc_composite.weights.priors import resolve_log_prior
 
 _LONG = 2 * 10**7  # log-likelihoods, from which scoring takes seconds
 

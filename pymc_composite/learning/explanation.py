@@ -12,8 +12,7 @@ from pymc_composite._support.labels import as_index
 from pymc_composite._support.tables import as_list
 from pymc_composite.errors import listing
 from pymc_composite.pooling import log_posterior, pooled_log_likelihood, read_clues
-from pymc_composite.weights import DEFAULT_NULL, Prior, Weights
-from pymc_composite.weights.priors import resolve_log_prior
+from pymc_composite.weights import DEFAULT_NULL, Prior, Weights, resolve_log_prior
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,8 +16,7 @@ from pymc_composite.learning.cross_entropy import CrossEntropy
 from pymc_composite.learning.kinds import KindPenalty
 from pymc_composite.learning.minimise import PenalisedLoss, best_ridge, minimise
 from pymc_composite.learning.selection import broadest_hypothesis, most_informative_clues
-from pymc_composite.weights import Prior, as_learned
-from pymc_composite.weights.priors import locate_null, resolve_log_prior
+from pymc_composite.weights import Prior, as_learned, locate_null, resolve_log_prior
 
 RIDGES = np.logspace(-2, 3, 11)
 _LONG = 2 * 10**7  # log-likelihoods, times the fits, from which learning takes seconds

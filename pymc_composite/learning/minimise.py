@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import optimize
 
-from pymc_composite._support.progress import Report
+from pymc_composite._support.progress import Report, silent
 from pymc_composite.errors import warn
 from pymc_composite.learning.cross_entropy import CrossEntropy, Slope
 from pymc_composite.learning.kinds import KindPenalty
@@ -97,7 +97,7 @@ def minimise(
     point = objective.start() if start is None else start
     cases = np.count_nonzero(objective.counts)
     large = objective.entropy.cases.values.size >= LARGE and cases >= CASES_PER_WEIGHT * point.size
-    # Another path would end elsewhere within the tolerance, and move the released weights.
+    # Only with `by_kind`, since another path would move other fits' weights within the tolerance.
     here = _approach_by_samples(objective, point, report) if large and objective.by_kind else None
     for _ in range(ROUNDS):
         (point, _, gradient, scale, gap, _), here = here or objective.survey(point), None
@@ -133,7 +133,7 @@ def best_ridge(
             )
         for ridge in losses:
             trial = replace(objective, counts=training, ridge=ridge)
-            weights = minimise(trial, lambda *_: None, weights, fine=False)
+            weights = minimise(trial, silent, weights, fine=False)
             losses[ridge] += objective.entropy(weights, counts - training).loss
     return min(losses, key=lambda ridge: losses[ridge])
 

@@ -13,6 +13,7 @@ from threadpoolctl import ThreadpoolController
 
 from pymc_composite._support.interrupts import interruptible
 from pymc_composite.engine import Density
+from pymc_composite.errors import describe_error
 from pymc_composite.evidence import Estimate, Settings, estimate
 from pymc_composite.odds.workers import on_executor, on_processes
 
@@ -31,7 +32,7 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         """Describe an error."""
-        return cls(f"{type(error).__name__}: {error}")
+        return cls(describe_error(error))
 
 
 type Outcome = Estimate | Failure

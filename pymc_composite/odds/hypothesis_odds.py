@@ -28,8 +28,7 @@ from pymc_composite.odds.ratios import Ratio, estimate_ratios
 from pymc_composite.odds.result import HypothesisOdds, Sides, describe
 from pymc_composite.odds.shared_draws import shared_ratios
 from pymc_composite.odds.table import tabulate
-from pymc_composite.weights import Prior, Weights
-from pymc_composite.weights.priors import single_log_prior
+from pymc_composite.weights import Prior, Weights, single_log_prior
 
 type Outcomes = dict[Key, Ratio | Failure]
 

@@ -14,8 +14,7 @@ from pymc_composite.errors import listing
 from pymc_composite.evidence import APPROXIMATIONS, standard_error
 from pymc_composite.odds.table import from_stored, to_stored, with_storable_coords
 from pymc_composite.pooling import log_posterior
-from pymc_composite.weights import Prior
-from pymc_composite.weights.priors import single_log_prior
+from pymc_composite.weights import Prior, single_log_prior
 
 # The draws of the numerator and of the denominator.
 type Sides = tuple[xr.DataTree, xr.DataTree]

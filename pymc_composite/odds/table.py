@@ -13,7 +13,6 @@ from pymc_composite.odds.execution import Failure
 from pymc_composite.odds.plan import Key, Plan
 from pymc_composite.odds.ratios import Ratio
 
-# Version 2 has a dim of cases. Odds without one are still written as version 1.
 FORMAT = "pymc_composite.HypothesisOdds"
 # For each dim, the attribute that says how its labels are written.
 _LABELS = {"hypothesis": "labels", "case": "case_labels"}

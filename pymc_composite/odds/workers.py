@@ -8,6 +8,8 @@ from queue import SimpleQueue
 
 import loky
 
+from pymc_composite.errors import describe_error
+
 # Gives the call that does the work at some positions.
 type Task = Callable[[list[int]], partial]
 # Some positions, with their results or else the reason why there are none.
@@ -88,19 +90,15 @@ def _results(future: Future) -> list | str:
         return "The executor cancelled it before it had finished."
     except BrokenExecutor as error:
         return (
-            f"The executor broke ({_describe(error)}). Pass `cores=` in its place, whose workers "
-            "are replaced when they die."
+            f"The executor broke ({describe_error(error)}). Pass `cores=` in its place, whose "
+            "workers are replaced when they die."
         )
     except Exception as error:
-        return _describe(error)
+        return describe_error(error)
 
 
 def _kept_dying(error: BaseException) -> str:
     return (
-        f"The workers kept dying ({_describe(error)}). If memory ran out, use fewer `cores`; "
+        f"The workers kept dying ({describe_error(error)}). If memory ran out, use fewer `cores`; "
         "`cores=1` runs it in this process."
     )
-
-
-def _describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from arviz_plots import PlotCollection
 from arviz_plots.plots.utils import get_visual_kwargs
@@ -36,7 +37,8 @@ def plot_field(
 ) -> PlotCollection:
     """Map the mean and the standard deviation of a field's draws, or draw them along a line.
 
-    Each pixel shows its nearest site, and stays blank if none is near.
+    Each pixel shows its nearest site, and stays blank if none is near. One value for each site,
+    such as the share of draws above a threshold, gives one panel.
 
     Parameters
     ----------
@@ -70,6 +72,8 @@ def plot_field(
     over = {"dim": [dim for dim in draws.dims if dim != "site"]}
     chosen = read_stats(stats, mean=over, sd=over)
     summaries = {"mean": draws.mean(**chosen["mean"]), "sd": draws.std(**chosen["sd"])}
+    if draws.ndim == 1:  # a summary already, which has no spread
+        summaries = {"value": draws}
     options = PlotOptions(plot_collection, backend, aes_by_visuals, visuals, pc_kwargs)
     extent = np.ptp(points, axis=0)
     # Axes of very unlike extent are in unlike units, and are not drawn to one scale.
@@ -82,7 +86,11 @@ def plot_field(
         if not grid:
             panels.draw("line", "line", panel, points[nearest, 0], values, row=0, color="C0")
         elif (style := get_visual_kwargs(panels.visuals, "map")) is not False:
-            colours = {"cmap": _COLOURS[key], "vmin": np.nanmin(values), "vmax": np.nanmax(values)}
+            colours = {
+                "cmap": _COLOURS.get(key, _COLOURS["mean"]),
+                "vmin": np.nanmin(values),
+                "vmax": np.nanmax(values),
+            }
             _draw_map(panels, panel, grid, values, is_to_scale, **colours | style)
         title = key if draws.name is None else f"{key} of {draws.name}"
         panels.draw("title", "title", panel, panels.as_text(title), size=11)
@@ -104,6 +112,12 @@ def _axes_of(draws: Any, axes: Sequence[str] | None) -> list[str]:
             f"The sites vary in {listing(varying) or 'no coordinate'}. Give one or two of those as "
             "`axes`, or select the sites of one slice."
         )
+    places = pd.DataFrame({name: draws[name] for name in known})
+    if len(places[names].drop_duplicates()) < len(places.drop_duplicates()):
+        raise ValueError(
+            f"Sites at one place in {listing(names)} differ in another coordinate, so they would "
+            "hide each other. Select the sites of one slice."
+        )
     return names
 
 
@@ -113,11 +127,13 @@ def _pixels(points: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
     unit = (points - low) / extent
     distinct = [np.unique(axis.round(6)) for axis in unit.T]
     counts = [round(1 / np.median(np.diff(values))) + 1 for values in distinct]
-    is_grid = np.prod(counts) <= 10 * len(points)
+    steps = unit * (np.array(counts) - 1)
+    is_grid = np.prod(counts) <= 10 * len(points) and abs(steps - steps.round()).max() < 0.1
     centres = [np.linspace(0, 1, count if is_grid else _PIXELS) for count in counts]
     tree, pixels = KDTree(unit), np.stack(np.meshgrid(*centres), axis=-1)
     distances, nearest = tree.query(pixels)
-    reach = 0.9 / max(counts) if is_grid else 3 * np.median(tree.query(unit, [2])[0])
+    places = np.unique(unit, axis=0)
+    reach = 0.9 / max(counts) if is_grid else 3 * np.median(KDTree(places).query(places, [2])[0])
     grid = [start + length * x for start, length, x in zip(low, extent, centres, strict=True)]
     return grid, np.where(distances <= max(reach, 1 / _PIXELS / 2), nearest, -1)
 

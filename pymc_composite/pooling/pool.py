@@ -17,8 +17,8 @@ from pymc_composite.weights import (
     DEFAULT_NULL,
     Prior,
     Weights,
+    resolve_log_prior,
 )
-from pymc_composite.weights.priors import resolve_log_prior
 
 
 def pool(

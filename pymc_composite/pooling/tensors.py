@@ -117,7 +117,7 @@ def symbolic_scores(
             resolved = checked_weights(resolved, "The weights", normalize, allow_negative)
         elif normalize:
             resolved = resolved / resolved.sum(axis=0)
-    return _scores(values, resolved, read.null), read.hypotheses
+    return pooled_scores(values, resolved, read.null, with_gaps=True), read.hypotheses
 
 
 def symbolic_log_prior(
@@ -157,7 +157,13 @@ def checked_weights(
     return weights / total if normalize else weights
 
 
-def _scores(values: pt.TensorVariable, weights: pt.TensorVariable, null: int) -> pt.TensorVariable:
+def pooled_scores(
+    values: pt.TensorVariable, weights: pt.TensorVariable, null: int, *, with_gaps: bool = False
+) -> pt.TensorVariable:
+    """Give equation 2 or 9, from `values` of shape (..., clue, hypothesis).
+
+    Only `with_gaps` does a clue that is NaN on all sides drop out. Any other NaN stays.
+    """
     absent = pt.isnan(values).all(axis=-1, keepdims=True)
     if weights.ndim == 1:
         columns = weights[:, None]
@@ -165,12 +171,10 @@ def _scores(values: pt.TensorVariable, weights: pt.TensorVariable, null: int) ->
         columns = pt.concatenate([weights[:, :null], 0 * weights[:, :1], weights[:, null:]], axis=1)
         under_null = values[..., null, None]
         absent, values = pt.isnan(values) & pt.isnan(under_null), values - under_null
-    if (fixed := fixed_value(pt.switch(absent, 0.0, values))) is not None and np.isfinite(
-        fixed
-    ).all():
+    values = pt.switch(absent, 0.0, values) if with_gaps else values
+    if (fixed := fixed_value(values)) is not None and np.isfinite(fixed).all():
         return (columns * pt.constant(fixed)).sum(axis=-2)
-    # Any other NaN stays, and shows in the result.
-    dropped = absent | (pt.eq(columns, 0) & ~(abs(values) < np.inf))
+    dropped = pt.eq(columns, 0) & ~(abs(values) < np.inf)
     return (columns * pt.switch(dropped, 0.0, values)).sum(axis=-2)
 
 

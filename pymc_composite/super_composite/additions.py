@@ -16,7 +16,7 @@ from pymc_composite._support.upstream import (
     print_as_distribution,
 )
 from pymc_composite.clues import BoundClue
-from pymc_composite.distributions.potential import register_clue
+from pymc_composite.distributions.potential import register_clue, taken_names
 from pymc_composite.errors import listing
 from pymc_composite.hypotheses import SubModel
 
@@ -105,10 +105,7 @@ class Additions:
     def register(self) -> None:
         """Change the model, or else refuse and leave it as it was."""
         require_unique(self.reserved, f"The names that {self.name!r} adds to the model")
-        used = {*self.model.root.named_vars, *self.model.coords, "chain", "draw"}
-        if taken := [
-            name for name in dict.fromkeys([*self.reserved, *self.coords]) if name in used
-        ]:
+        if taken := taken_names(self.model, [*self.reserved, *self.coords]):
             raise ValueError(
                 f"The name {listing(taken)} already exists in the model. Rename it, or give "
                 f"{self.name!r} a prefix by declaring it inside `with pm.Model('prefix'):`."

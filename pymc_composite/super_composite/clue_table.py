@@ -16,7 +16,7 @@ from pymc_composite._support.labels import as_index
 from pymc_composite.clues.axes import by_replicate_and_clue
 from pymc_composite.diagnostics import replicate_log_likelihood
 from pymc_composite.distributions.calibrated import calibration_of
-from pymc_composite.distributions.record import require_same_data
+from pymc_composite.distributions.same_data import require_same_data
 from pymc_composite.engine import at_each_draw, evaluate_draws, with_chains
 from pymc_composite.errors import listing, warn
 from pymc_composite.super_composite.fitted import FittedTraining

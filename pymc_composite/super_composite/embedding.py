@@ -1,4 +1,4 @@
-"""What hypotheses need in order to live in one model: a symbolic prior, and one shape of ψ."""
+"""What hypotheses need in order to live in one model: its coords, and one shape of ψ."""
 
 from typing import Any
 

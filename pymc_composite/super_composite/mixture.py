@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 
+from pymc_composite.pooling.tensors import pooled_scores
+
 
 def mean_column(weights: Any) -> Any:
     """Give the weights by which ψ is learned."""
@@ -23,19 +25,9 @@ def mixture_terms(
     return pt.logsumexp(log_likelihood + log_prior.T[..., None], axis=0)
 
 
-def pooled_scores(
-    log_likelihood: pt.TensorVariable, weights: pt.TensorVariable, null: int
-) -> pt.TensorVariable:
-    """Give equation 2 or 9, of shape (replicate, hypothesis)."""
-    if weights.ndim == 2:
-        weights = pt.concatenate([weights.T[:null], 0 * weights.T[:1], weights.T[null:]])[:, None]
-        log_likelihood = log_likelihood - log_likelihood[null]
-    return pt.switch(pt.eq(weights, 0), 0.0, weights * log_likelihood).sum(axis=-1).T
-
-
 def class_probabilities(
     log_likelihood: pt.TensorVariable, log_prior: pt.TensorVariable, weights: Any, null: int
 ) -> pt.TensorVariable:
     """Give equation 1 or 7, of shape (replicate, hypothesis)."""
-    scores = pooled_scores(log_likelihood, pt.as_tensor(weights), null)
+    scores = pooled_scores(log_likelihood.transpose(1, 2, 0), pt.as_tensor(weights), null)
     return pt.special.softmax(scores + log_prior, axis=-1)

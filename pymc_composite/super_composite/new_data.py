@@ -52,10 +52,17 @@ class NewData:
         clues = null.template.clues
         shared = {v.name: v for v in problem.outside.data if isinstance(v, SharedVariable)}
         given = as_pandas(given)
+        if isinstance(given, pd.Series):
+            raise TypeError(
+                "A Series could be one case or one clue. For one case give a table of one row, as "
+                "`table.loc[[label]]` is, and for one clue `{name: series}`."
+            )
         if isinstance(given, pd.DataFrame):
             given = _columns_by_clue(given, clues, shared)
         if not isinstance(given, Mapping | xr.Dataset):
-            raise TypeError("Give the new observations as a mapping from clue name to values.")
+            raise TypeError(
+                "Give the new observations as a mapping from clue name to values, or a table."
+            )
         if unknown := [key for key in given if key not in clues and key not in shared]:
             raise ValueError(
                 f"{listing(unknown)} is neither a clue ({listing(clues)}) nor a `pm.Data` of the "

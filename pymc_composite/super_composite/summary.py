@@ -1,11 +1,10 @@
-"""Tables from the draws of a `SuperCompositeEvidence`."""
+"""The probabilities of the hypotheses, from the draws of a `SuperCompositeEvidence`."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from arviz_base import rcParams
 from arviz_stats.base import array_stats
 from scipy.special import logsumexp
 
@@ -16,7 +15,6 @@ from pymc_composite.engine import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, pareto_k, wi
 from pymc_composite.errors import listing, warn
 
 _NEGLIGIBLE = 1e-3
-_INTERNAL = ("probability", "log_probability", "whitened", "quantile", "placeholder", "weights")
 
 
 @with_chains
@@ -57,23 +55,23 @@ def hypothesis_summary(idata: xr.DataTree | xr.DataArray, name: str | None = Non
     """
     idata = _as_draws(idata) if isinstance(idata, xr.DataArray) else idata
     name, constants = locate(idata, name), constants_of(idata)
-    draws = _log_probabilities(idata, name)
+    draws = log_probabilities(idata, name)
     null, per_replicate = int(constants[f"{name}_null"].item()), draws.ndim == 4
-    log_mean, scaled = _log_mean_and_scaled(draws.to_numpy())
+    log_mean, scaled = log_mean_and_scaled(draws.to_numpy())
     with np.errstate(invalid="ignore"):
         log_odds = log_mean - log_mean[..., [null]]
     log_odds[..., null] = 0.0
     columns = {
         "probability": np.exp(log_mean),
-        "probability_mcse": np.exp(log_mean) * _where_varying(array_stats.mcse, scaled, 0.0),
+        "probability_mcse": np.exp(log_mean) * where_varying(array_stats.mcse, scaled, 0.0),
         "log_odds": log_odds,
-        "log_odds_mcse": _where_varying(array_stats.mcse, scaled - scaled[..., [null]], 0.0),
+        "log_odds_mcse": where_varying(array_stats.mcse, scaled - scaled[..., [null]], 0.0),
     }
     if f"{name}_log_prior" in constants:
         log_prior = constants[f"{name}_log_prior"].to_numpy()
         with np.errstate(invalid="ignore"):
             columns["log_bayes_factor"] = log_odds - log_prior + log_prior[null]
-    columns["r_hat"] = _where_varying(array_stats.rhat, scaled, 1.0, method="split")
+    columns["r_hat"] = where_varying(array_stats.rhat, scaled, 1.0, method="split")
     doubts = _doubts(idata, name, scaled, columns["r_hat"], per_replicate)
     columns["reliable"] = ~np.any([np.zeros(log_mean.shape, bool), *doubts.values()], axis=0)
     # Among thousands of class probabilities, some are always too small to be pinned down.
@@ -92,109 +90,6 @@ def hypothesis_summary(idata: xr.DataTree | xr.DataArray, name: str | None = Non
         else axes[0].rename("hypothesis")
     )
     return pd.DataFrame({key: values.ravel() for key, values in columns.items()}, index=index)
-
-
-def nuisance_summary(
-    idata: xr.DataTree, name: str | None = None, *, ci_prob: float | None = None
-) -> pd.DataFrame:
-    """Summarise ψ given each hypothesis, even one so improbable that θ never took it.
-
-    Every draw holds a value of ψ under every hypothesis, and is weighted by that hypothesis's
-    probability.
-
-    Parameters
-    ----------
-    idata, name
-        As for `hypothesis_summary`.
-    ci_prob : float, optional
-        The probability of the equal-tailed interval. The default is ArviZ's.
-
-    Returns
-    -------
-    DataFrame
-        ``mean``, ``sd``, ``lower``, ``upper`` and the mean's ``mcse``, by hypothesis and variable.
-        With a weight matrix a variable's first index is the rival whose copy it is.
-
-    Examples
-    --------
-    >>> def clues(theta):
-    ...     return pmc.Clue("z", pm.Normal.dist(theta, pm.Gamma("sigma", 9, 9)), [0.9, 1.4, 0.2])
-    >>> with pm.Model():
-    ...     _ = pmc.SuperCompositeEvidence("level", clues, [0.0, 1.0], progressbar=False)
-    ...     idata = pm.sample(random_seed=0, quiet=True)
-    >>> pmc.nuisance_summary(idata)["mean"].round(1).tolist()
-    [1.0, 0.8]
-    """
-    name, constants, posterior = locate(idata, name), constants_of(idata), idata["posterior"]
-    prefix = f"{name}_given::"
-    variables = {
-        str(k).removeprefix(prefix): posterior[str(k)]
-        for k in posterior.data_vars
-        if str(k).startswith(prefix)
-    }
-    if not variables:
-        raise ValueError(
-            f"The draws of {name!r} hold no ψ that depends on θ. With `per_replicate=True` there "
-            "is one ψ for all, which `az.summary(pmc.nuisance_draws(idata))` describes."
-        )
-    draws = _log_probabilities(idata, name)
-    labels = own_labels(idata, draws[draws.dims[-1]])
-    weights = _log_mean_and_scaled(draws.to_numpy())[1]
-    tail = (1 - (rcParams["stats.ci_prob"] if ci_prob is None else ci_prob)) / 2
-    rivals = posterior.indexes.get(f"{name}_rival")
-    sides = constants[f"{name}_hypothesis_of_side"].to_numpy()
-    rows = {}
-    for side in np.argsort(sides, kind="stable"):
-        copy = () if rivals is None else (rivals[side % len(rivals)],)
-        for variable, array in variables.items():
-            values = array.isel({f"{name}_side": side}).transpose("chain", "draw", ...)
-            for at in np.ndindex(values.shape[2:]):
-                cell = [
-                    *copy,
-                    *(values[d].values[i] for d, i in zip(values.dims[2:], at, strict=True)),
-                ]
-                label = f"{variable}[{', '.join(map(str, cell))}]" if cell else variable
-                series = values.to_numpy()[(..., *at)]
-                rows[labels[sides[side]], label] = _weighted(
-                    series, weights[..., sides[side]], tail
-                )
-    table = pd.DataFrame(list(rows.values()))
-    return table.set_axis(pd.MultiIndex.from_tuples(rows, names=["hypothesis", "variable"]))
-
-
-def nuisance_draws(idata: xr.DataTree, name: str | None = None) -> xr.DataTree:
-    """Give the fit without the variables that a `SuperCompositeEvidence` adds beside ψ.
-
-    What is left is ψ and the rest of your model, for `az.summary` and ArviZ's plots. With one θ for
-    all the data, ψ is its value under the θ of each draw.
-
-    Parameters
-    ----------
-    idata, name
-        As for `hypothesis_summary`. The draws are not changed.
-
-    Returns
-    -------
-    DataTree
-
-    Examples
-    --------
-    >>> def clues(theta):
-    ...     return pmc.Clue("z", pm.Normal.dist(theta, pm.Gamma("sigma", 9, 9)), [0.9, 1.4, 0.2])
-    >>> with pm.Model():
-    ...     _ = pmc.SuperCompositeEvidence("level", clues, [0.0, 1.0], progressbar=False)
-    ...     idata = pm.sample(random_seed=0, quiet=True)
-    >>> list(pmc.nuisance_draws(idata)["posterior"])
-    ['sigma']
-    """
-    name, kept = locate(idata, name), idata.copy()
-    own = {name, *(f"{name}_{suffix}" for suffix in _INTERNAL)}
-    for group in {"posterior", "prior"} & set(idata):
-        draws = idata[group].to_dataset()
-        kept[group] = draws[
-            [k for k in draws if k not in own and not str(k).startswith(f"{name}_given::")]
-        ]
-    return kept
 
 
 def _as_draws(prediction: xr.DataArray) -> xr.DataTree:
@@ -232,7 +127,8 @@ def own_labels(idata: xr.DataTree, coord: Any) -> pd.Index:
     return as_index(by_text.get(text, text) for text in coord.to_index())
 
 
-def _log_probabilities(idata: xr.DataTree, name: str) -> Any:
+def log_probabilities(idata: xr.DataTree, name: str) -> Any:
+    """Give their draws, with the hypotheses last."""
     posterior = (
         idata["posterior"].to_dataset().transpose("chain", "draw", ..., f"{name}_hypothesis")
     )
@@ -242,14 +138,14 @@ def _log_probabilities(idata: xr.DataTree, name: str) -> Any:
         return np.log(posterior[f"{name}_probability"])
 
 
-def _log_mean_and_scaled(log_draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def log_mean_and_scaled(log_draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Give the log of the mean over chains and draws, and the draws as multiples of that mean."""
     log_mean = logsumexp(log_draws, axis=(0, 1)) - np.log(np.prod(log_draws.shape[:2]))
     with np.errstate(invalid="ignore"):
         return log_mean, np.where(np.isneginf(log_mean), 1.0, np.exp(log_draws - log_mean))
 
 
-def _where_varying(
+def where_varying(
     statistic: Any, draws: np.ndarray, otherwise: float, **options: Any
 ) -> np.ndarray:
     """Apply an ArviZ statistic, which would be NaN or noise for a series that is constant."""
@@ -268,7 +164,7 @@ def _doubts(
 ) -> dict[str, np.ndarray]:
     """Give each reason for doubt, with the rows that it bears on."""
     everywhere = np.ones(r_hat.shape, dtype=bool)
-    ess = _where_varying(array_stats.ess, scaled, np.inf, method="mean")
+    ess = where_varying(array_stats.ess, scaled, np.inf, method="mean")
     stats = idata.children.get("sample_stats")
     diverged = 0 if stats is None or "diverging" not in stats else int(stats["diverging"].sum())
     worst, fewest = r_hat.max(), ess.min()
@@ -287,17 +183,3 @@ def _doubts(
         trap = "Chains may not cross between hypotheses, as was found when the model was built."
         doubts[trap] = everywhere & bool(constants[f"{name}_may_not_cross"].item())
     return {message: rows for message, rows in doubts.items() if rows.any()}
-
-
-def _weighted(draws: np.ndarray, weights: np.ndarray, tail: float) -> dict[str, float]:
-    mean = np.average(draws, weights=weights)
-    lower, upper = np.quantile(
-        draws.ravel(), [tail, 1 - tail], weights=weights.ravel(), method="inverted_cdf"
-    )
-    return {
-        "mean": mean,
-        "sd": np.sqrt(np.average((draws - mean) ** 2, weights=weights)),
-        "lower": lower,
-        "upper": upper,
-        "mcse": _where_varying(array_stats.mcse, (weights * (draws - mean))[..., None], 0.0)[0],
-    }

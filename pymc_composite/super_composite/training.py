@@ -22,9 +22,10 @@ from pymc_composite.engine import (
     without_parameter_checks,
 )
 from pymc_composite.hypotheses import Problem, Side
+from pymc_composite.pooling.tensors import pooled_scores
 from pymc_composite.super_composite.classes import Replicates
 from pymc_composite.super_composite.likelihoods import join_clues
-from pymc_composite.super_composite.mixture import mixture_terms, pooled_scores
+from pymc_composite.super_composite.mixture import mixture_terms
 from pymc_composite.super_composite.stacking import Stack
 from pymc_composite.super_composite.start import aligned_mode
 
@@ -112,7 +113,7 @@ class TrainingSet:
             return program.density(self.side.start, arguments, searches=3)
 
         scores = Kernel(
-            [position], [pooled_scores(log_likelihood, pt.constant(column), 0)]
+            [position], [pooled_scores(log_likelihood.transpose(1, 2, 0), pt.constant(column), 0)]
         ).function()
         return aligned_mode(bind, lambda at: scores(at)[0], self.allowed, report)
 

@@ -13,7 +13,7 @@ from pymc_composite._support.types import Hypotheses, Initvals, TensorLike
 from pymc_composite.distributions.pooled import PooledRV
 from pymc_composite.engine import name_set, read_initvals
 from pymc_composite.hypotheses import SubModels, read_hypotheses, read_problem
-from pymc_composite.pooling import has_tensors, pool, symbolic_log_posterior, symbolic_log_prior
+from pymc_composite.pooling import has_tensors, pool, symbolic_log_prior
 from pymc_composite.super_composite.additions import Additions
 from pymc_composite.super_composite.embedding import (
     coords_of,
@@ -174,8 +174,6 @@ class SuperCompositeEvidence:
         >>> float(np.exp(pm.logp(theta, 1).eval(mode="FAST_COMPILE")).round(2))
         0.75
         """
-        arguments = log_likelihood, weights, prior, null, normalize, False
-        if has_tensors(log_likelihood, weights, prior):
-            return PooledRV.rv_op(symbolic_log_posterior(*arguments), size=size)
         values = pool(log_likelihood, weights, prior=prior, null=null, normalize=normalize)
-        return PooledRV.rv_op(pt.constant(np.asarray(values)), size=size)
+        values = values if has_tensors(values) else pt.constant(np.asarray(values))
+        return PooledRV.rv_op(values, size=size)

@@ -177,3 +177,33 @@ def test_a_calibrated_posterior_has_the_sandwichs_spread():
         assert abs(draws.mean() - truth) < 4 * draws.std()
     forward = pm.sample_posterior_predictive(idata.isel(draw=[0]), calibrated, progressbar=False)
     assert forward["posterior_predictive"]["a"].shape == (2, 1, 400, 15, 2)
+
+
+def test_infinite_thresholds_are_refused_with_the_remedy():
+    cuts = np.array([[0, np.inf], [-1, 1]])
+    with pytest.raises(ValueError, match="give a list with the finite `thresholds`"):
+        pmc.pairwise_ordinal("z", [[0, 2], [1, 1]], thresholds=cuts, corr=0.3, pairs=[[0, 1]])
+
+
+def test_correlations_by_replicate_follow_their_labels():
+    answers = pd.DataFrame([[0, 0], [0, 1], [1, 1]], index=list("abc"))
+    corr = pd.DataFrame([0.1, -0.5, 0.8], index=answers.index).iloc[::-1]
+    with pm.Model() as model:
+        options = {"thresholds": np.zeros((2, 1)), "corr": corr, "pairs": [[0, 1]]}
+        pmc.CompositePotential("pool", pmc.pairwise_ordinal("z", answers, **options))
+    orthants = 1 / 4 + np.arcsin([0.1, 0.5, 0.8]) / (2 * np.pi)
+    assert model.compile_logp(mode="FAST_COMPILE")({}) == pytest.approx(np.log(orthants).sum())
+
+
+def test_one_binary_field_knows_where_its_pairs_lie():
+    rng = np.random.default_rng(0)
+    xy, z = rng.uniform(size=(400, 2)), rng.integers(2, size=400)
+    with pm.Model():
+        options = {"thresholds": np.zeros((400, 1)), "pairs": pmc.site_pairs(xy, nearest=2)}
+        clue = pmc.pairwise_ordinal("z", z, corr=0.1, mu=pm.Normal("mu"), **options)
+        pmc.CompositePotential("pool", clue)
+        own, given = (
+            pmc.godambe(bandwidth=0.15, progressbar=False, **more)
+            for more in ({}, {"locations": xy})
+        )
+    assert own.se["mu"] == given.se["mu"]

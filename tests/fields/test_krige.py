@@ -62,6 +62,20 @@ def test_draws_are_joint_and_follow_the_posterior(observed, noise):
             assert_conditional(chain.reshape(COUNT, -1, 6)[:, i], row, b, ls, noise)
 
 
+@pytest.mark.filterwarnings("ignore:J rests on")
+@pytest.mark.parametrize("fit", [pmc.maximum_likelihood, pmc.godambe])
+def test_an_estimate_knows_the_covariates_that_it_was_fitted_to(fit):
+    with pm.Model():
+        mu, cov = pm.Normal("b") * pm.Data("x", XY[:, 0]), pm.gp.cov.Matern32(2, 0.3)
+        clue = pmc.vecchia_normal("y", Y[0], locations=XY, mu=mu, cov=cov, nugget=0.5)
+        pmc.CompositePotential("pool", clue)
+        best = fit()
+        assert pmc.krige(best, XY, mu=mu, draws=2, **QUIET).shape == (1, 2, 15)
+        pm.set_data({"x": XY[:, 1]})
+        with pytest.raises(ValueError, match="'x' is not what this estimate was fitted to"):
+            pmc.krige(best, XY[::-1], mu=mu, **QUIET)
+
+
 def test_an_estimate_and_work_in_pieces(monkeypatch):
     model = model_of(GAPS)
     best = pmc.MaximumLikelihood(pd.Series({"b": 1.0, "ls": 0.5}), 0, True, ())

@@ -209,6 +209,22 @@ def test_a_map_has_each_sites_mean_and_sd(backend):
         assert_allclose(pixels(artists(plot, "map", panel)[0]), wanted)
 
 
+@pytest.mark.parametrize(
+    "x", [[0, 1, 2, 4, 7.5], np.geomspace(1, 100, 8), [0, 0, 0.31, 0.31, 1, 1]]
+)
+def test_a_map_shows_every_place_however_they_are_spaced(x):
+    x, y = (axis.ravel() for axis in np.meshgrid(x, np.arange(50.0)))
+    values = xr.DataArray(1000 * y + x, {"x": ("site", x), "y": ("site", y)}, ["site"])
+    plot = pmc.plot_field(values, backend="none")
+    assert plot.viz["plot"].size == 1  # no sd for what has no draws
+    assert set(values.to_numpy()) <= set(np.ravel(artists(plot, "map")[0]))
+
+
+def test_sites_that_would_hide_each_other_are_refused():
+    with pytest.raises(ValueError, match="one slice"):
+        pmc.plot_field(field_draws(), axes="y")
+
+
 def test_a_field_along_a_line_and_of_too_many_axes():
     draws = field_draws()
     line = artists(pmc.plot_field(draws[..., 3:7], axes="$x$"), "line")[0]

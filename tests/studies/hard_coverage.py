@@ -75,9 +75,9 @@ def coverage(name):
 
 
 def size_of_tests():
-    for count, correction in (10, "CR2"), (100, False):
+    for count, correction in (10, "CR2"), (100, "CR2"), (100, False):
         rng, rejected = np.random.default_rng(1), []
-        for _ in range(REPEATS):
+        for _ in range(2 * REPEATS):
             data = s.regression(count, rng)
             options = {
                 "clusters": data["cluster"],

@@ -100,6 +100,12 @@ def test_new_cases_from_the_table_to_an_explanation(fit):
 
 
 @pytest.mark.slow
+def test_a_series_is_neither_a_case_nor_a_clue(fit):
+    model, idata = fit
+    with pytest.raises(TypeError, match="a table of one row"):
+        pmc.predict(idata, pd.Series([1.0, 2.0]), model, progressbar=False)
+
+
 def test_next_week_the_files_and_the_function_are_enough(fit, tmp_path):
     model, idata = fit
     weights = pmc.learn_weights(pmc.clue_log_likelihood(idata, model=model, **QUIET), LABELS[:80])

@@ -8,7 +8,7 @@ import numpy as np
 import pytensor.tensor as pt
 from arviz_stats.base import array_stats
 
-from pymc_composite._support.progress import Report, silent
+from pymc_composite._support.progress import Report, relabelled, silent
 from pymc_composite._support.rows import membership
 from pymc_composite._support.symbolic import is_discrete
 from pymc_composite.calibration.leverage import POWERS
@@ -62,7 +62,7 @@ class PenalisedCalibrator:
 
     def is_unidentified(self, units: Units, codes: np.ndarray, fewest: int) -> bool:
         """Tell, with no search, if a parameter is redundant or has `fewest` clusters at most."""
-        arguments, start = self._arguments(units), self.likelihood.whole_start
+        arguments, start = self.likelihood.given(units.arguments), self.likelihood.whole_start
         near = start + np.random.default_rng(0).uniform(-0.2, 0.2, (8, len(start)))
         positions = self.functions.positions(near, arguments)
         expansion = Expansion.around(self.functions, positions, units, codes, arguments)
@@ -85,7 +85,7 @@ class PenalisedCalibrator:
         self, units: Units, codes: np.ndarray, correction: str, seed: int, report: Report = silent
     ) -> PenalisedFit:
         """Calibrate one data set, whose units are in the clusters `codes`."""
-        functions, arguments = self.functions, self._arguments(units)
+        functions, arguments = self.functions, self.likelihood.given(units.arguments)
         weights = np.concatenate(
             [r.data(*self._any_point(arguments))[1].ravel() for r in functions.responses]
         )
@@ -99,7 +99,7 @@ class PenalisedCalibrator:
                     finite_start(density, np.random.default_rng(seed))[0],
                     np.full(len(start), 0.3),
                 )
-            stage = _relabelled(report, f"Pilot {done}")
+            stage = relabelled(report, f"Pilot {done}")
             chains = sample_from(
                 density, replace(_PILOT, seed=seed, round=done, report=stage), centre, scales
             )
@@ -210,9 +210,6 @@ class PenalisedCalibrator:
             (abs(rows.T @ residuals) > 0.999 * most)[counted].sum() / max(counted.sum(), 1)
         )
 
-    def _arguments(self, units: Units) -> Sequence[np.ndarray]:
-        return self.likelihood.data.current if units.arguments is None else units.arguments
-
     def _any_point(self, arguments: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
         return self.functions.positions(self.likelihood.whole_start[None], arguments)[0], *arguments
 
@@ -228,7 +225,3 @@ class PenalisedCalibrator:
 
 def _hierarchical(functions: PredictorFunctions, design: Design) -> set[str]:
     return {name for name, above in functions.parents.items() if above or design.scales.get(name)}
-
-
-def _relabelled(report: Report, stage: str) -> Report:
-    return silent if report is silent else lambda _, done: report(stage, done)
