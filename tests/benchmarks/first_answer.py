@@ -18,7 +18,7 @@ BASELINE = "dbf0de7"
 ROOT = Path(__file__).parents[2]
 
 
-def readme_model():
+def thermometer_model():
     import numpy as np
     import pymc as pm
 
@@ -49,9 +49,14 @@ def run(task):
         known = script["penguins"].groupby("species").sample(5, random_state=0).index
         labels = script["species"].where(script["penguins"].index.isin(known))
         start = time.perf_counter()
-        script["class_probabilities"](script["pairs_of_measures"], labels)
+        with pm.Model(coords={"species": list(script["SPECIES"]), "measure": script["MEASURES"]}):
+            problem = script["pairs_of_measures"], script["SPECIES"]
+            pmc.SuperCompositeEvidence("kind", *problem, per_replicate=True, observed=labels)
+            pmc.hypothesis_summary(pm.sample(500, chains=2, random_seed=0))
         return time.perf_counter() - start
-    model = readme_model() if name == "readme" else example("epilepsy")["epilepsy_model"](1.0)
+    model = (
+        thermometer_model() if name == "thermometer" else example("epilepsy")["epilepsy_model"](1.0)
+    )
     start = time.perf_counter()
     model = pmc.calibrate(model, progressbar=False) if variant == "calibrated" else model
     pm.sample(model=model, chains=4, random_seed=0, quiet=True)
@@ -71,13 +76,13 @@ def from_empty_caches(task, source):
             return float(python(__file__, "--run", task).splitlines()[-1])
         start = time.perf_counter()
         for name in "epilepsy", "diabetes":
-            python(ROOT / "examples" / f"{name}.py")
+            python(Path(source) / "examples" / f"{name}.py")
         return time.perf_counter() - start
 
 
 def main(tasks):
     with tempfile.TemporaryDirectory() as baseline:
-        archive = subprocess.check_output(["git", "archive", BASELINE, "pymc_composite"], cwd=ROOT)
+        archive = subprocess.check_output(["git", "archive", BASELINE], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", baseline], input=archive, check=True)
         for task in tasks:
             if task in ("demo", "penguins"):
@@ -96,4 +101,4 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--run"]:
         print(run(sys.argv[2]))
     else:
-        main(sys.argv[1:] or ["readme", "epilepsy", "demo", "penguins"])
+        main(sys.argv[1:] or ["thermometer", "epilepsy", "demo", "penguins"])
