@@ -25,6 +25,8 @@ from pytensor.gradient import DisconnectedGrad
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import _vectorize_node
 
+from pymc_composite._support.contiguous import ContiguousCopy
+
 # Decorators that teach PyMC about one of our own random variables.
 register_logprob = _logprob.register
 register_resize = _change_dist_size.register
@@ -38,7 +40,8 @@ class StopGradient(DisconnectedGrad):
 
 
 stop_gradient = StopGradient()
-_vectorize_node.register(StopGradient, lambda op, node, x: op.make_node(x))
+for _identity in StopGradient, ContiguousCopy:
+    _vectorize_node.register(_identity, lambda op, node, x: op.make_node(x))
 
 
 def default_transform(rv: Variable) -> Any:

@@ -13,6 +13,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import graph_inputs
 
+from pymc_composite._support.contiguous import contiguous
 from pymc_composite._support.repairs import repaired
 from pymc_composite._support.symbolic import as_tensor, carrying, current_value, substitute
 from pymc_composite.calibration.likelihood import Likelihood
@@ -72,7 +73,7 @@ class Adjustment(NamedTuple):
             sums = [
                 t.sum(axis=-1) if x.ndim else t for t, (_, x) in zip(terms, blocks, strict=True)
             ]
-            free = pt.add(self.centre[place], *sums).reshape(flat.shapes[name])
+            free = contiguous(pt.add(self.centre[place], *sums)).reshape(flat.shapes[name])
             value = in_place_of(flat.values[name], free)
             if transform is not None:  # whose limits may be parameters that have moved
                 value = transform.backward(value, *substitute(rv.owner.inputs, moved))
