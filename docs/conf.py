@@ -54,3 +54,5 @@ html_theme = "pydata_sphinx_theme"
 html_title = project
 html_show_copyright = False
 html_show_sourcelink = False
+html_static_path = ["static"]
+html_css_files = ["code.css"]

@@ -70,6 +70,8 @@ class Panels:
         selection = {dim: labels[i] for (dim, labels), i in place}
         usual = () if row is None else self.collection.aes_set & _AESTHETICS.get(shape, set())
         mapped = self.collection.get_aes_kwargs(self._aes.get(visual, usual), "values", selection)
+        if shape == "scatter" and self.collection.backend == "bokeh":
+            style["size"] = 1.5 * style["size"] ** 0.5  # a diameter there, and elsewhere an area
         artist = getattr(self.backend, shape)(*args, self.targets[panel], **style | mapped | chosen)
         self.keep(visual, panel, artist)
 
@@ -193,6 +195,9 @@ def _collection(
         figure = {} if "figsize" in given else {"figsize": dots, "figsize_units": "dots"}
     zeros = np.zeros([len(labels) for labels in coords.values()])
     data = xr.Dataset({"values": (list(coords), zeros)}, coords)
-    return PlotCollection.wrap(
+    collection = PlotCollection.wrap(
         data, cols=["panel"], backend=backend, figure_kwargs=figure | given, **layout
     )
+    if backend == "plotly":  # whose own margins would fill a low figure
+        collection.viz["figure"].item().update_layout(margin={"t": 45, "b": 45, "l": 45, "r": 45})
+    return collection
