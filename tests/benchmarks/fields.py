@@ -105,7 +105,9 @@ def against_pymc():
 
     def fitted(model):
         idata, seconds = once(lambda: pm.sample(model=model, **options))
-        ess = az.ess(idata, var_names=["sd", "ls", "noise"]).to_dataset().to_dataarray().min().item()
+        ess = (
+            az.ess(idata, var_names=["sd", "ls", "noise"]).to_dataset().to_dataarray().min().item()
+        )
         means = {k: idata["posterior"][k].mean().item() for k in ("sd", "ls", "noise")}
         return (
             idata,
