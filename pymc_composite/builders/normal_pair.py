@@ -11,9 +11,7 @@ from pymc.distributions.shape_utils import implicit_size_from_params, rv_size_is
 from pymc.pytensorf import normalize_rng_param
 from pytensor.tensor.random.utils import normalize_size_param
 
-from pymc_composite._support.symbolic import (
-    fixed_value,
-)
+from pymc_composite._support.symbolic import fixed_value
 from pymc_composite._support.types import TensorLike
 from pymc_composite._support.upstream import register_logprob, register_support_point
 from pymc_composite.builders.field import Field

@@ -5,9 +5,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 
-from pymc_composite._support.symbolic import (
-    fixed_value,
-)
+from pymc_composite._support.symbolic import fixed_value
 from pymc_composite.builders.lookup import Lookup
 from pymc_composite.builders.rectangle import FAR, LogRectangle
 from pymc_composite.builders.variable import SitesRV, at_sites

@@ -18,9 +18,7 @@ from scipy.special import logsumexp, softmax
 from pymc_composite.engine import Chains, Density, Mode, find_mode, finite_start, fit_normal
 from pymc_composite.evidence import checks
 from pymc_composite.evidence.estimate import BATCHES, Estimate, Settings
-from pymc_composite.evidence.points import (
-    HeavyTailedMixture,
-)
+from pymc_composite.evidence.points import HeavyTailedMixture
 
 _ESS_KEPT = 0.7
 _MAX_STAGES, _MAX_MOVES = 300, 40

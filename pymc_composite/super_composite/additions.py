@@ -12,9 +12,7 @@ from pytensor.graph.basic import Variable
 from pymc_composite._support.labels import require_unique, storable_labels
 from pymc_composite._support.literals import to_literal
 from pymc_composite._support.symbolic import current_shape
-from pymc_composite._support.upstream import (
-    print_as_distribution,
-)
+from pymc_composite._support.upstream import print_as_distribution
 from pymc_composite.clues import BoundClue
 from pymc_composite.distributions.potential import register_clue, taken_names
 from pymc_composite.errors import listing
