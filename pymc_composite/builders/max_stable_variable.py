@@ -112,7 +112,7 @@ class ExtremalTRV(MaxStableRV):
 
         if fixed_value(nu) is not None:
             return exact(nu)
-        # JAX has no gradient of `betainc` in its shapes, so a parabola through a fine grid gives it.
+        # JAX has no gradient of `betainc` in its shapes. A parabola through a fine grid has one.
         nearest = pt.round(nu / _GRID_STEP)
         below, at, above = (exact((nearest + i) * _GRID_STEP) for i in (-1, 0, 1))
         offset = nu / _GRID_STEP - nearest
