@@ -141,8 +141,8 @@ class Program:
             self._batches,
             cells,
             kernel,
-            # On many points at once NumPy is little slower than Numba.
-            repays_compiling(8 * searches, points / 8 * (0.3 * cells + for_batches)),
+            # On many points at once NumPy is little slower than Numba, and with logarithms faster.
+            repays_compiling(8 * searches, points / 8 * (0.1 * cells + for_batches)),
             sampled or repays_compiling(searches * (100 + 15 * start.size), cells + for_gradient),
         )
 
