@@ -1,7 +1,8 @@
 """The wait for a first answer, from empty caches, beside that of a baseline commit.
 
 Each task runs in a fresh process with an empty folder for compiled code. The demo is timed from
-outside, as `make demo` would be. The others are timed after their imports.
+outside, as `make demo` would be. The others are timed after their imports. The best of two
+interleaved rounds counts.
 
     python -m tests.benchmarks.first_answer [TASK ...]
 """
@@ -80,17 +81,22 @@ def from_empty_caches(task, source):
         return time.perf_counter() - start
 
 
+def best_times(*runs):
+    rounds = [[from_empty_caches(task, source) for task, source in runs] for _ in range(2)]
+    return map(min, *rounds)
+
+
 def main(tasks):
     with tempfile.TemporaryDirectory() as baseline:
         archive = subprocess.check_output(["git", "archive", BASELINE], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", baseline], input=archive, check=True)
         for task in tasks:
             if task in ("demo", "penguins"):
-                then, now = (from_empty_caches(task, source) for source in (baseline, ROOT))
+                then, now = best_times((task, baseline), (task, ROOT))
                 print(f"{task}: {now:.1f} s, {now / then:.2f}x the {then:.1f} s of {BASELINE}")
             else:
-                plain = from_empty_caches(task, ROOT)
-                now, then = (from_empty_caches(f"{task}:calibrated", s) for s in (ROOT, baseline))
+                calibrated = ((f"{task}:calibrated", source) for source in (ROOT, baseline))
+                plain, now, then = best_times((task, ROOT), *calibrated)
                 print(
                     f"{task}: calibrated {now:.1f} s, {now / plain:.2f}x the plain {plain:.1f} s "
                     f"({BASELINE}: {then / plain:.2f}x)"

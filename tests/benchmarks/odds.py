@@ -1,6 +1,7 @@
 """`hypothesis_odds` beside a loop over `pm.sample_smc`, on one core, compilation included.
 
-Each contender runs in a fresh process, after a first run that warms Numba's disk cache.
+Each contender runs in a fresh process, and its best of several interleaved rounds counts. The first
+round also warms Numba's disk cache.
 """
 
 import json
@@ -16,7 +17,7 @@ from scipy.special import logsumexp
 import pymc_composite as pmc
 from tests.benchmarks.timing import once
 
-CLUES, REPLICATES, HYPOTHESES, LOOPED = 6, 40, 200, 10
+CLUES, REPLICATES, HYPOTHESES, LOOPED, ROUNDS = 6, 40, 200, 10, 4
 
 rng = np.random.default_rng(0)
 THETA = np.vstack([np.zeros(CLUES), rng.normal(0, 0.6, (HYPOTHESES, CLUES))])
@@ -103,9 +104,10 @@ def main():
     exact = truth(HYPOTHESES)
     baseline = None
     print(f"{'':22}{'seconds':>9}{'speed-up':>10}{'RMSE':>9}")
-    for method, count in {"loop": LOOPED, "bridge": HYPOTHESES, "importance": HYPOTHESES}.items():
-        in_fresh_process(method, count)
-        values, seconds = in_fresh_process(method, count)
+    counts = {"loop": LOOPED, "bridge": HYPOTHESES, "importance": HYPOTHESES}
+    rounds = [{k: in_fresh_process(k, n) for k, n in counts.items()} for _ in range(ROUNDS)]
+    for method, count in counts.items():
+        values, seconds = min((runs[method] for runs in rounds), key=lambda run: run[1])
         seconds *= HYPOTHESES / count
         baseline = baseline or seconds
         rmse = np.sqrt(np.mean((values - exact[:count]) ** 2))
