@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
+from pytensor.graph.traversal import ancestors
 
 from pymc_composite._support.rows import Rows
-from pymc_composite._support.upstream import bambi_centring
+from pymc_composite._support.upstream import bambi_centring, bambi_weights
 from pymc_composite.errors import listing, warn
 
 
@@ -33,10 +34,11 @@ def pymc_model(model: Any) -> pm.Model:
 
 
 def built(model: Any) -> Any:
-    """Give a built copy of a Bambi model, whose PyMC model knows how it was centred."""
+    """Give a built copy of a Bambi model, whose PyMC model knows its centring and weights."""
     model = copy.copy(model)
     model.build()
     model.backend.model.centring = bambi_centring(model)
+    model.backend.model.response_weights = bambi_weights(model)
     return model
 
 
@@ -89,9 +91,11 @@ def as_sampled(posterior: xr.Dataset, model: pm.Model) -> xr.Dataset:
             "`pm.sample`."
         )
     posterior = posterior.transpose("chain", "draw", ...).copy()
-    for name in (rv.name for rv in model.free_RVs if rv.name not in posterior):
-        if {effect := name.removesuffix("_offset"), f"{effect}_sigma"} <= set(posterior):
-            posterior[name] = posterior[effect] / posterior[f"{effect}_sigma"]
+    for rv in (rv for rv in model.free_RVs if rv.name not in posterior):
+        if (effect := rv.name.removesuffix("_offset")) in posterior:
+            above = set(ancestors([model[effect]], blockers=model.free_RVs))
+            (scale,) = (x.name for x in model.free_RVs if x in above and x is not rv)
+            posterior[rv.name] = posterior[effect] / posterior[scale]
     for intercept, means in getattr(model, "centring", {}).items():
         draws = {name: posterior[name].to_numpy() for name in (intercept, *means)}
         moved = [

@@ -94,6 +94,12 @@ def bambi_centring(model: Any) -> dict[str, dict[str, np.ndarray]]:
     }
 
 
+def bambi_weights(model: Any) -> dict[str, np.ndarray]:
+    """Give the weights of a built Bambi model's response, by its name, if it is `weighted`."""
+    term = model.response_term
+    return {term.alias or term.name: term.data[:, 1].astype(float)} if term.is_weighted else {}
+
+
 def numba_function(function: Any) -> Callable[..., Any]:
     """Strip a PyTensor function of its checks and storage, which threads could not share."""
     return function.vm.jit_fn

@@ -6,14 +6,12 @@ from pymc_composite.calibration.draws import check_calibration, open_faced_sandw
 from pymc_composite.calibration.godambe import godambe
 from pymc_composite.calibration.groupings import Crossed
 from pymc_composite.calibration.inference import HypothesisTest
-from pymc_composite.calibration.penalised import PenalisedGodambe
 from pymc_composite.calibration.result import Godambe
 
 __all__ = [
     "Crossed",
     "Godambe",
     "HypothesisTest",
-    "PenalisedGodambe",
     "calibrate",
     "check_calibration",
     "compare_clic",

@@ -16,11 +16,13 @@ from pytensor.graph.traversal import graph_inputs
 from pymc_composite._support.contiguous import contiguous
 from pymc_composite._support.repairs import repaired
 from pymc_composite._support.symbolic import as_tensor, carrying, current_value, substitute
+from pymc_composite.calibration.effects.stretch import EffectsAdjustment, constrained, unconstrained
 from pymc_composite.calibration.likelihood import Likelihood
-from pymc_composite.calibration.penalised.stretch import PredictorStretch
 from pymc_composite.calibration.sandwich import Sandwich
+from pymc_composite.calibration.units import Units
+from pymc_composite.clues.axes import along_clue_axis
 from pymc_composite.distributions.calibrated import CalibratedRV, checked_power
-from pymc_composite.engine import in_place_of
+from pymc_composite.distributions.nested import Moved, NestedRV
 
 METHODS = ("curvature", "magnitude")
 # Up to this many, the map is written out for each pair of variables.
@@ -45,8 +47,8 @@ class Adjustment(NamedTuple):
             return cls(np.array(sandwich.magnitude))
         return cls(np.array(1.0), sandwich.position, sandwich.curvature_map)
 
-    def replacements(self, new: pm.Model, likelihood: Likelihood) -> dict[str, dict]:
-        """Give, for each term of the likelihood, where the parameters of `new` are to be read."""
+    def replacements(self, new: pm.Model, likelihood: Likelihood) -> dict[Variable, Variable]:
+        """Give where the parameters of `new` are to be read."""
         if self.stretch is None:
             return {}
         flat, names = likelihood.flat, likelihood.names
@@ -58,32 +60,26 @@ class Adjustment(NamedTuple):
         }
         offsets, origin = {}, self.centre if self.shift is None else self.centre + self.shift
         for name, place in places.items():
-            rv, transform = new[name], flat.parts.transforms[name]
-            free = as_tensor(rv if transform is None else transform.forward(rv, *rv.owner.inputs))
-            free = pt.specify_shape(free, flat.shapes[name]).ravel() if free.ndim else free
-            offsets[name] = free - origin[place]
+            free = unconstrained(new[name], flat)
+            offsets[name] = (free.ravel() if free.ndim else free) - origin[place]
         blocks = [(places[name], offset) for name, offset in offsets.items()]
         if len(names) > _FEW_VARIABLES:
             blocks = [(slice(None), pt.concatenate([pt.atleast_1d(x) for x in offsets.values()]))]
 
         moved: dict[Variable, Variable] = {}
         for name, place in places.items():
-            rv, transform = new[name], flat.parts.transforms[name]
             terms = [self.stretch[place, own] * offset for own, offset in blocks]
             sums = [
                 t.sum(axis=-1) if x.ndim else t for t, (_, x) in zip(terms, blocks, strict=True)
             ]
             free = contiguous(pt.add(self.centre[place], *sums)).reshape(flat.shapes[name])
-            value = in_place_of(flat.values[name], free)
-            if transform is not None:  # whose limits may be parameters that have moved
-                value = transform.backward(value, *substitute(rv.owner.inputs, moved))
-            moved[rv] = in_place_of(rv, as_tensor(value).astype(rv.dtype))
-        return dict.fromkeys(likelihood.terms, moved)
+            moved[new[name]] = constrained(new[name], free, flat, moved)
+        return moved
 
 
 def adjusted_model(
     likelihood: Likelihood,
-    adjustment: Adjustment | PredictorStretch,
+    adjustment: Adjustment | EffectsAdjustment,
     records: Sequence[Variable] = (),
 ) -> pm.Model:
     """Copy the likelihood's model, and adjust it.
@@ -101,21 +97,45 @@ def adjusted_model(
     observations = [new.rvs_to_values[rv] for rv in new.observed_RVs]
     holds = _data_are_unchanged(counted + observations if records else [], new)
     # Other observed variables stand for their data, and are not to be copied.
-    kept, moved = {rv: rv for rv in new.basic_RVs}, adjustment.replacements(new, likelihood)
-    for variable in counted:
+    kept, powers = {rv: rv for rv in new.basic_RVs}, dict.fromkeys(likelihood.terms, power)
+    if isinstance(adjustment, Adjustment):
+        moved, effect_moves = adjustment.replacements(new, likelihood), {}
+    else:
+        moved, effect_moves = adjustment.applied(new, likelihood)
+        if adjustment.multipliers is not None:
+            powers = _powers_by_unit(new, likelihood, power * adjustment.multipliers)
+    for variable in (*counted, *effect_moves):
         plain = variable.owner.clone().outputs[variable.index]
         plain.name = None
         (plain,) = repaired([plain], blockers=new.basic_RVs)
-        (scored,) = substitute([plain], kept | moved.get(variable.name, {}))
-        if variable in new.observed_RVs:
-            # Resizing gives each its own random generator.
-            plain, scored = (change_dist_size(d, (), expand=True) for d in (plain, scored))
-            fitted = current_value(new.rvs_to_values[variable]) if records else np.empty(0)
-            _redefine(variable, CalibratedRV.rv_op(plain, scored, power, holds, fitted))
-        else:
-            scored = (checked_power(power, holds) * scored).astype(scored.dtype)
+        (scored,) = substitute([plain], kept | moved)
+        if variable in new.potentials:
+            scored = (checked_power(powers[variable.name], holds) * scored).astype(scored.dtype)
             _redefine(variable, scored.copy())
+            continue
+        # Resizing gives each its own random generator.
+        plain, scored = (change_dist_size(d, (), expand=True) for d in (plain, scored))
+        if variable in effect_moves:
+            base = new.rvs_to_transforms[variable]
+            _redefine(variable, NestedRV.under(base).rv_op(plain, scored, effect_moves[variable]))
+            del new.values_to_rvs[new.rvs_to_values[variable]]
+            new.create_value_var(variable, default_transform=None, transform=Moved(base))
+        else:
+            fitted = current_value(new.rvs_to_values[variable]) if records else np.empty(0)
+            power = powers[variable.name]
+            _redefine(variable, CalibratedRV.rv_op(plain, scored, power, holds, fitted))
     return new
+
+
+def _powers_by_unit(new: pm.Model, likelihood: Likelihood, powers: Variable) -> dict[str, Variable]:
+    """Give each variable its own part of `powers`, shaped to broadcast against its terms."""
+    found, start = {}, 0
+    for name, axis in Units.of(likelihood).axes.items():
+        value = new.rvs_to_values.get(new[name], new[name])
+        ndim, count = likelihood.terms[name].ndim, 1 if axis is None else value.shape[axis]
+        found[name] = along_clue_axis(powers[start : start + count], ndim, axis)
+        start = start + count
+    return found
 
 
 def _data_are_unchanged(graphs: list[Variable], model: pm.Model) -> pt.TensorVariable:

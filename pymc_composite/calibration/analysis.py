@@ -16,7 +16,7 @@ from pymc_composite.calibration.dependence import Dependence, SmallSample
 from pymc_composite.calibration.kinks import Spread, across_kinks, hides_kinks, span_for
 from pymc_composite.calibration.leverage import AMPLE_DF, POWERS, Leverage, rough_df, t_ratio
 from pymc_composite.calibration.likelihood import Arguments, Likelihood
-from pymc_composite.calibration.sandwich import NeedsPriorError, Sandwich
+from pymc_composite.calibration.sandwich import Sandwich
 from pymc_composite.calibration.units import Units
 from pymc_composite.calibration.variability import Variability, by_simulation
 from pymc_composite.engine import Maximum, find_maximum
@@ -183,8 +183,11 @@ def analyse(
     searches: float = 1,
     random_seed: Seed = None,
     report: Report = silent,
-) -> Analysis:
-    """Maximise and estimate J. `searches` is about how many data sets will come this way."""
+) -> Analysis | str:
+    """Maximise and estimate J, or say why the likelihood has no sandwich of its own.
+
+    `searches` is about how many data sets will come this way.
+    """
     likelihood, estimator = units.likelihood, dependence.estimator
 
     def spread(best: Maximum) -> np.ndarray:
@@ -199,7 +202,7 @@ def analyse(
     report("Maximising", 0.2)
     best, is_kinked = maximum_of(likelihood, units.arguments, searches, spread)
     if fault := best.fault(likelihood.names_of):
-        raise NeedsPriorError(fault)
+        return fault
     report("Differentiating", 0.6)
     if estimator is not None:
         variability = estimator(units.scores(best))
@@ -211,7 +214,8 @@ def analyse(
         at = replace(best, step=span_for(1)) if is_kinked else best
         count = dependence.simulations
         variability = by_simulation(likelihood.changing(first), at, data_sets, count, report)
-    Sandwich(best.position, best.frame, variability).require_sound(likelihood.names_of)
+    if fault := Sandwich(best.position, best.frame, variability).fault(likelihood.names_of):
+        return fault
     correction = small_sample if isinstance(small_sample, str) else None
     return Analysis(units, dependence, best, is_kinked, variability, correction)
 

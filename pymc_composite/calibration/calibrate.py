@@ -12,6 +12,8 @@ from pymc_composite.calibration.adjustment import METHODS, adjusted_model
 from pymc_composite.calibration.bambi import with_pymc_model
 from pymc_composite.calibration.calibrator import Calibrator, SandwichFit
 from pymc_composite.calibration.dependence import SmallSample
+from pymc_composite.calibration.effects.fit import EffectsFit
+from pymc_composite.calibration.effects.table import tabulated_effects
 from pymc_composite.calibration.godambe import (
     Bandwidth,
     Locations,
@@ -21,8 +23,8 @@ from pymc_composite.calibration.godambe import (
     tabulated,
 )
 from pymc_composite.calibration.groupings import Crossed
-from pymc_composite.calibration.penalised.calibrator import PenalisedFit
-from pymc_composite.calibration.penalised.result import PenalisedGodambe
+from pymc_composite.calibration.likelihood import Likelihood
+from pymc_composite.calibration.record import Calibration
 from pymc_composite.calibration.result import Godambe
 from pymc_composite.distributions.record import CLUSTERS, CURVATURE, MAGNITUDE
 from pymc_composite.errors import listing, warn
@@ -49,8 +51,9 @@ def calibrate(
 ) -> pm.Model:
     """Make a new model whose posterior intervals cover, by adjusting the likelihood alone.
 
-    A model that needs its prior, such as one with random effects or a spline, is calibrated through
-    short pilot runs of NUTS. That takes plain `clusters`, and PyMC distributions for the data.
+    Random effects that lie within clusters count as part of the likelihood, and every coefficient,
+    sd and correlation is calibrated. A model with effects that clusters share, or with a spline, is
+    calibrated through short pilot runs of NUTS.
 
     Parameters
     ----------
@@ -63,9 +66,10 @@ def calibrate(
     clusters, strata, locations, bandwidth, neighbours, window, grid, simulate, simulations
         What J is estimated from, as for `godambe`.
     small_sample : {None, False, True, "CR2", "CR3"}, default None
-        If a parameter has under 20 degrees of freedom, None corrects by CR2 and widens the
-        posterior until its 95% intervals are Student's t. ``"CR2"`` and ``"CR3"`` always do so.
-        False and True take the sandwich of `godambe` as it stands, and never call on the prior.
+        If a parameter has under 20 degrees of freedom, or the model has nested effects, None
+        corrects by CR2 and widens the posterior until its 95% intervals are Student's t. ``"CR2"``
+        and ``"CR3"`` always do so. False and True take the sandwich as it stands, and are refused
+        for a model that needs pilots.
     potentials, initvals, progressbar : optional
         As for `godambe`.
     random_seed : int or Generator, optional
@@ -75,8 +79,7 @@ def calibrate(
     -------
     Model or bambi.Model
         With the same variables, priors and forward draws. Its ``godambe`` attribute is the
-        `Godambe` or `PenalisedGodambe` that the adjustment came from, which lists what is
-        ``not_calibrated``.
+        `Godambe` that the adjustment came from, which lists what is ``not_calibrated``.
 
     Notes
     -----
@@ -119,43 +122,40 @@ def calibrate(
         "initvals": initvals,
     }
     with staged_progress(progressbar) as report:
-        units, dependence = read_options(model, small_sample, options)
+        units, dependence = read_options(model, small_sample, options, limit=None)
         _refuse_dims(units.likelihood.model)
         fit = Calibrator(units.likelihood, small_sample).fit(
             units, dependence, method, random_seed, report
         )
-        record = _record(fit)
+        record, marker = _record(fit, units.likelihood)
         has_clusters = clusters is not None and units.are_replicates
         by_name = units.split(np.asarray(dependence.codes)) if has_clusters else {}
-        records = [record, *(pt.constant(codes, name=CLUSTERS + k) for k, codes in by_name.items())]
-        record.tag.observed = {rv.name for rv in units.likelihood.model.observed_RVs}
-        new = _with_godambe(
-            adjusted_model(units.likelihood, fit.adjustment, records), record.tag.godambe
-        )
+        markers = [marker, *(pt.constant(codes, name=CLUSTERS + k) for k, codes in by_name.items())]
+        new = adjusted_model(units.likelihood, fit.adjustment, markers)
+        new = _with_godambe(new, record.godambe)
     if new.godambe.doubts:
         warn(" ".join(new.godambe.doubts))
     return with_pymc_model(model, new) if is_bambi(model) else new
 
 
-def _record(fit: SandwichFit | PenalisedFit) -> pt.TensorConstant:
-    """Give the constant that marks a model and its draws, tagged with the errors it aims at."""
-    if isinstance(fit, PenalisedFit):
-        directions, found = fit.directions, PenalisedGodambe.of(fit)
-        record = pt.constant(
-            np.append(directions.common, np.sort(directions.ratios)), name=CURVATURE
-        )
-        record.tag.godambe, record.tag.se, record.tag.se_mcse = found, found.se, 0 * found.se
-        return record
+def _record(
+    fit: SandwichFit | EffectsFit, likelihood: Likelihood
+) -> tuple[Calibration, pt.TensorConstant]:
+    """Give the record of a calibration, and the constant that marks the model and its draws."""
+    observed = frozenset(rv.name for rv in likelihood.model.observed_RVs)
+    if isinstance(fit, EffectsFit):
+        result, sd = tabulated_effects(fit, likelihood)
+        record = Calibration(result, sd, observed, fit.adjustment)
+        return record, record.marker(CURVATURE, np.append(fit.magnitude, sd / result.naive_se))
     analysis, adjustment = fit.analysis, fit.adjustment
-    if fit.method == "magnitude":
-        record = pt.constant(adjustment.power, name=MAGNITUDE)
-    else:
-        record = pt.constant(adjustment.stretch, name=CURVATURE)
-    doubts = analysis.variability.doubts if fit.is_widened else analysis.doubts()
-    record.tag.godambe = result = tabulated(analysis, doubts)
+    result = tabulated(
+        analysis, analysis.variability.doubts if fit.is_widened else analysis.doubts()
+    )
     errors = np.linalg.norm(analysis.contrasts @ fit.sandwich.spread, axis=1)
-    record.tag.se, record.tag.se_mcse = pd.Series(errors, result.se.index), result.se_mcse
-    return record
+    record = Calibration(result, pd.Series(errors, result.se.index), observed)
+    if fit.method == "magnitude":
+        return record, record.marker(MAGNITUDE, adjustment.power)
+    return record, record.marker(CURVATURE, adjustment.stretch)
 
 
 def _refuse_dims(model: pm.Model) -> None:
@@ -169,14 +169,14 @@ def _refuse_dims(model: pm.Model) -> None:
 class CalibratedModel(pm.Model):
     """A model whose copies keep its sandwich errors."""
 
-    godambe: Godambe | PenalisedGodambe
+    godambe: Godambe
 
     def copy(self) -> pm.Model:
         """Copy the model, as `pm.Model.copy` does."""
         return _with_godambe(super().copy(), self.godambe)
 
 
-def _with_godambe(model: pm.Model, fit: Godambe | PenalisedGodambe) -> pm.Model:
+def _with_godambe(model: pm.Model, fit: Godambe) -> pm.Model:
     if type(model) is pm.Model:
         model.__class__ = CalibratedModel
     model.godambe = fit

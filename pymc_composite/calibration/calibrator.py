@@ -1,28 +1,55 @@
-"""Choose how one data set is to be calibrated, for `calibrate` and `simulation_study` alike."""
+"""Choose how one data set is to be calibrated, for `calibrate` and `simulation_study` alike.
 
-from dataclasses import dataclass
+| The model has | Route |
+|---|---|
+| a likelihood with a sound sandwich of its own | `SandwichFit` |
+| effects that all lie within clusters | `effects.nested` |
+| shared effects, or any other need of its prior | `effects.shared` |
+
+The choice follows from the model's structure and, failing that, from a search for the likelihood's
+maximum. It is made, and anything impossible is refused, before any sampling.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from pytensor.graph.traversal import ancestors
+from pytensor.tensor import TensorVariable
 
 from pymc_composite._support.progress import Report, silent
 from pymc_composite._support.types import Seed
 from pymc_composite.calibration.adjustment import Adjustment
 from pymc_composite.calibration.analysis import Analysis, analyse
 from pymc_composite.calibration.dependence import Dependence, SmallSample
+from pymc_composite.calibration.effects.coordinates import Coordinates
+from pymc_composite.calibration.effects.fit import EffectsFit
+from pymc_composite.calibration.effects.joint import Joint, JointGraphs
+from pymc_composite.calibration.effects.nested import calibrate_nested
+from pymc_composite.calibration.effects.problem import EffectsProblem
+from pymc_composite.calibration.effects.roles import (
+    FEWEST_EFFECTS,
+    ordinary_point,
+    refuse_tied_effects,
+    sort_variables,
+)
+from pymc_composite.calibration.effects.shared import calibrate_shared
+from pymc_composite.calibration.effects.stretch import EffectsAdjustment
+from pymc_composite.calibration.effects.weights import weight_reader
 from pymc_composite.calibration.leverage import AMPLE_DF
 from pymc_composite.calibration.likelihood import Likelihood
-from pymc_composite.calibration.penalised import OutOfReachError, PenalisedCalibrator, PenalisedFit
-from pymc_composite.calibration.sandwich import NeedsPriorError, Sandwich
+from pymc_composite.calibration.posterior import AdjustedPosterior
+from pymc_composite.calibration.sandwich import Sandwich
 from pymc_composite.calibration.units import Units
-from pymc_composite.engine import resolve_seed
+from pymc_composite.engine import MAX_PARAMETERS, Density, resolve_seed
+from pymc_composite.errors import listing
 
-# With more parameters, a search for a maximum that does not exist would take long to fail; and with
-# many more, so would the clusters' Hessians.
+# With more parameters, a hierarchical model's own maximum is not worth a search; and with many more,
+# the clusters' Hessians would take long.
 _SOME_PARAMETERS, _MANY_PARAMETERS = 12, 100
 _FEWEST_CLUSTERS = 3
+_PASSES = 1500  # over the data, about, for a model with effects
 
 
 @dataclass(frozen=True)
@@ -54,7 +81,14 @@ class Calibrator:
     likelihood: Likelihood
     small_sample: SmallSample | None
     searches: float = 1
+    _compiled: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
+    @cached_property
+    def posterior(self) -> AdjustedPosterior:
+        """The model under any adjustment."""
+        return AdjustedPosterior(self.likelihood)
+
+    @np.errstate(all="ignore")
     def fit(
         self,
         units: Units,
@@ -62,88 +96,133 @@ class Calibrator:
         method: str,
         random_seed: Seed,
         report: Report = silent,
-    ) -> SandwichFit | PenalisedFit:
-        """Use the likelihood's own sandwich if that is sound, and otherwise the prior as well."""
-        obstacle, codes = self._obstacle(dependence, method), dependence.codes
-        try:
-            if not obstacle and self._surely_needs_prior(units, codes):
-                raise NeedsPriorError("The likelihood alone does not pin its parameters down.")
-            analysis = analyse(
-                units,
-                dependence,
-                self.small_sample,
-                searches=self.searches,
-                random_seed=random_seed,
-                report=report,
-            )
-            if self.small_sample in (True, False):
-                return SandwichFit(analysis, method, is_widened=False)
-            if analysis.screened_df.min() >= AMPLE_DF - 1e-6:
-                return SandwichFit(analysis, method, is_widened=analysis.correction is not None)
-            # Effects that few clusters inform each would get wild errors, and their prior with
-            # them.
-            if (
-                (self._is_hierarchical or not analysis.is_affordable)
-                and not obstacle
-                and self._can_reach()
-            ):
-                raise NeedsPriorError("Some parameters rest on few clusters each.")
-            if dependence.source == "clusters" and analysis.correction is None:
-                analysis = analysis.under_cr2()
-            return SandwichFit(analysis, method, is_widened=True)
-        except NeedsPriorError as error:
-            if obstacle:
-                raise ValueError(f"{error} {obstacle}") from None
-            fault = str(error)
-        assert codes is not None
+    ) -> SandwichFit | EffectsFit:
+        """Calibrate one data set."""
+        spans = self.likelihood.flat.spans
+        may_have_effects = any(len(spans[name]) >= FEWEST_EFFECTS for name in spans)
+        problem = self._problem(units, dependence) if may_have_effects else None
+        count = dependence.count(sum(units.counts.values()))
+        obstacle = self._obstacle(dependence, method, count)
+
+        if problem and problem.roles.nested:
+            roles = problem.roles
+            cause = f"{listing(roles.nested)} has effects that lie within clusters."
+            free = self.likelihood.flat.parts.free
+            if named := [k for k in roles.nested if not isinstance(free[k], TensorVariable)]:
+                _refuse(
+                    cause,
+                    f"Declare {listing(named)} with PyMC's plain distributions, since those of `pymc.dims` cannot be adjusted.",
+                )
+            size = len(problem.joint.columns(roles.parameters))
+            is_small = size <= _MANY_PARAMETERS and (size < count or dependence.source == "Crossed")
+            if is_small and not roles.has_shared_effects:
+                _refuse(cause, self._obstacle(dependence, method, count, needs_prior=False))
+                return calibrate_nested(problem, dependence, self.small_sample, report)
+        elif problem and not obstacle and self._surely_needs_prior(problem, dependence, count):
+            cause = "The likelihood alone does not pin its parameters down."
+        else:
+            found = self._own_sandwich(units, dependence, method, obstacle, random_seed, report)
+            if isinstance(found, SandwichFit):
+                return found
+            cause = found
+        if problem and problem.roles.has_shared_effects:
+            cause = f"The model has effects that several clusters share, among {listing(problem.roles.parameters)}."
+        _refuse(cause, obstacle)
+        problem = problem or self._problem(units, dependence)
+        return self._with_prior(problem, dependence, random_seed, report)
+
+    def _own_sandwich(
+        self,
+        units: Units,
+        dependence: Dependence,
+        method: str,
+        obstacle: str | None,
+        random_seed: Seed,
+        report: Report,
+    ) -> SandwichFit | str:
+        """Give the likelihood's own sandwich, or the reason why it will not do."""
+        _require_few(len(self.likelihood.active))
+        options: Any = {"searches": self.searches, "random_seed": random_seed, "report": report}
+        analysis = analyse(units, dependence, self.small_sample, **options)
+        if isinstance(analysis, str):
+            return analysis
+        if self.small_sample in (True, False):
+            return SandwichFit(analysis, method, is_widened=False)
+        if analysis.screened_df.min() >= AMPLE_DF - 1e-6:
+            return SandwichFit(analysis, method, is_widened=analysis.correction is not None)
+        # Effects that few clusters inform each would get wild errors, and their prior with them.
+        if not obstacle and (self.likelihood.is_hierarchical or not analysis.is_affordable):
+            return "Some parameters rest on few clusters each."
+        if dependence.source == "clusters" and analysis.correction is None:
+            analysis = analysis.under_cr2()
+        return SandwichFit(analysis, method, is_widened=True)
+
+    def _with_prior(
+        self, problem: EffectsProblem, dependence: Dependence, random_seed: Seed, report: Report
+    ) -> EffectsFit:
+        joint, roles = problem.joint, problem.roles
+        _require_few(len(joint.columns(roles.parameters)))
+        key = Coordinates, *roles.nested
+        if key not in self._compiled:
+            self._compiled[key] = Coordinates.of(joint, problem.point, roles)
+        coordinates = self._compiled[key]
+        effects = [*roles.hierarchical, *coordinates.layout.scaled]
+        refuse_tied_effects(joint, problem.point, roles, effects)
+
+        def posterior_of(adjustment: EffectsAdjustment) -> Density:
+            return self.posterior.density(adjustment, joint.arguments)[0]
+
         # A fixed seed by default, so that a saved fit meets the same model again.
         seed = 0 if random_seed is None else resolve_seed(random_seed)
-        try:
-            return self._penalised.fit(units, codes, str(self.small_sample or "CR2"), seed, report)
-        except OutOfReachError as error:
-            raise ValueError(
-                f"{fault} To calibrate with the help of the prior takes a PyMC distribution whose "
-                f"parameters go term by term, but {error}."
-            ) from None
+        return calibrate_shared(problem, coordinates, dependence, posterior_of, seed, report)
 
-    def _obstacle(self, dependence: Dependence, method: str) -> str | None:
-        """Say why the prior cannot be called on, if it cannot."""
-        opening = "To calibrate with the help of the prior,"
-        if self.small_sample in (True, False):
+    def _problem(self, units: Units, dependence: Dependence) -> EffectsProblem:
+        likelihood, key = self.likelihood, tuple(units.axes.items())
+        if key not in self._compiled:
+            graphs = JointGraphs(likelihood.flat, units.axes, likelihood.data.current)
+            self._compiled[key] = graphs, weight_reader(graphs, likelihood.model)
+        (graphs, read_weights), arguments = self._compiled[key], likelihood.given(units.arguments)
+        count = sum(units.counts.values())
+        joint = Joint(graphs, arguments, count, _PASSES * self.searches)
+        point = ordinary_point(joint, likelihood.whole_start)
+        roles = sort_variables(joint, point, dependence.groupings(count))
+        return EffectsProblem(joint, point, roles, read_weights(arguments, units.counts))
+
+    def _obstacle(
+        self, dependence: Dependence, method: str, count: float, needs_prior: bool = True
+    ) -> str | None:
+        """Say why a model with effects cannot be calibrated as asked, if it cannot."""
+        opening = "To calibrate such a model,"
+        if needs_prior and self.small_sample in (True, False):
             return f"{opening} leave `small_sample` out."
         if method != "curvature":
             return f"{opening} use `method='curvature'`."
-        if dependence.source not in ("clusters", "strata"):
-            return (
-                f"{opening} give plain `clusters`: under `{dependence.source}` the dependence "
-                "cannot be told from the model's own effects."
-            )
-        if len(np.unique(np.asarray(dependence.codes))) < _FEWEST_CLUSTERS:
+        if dependence.source == "simulate":
+            return f"{opening} say what depends on what with `clusters`, `window` or `bandwidth`."
+        if count < _FEWEST_CLUSTERS:
             return f"{opening} it takes {_FEWEST_CLUSTERS} clusters at the very least."
         return None
 
-    def _can_reach(self) -> bool:
-        try:
-            return self._penalised is not None
-        except OutOfReachError:
-            return False
-
-    def _surely_needs_prior(self, units: Units, codes: Any) -> bool:
+    def _surely_needs_prior(
+        self, problem: EffectsProblem, dependence: Dependence, count: float
+    ) -> bool:
         size = len(self.likelihood.active)
-        fewest = AMPLE_DF if self._is_hierarchical or size > _MANY_PARAMETERS else 1
-        try:
-            if size <= _SOME_PARAMETERS:
-                return False
-            return size >= codes.max() + 1 or self._penalised.is_unidentified(units, codes, fewest)
-        except OutOfReachError:
+        if size <= _SOME_PARAMETERS:
             return False
+        return problem.roles.has_shared_effects or (
+            size >= count and dependence.source != "Crossed"
+        )
 
-    @cached_property
-    def _penalised(self) -> PenalisedCalibrator:
-        return PenalisedCalibrator(self.likelihood)
 
-    @cached_property
-    def _is_hierarchical(self) -> bool:
-        free = self.likelihood.flat.parts.free
-        above = ancestors(x for name in self.likelihood.names for x in free[name].owner.inputs)
-        return not set(free.values()).isdisjoint(above)
+def _refuse(cause: str, obstacle: str | None) -> None:
+    if obstacle:
+        raise ValueError(f"{cause} {obstacle}")
+
+
+def _require_few(size: int) -> None:
+    if size > MAX_PARAMETERS:
+        raise ValueError(
+            f"The model has {size} parameters that several clusters share, and the limit is "
+            f"{MAX_PARAMETERS}. Effects that lie within clusters have no limit, so choose "
+            "`clusters` that each hold whole effects."
+        )

@@ -53,6 +53,11 @@ def compare_clic(fits: Mapping[str, Godambe]) -> pd.DataFrame:
     """
     if not (isinstance(fits, Mapping) and fits) or {type(f) for f in fits.values()} != {Godambe}:
         raise TypeError("Give a mapping from each model's name to its result from `pmc.godambe`.")
+    if mixed := [name for name, fit in fits.items() if fit._effects_df]:
+        raise ValueError(
+            f"{listing(mixed)} has random effects or needs its prior, and so has no CLIC. Compare "
+            "the fits with `pmc.loo`."
+        )
     totals = {name: float(fit._total_weight) for name, fit in fits.items()}
     first = next(iter(fits))
     if not np.allclose(list(totals.values()), max(totals.values())):

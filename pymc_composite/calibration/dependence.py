@@ -1,13 +1,15 @@
 """What the user says of the dependence between units, read and checked before any work."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
+from pymc_composite._support.rows import membership
 from pymc_composite.calibration import groupings, locations, variability
 from pymc_composite.calibration.groupings import Crossed
-from pymc_composite.calibration.units import Units
+from pymc_composite.calibration.units import Scores, Units
 from pymc_composite.errors import listing, require_count
 
 type SmallSample = bool | Literal["CR2", "CR3"]
@@ -31,6 +33,40 @@ class Dependence:
     codes: np.ndarray | None = None
     simulate: Any = None
     simulations: int = 0
+    places: np.ndarray | None = None  # under a bandwidth: a code for each unit's place, likewise
+
+    def groupings(self, unit_count: int) -> list[np.ndarray]:
+        """Give each way to group the units so that those of one group may depend in any way."""
+        known = self.places if self.codes is None else self.codes
+        return list(np.atleast_2d(np.arange(unit_count) if known is None else known))
+
+    def count(self, unit_count: int) -> float:
+        """Give about how many independent scores J will rest on."""
+        if self.estimator is None:
+            return self.simulations
+        return self.estimator(Scores(np.ones(unit_count), np.ones((unit_count, 1)))).count
+
+    def pooled(self, values: np.ndarray) -> np.ndarray:
+        """Sum the units' values within plain clusters. Other designs need each unit's own."""
+        return self._member @ values if self.source == "clusters" else values
+
+    def variability(self, scores: np.ndarray) -> variability.Variability:
+        """Give J from `pooled` scores."""
+        has_data = scores.any(axis=1)
+        if self.source == "clusters":
+            return variability.Variability(scores.T @ scores, "clusters", has_data.sum())
+        assert self.estimator is not None
+        return self.estimator(Scores(1.0 * has_data, scores))
+
+    def products(self, values: Any) -> np.ndarray:
+        """Give the design's sum of products of any `pooled` values, be it positive or not."""
+        found = self.variability(values)
+        return found.matrix if found.raw is None else found.raw
+
+    @cached_property
+    def _member(self) -> Any:
+        assert self.codes is not None
+        return membership(self.codes)
 
 
 def read_dependence(
@@ -60,8 +96,9 @@ def read_dependence(
     if source == "window":
         return Dependence(source, locations.by_window(units, given[source], grid))
     if source == "bandwidth":
-        places = given.get("locations"), given.get("bandwidth")
-        return Dependence(source, locations.by_location(units, *places))
+        points = locations.places_of(units, given.get("locations"), given.get("bandwidth"))
+        places = np.tile(np.unique(points, axis=0, return_inverse=True)[1], len(units.counts))
+        return Dependence(source, locations.by_distance(points), places=places)
     if not callable(given[source]):
         raise TypeError("`simulate` must be a function of the estimate and a random generator.")
     return Dependence(source, None, simulate=given[source], simulations=simulations)

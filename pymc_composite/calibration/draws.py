@@ -1,5 +1,6 @@
 """Check and correct draws that already exist."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from arviz_stats.base import array_stats
 from pymc_composite._support.bambi import pymc_model, uncentred
 from pymc_composite._support.types import Clusters
 from pymc_composite.calibration.godambe import examine
+from pymc_composite.calibration.record import read_calibration
 from pymc_composite.distributions.calibrated import calibration_of
 from pymc_composite.distributions.record import OPEN_FACED, constants_of
 from pymc_composite.distributions.same_data import require_same_data
@@ -19,6 +21,8 @@ from pymc_composite.errors import listing, warn
 
 # At this factor too narrow, a 95% interval covers 88% of the time.
 MAX_FACTOR = 1.25
+# At this many errors off centre, it covers 92% of the time.
+MAX_SHIFT = 0.5
 _KEPT_GROUPS = ("sample_stats", "observed_data", "prior", "prior_predictive")
 
 
@@ -26,7 +30,7 @@ _KEPT_GROUPS = ("sample_stats", "observed_data", "prior", "prior_predictive")
 def check_calibration(
     idata: xr.DataTree, model: pm.Model | None = None, *, clusters: Clusters = None, **options: Any
 ) -> pd.DataFrame:
-    """Set each parameter's posterior standard deviation beside its sandwich error.
+    """Set each parameter's posterior centre and width beside the sandwich's.
 
     Parameters
     ----------
@@ -41,8 +45,10 @@ def check_calibration(
     Returns
     -------
     DataFrame
-        ``sd`` with its ``sd_mcse``, the sandwich's ``se``, their ``ratio``, and whether they
-        ``agree``: within a factor of 1.25, give or take two Monte Carlo errors.
+        ``sd`` with its ``sd_mcse``, the sandwich's ``se``, and their ``ratio``. The draws'
+        ``median``, the ``estimate``, and their ``shift`` in errors. They ``agree`` if the ratio is
+        within a factor of 1.25 and the shift within 0.5, give or take two Monte Carlo errors. A
+        parameter that could not be calibrated never agrees.
 
     Warns
     -----
@@ -59,42 +65,71 @@ def check_calibration(
     [True]
     """
     given, model = model, pymc_model(model)
-    free = {rv.name: rv for rv in model.free_RVs}
     require_same_data(idata, model)
-    values = dict(zip(free, draws_of(idata, model, list(free.values())), strict=True))
-    if not (record := calibration_of(model)):
+    if (record := read_calibration(model)) is None:
         fit = examine(given, clusters=clusters, **options)[1]
     elif clusters is None and set(options) <= {"progressbar"}:
-        fit = model[record].tag
-        if absent := [name for name in fit.se.index if name.partition("[")[0] not in free]:
-            raise ValueError(
-                f"The model was calibrated with {listing(absent)} free, so its sandwich errors no "
-                "longer apply. Change the plain model first, and calibrate that."
-            )
+        fit = record.godambe
     else:
         raise ValueError("A calibrated model has its own sandwich errors. Leave out the options.")
-    labels = element_labels(model, {name: v.shape[1:] for name, v in values.items()})
-    each = (dict(zip(values, draw, strict=True)) for draw in zip(*values.values(), strict=True))
-    draws = np.array(
-        [np.hstack([*map(np.ravel, uncentred(draw, model).values())]) for draw in each]
-    )
-    draws = draws[:, labels.get_indexer(fit.se.index)]
-    chains = draws.reshape(idata["posterior"].sizes["chain"], -1, len(fit.se))
-    table = pd.DataFrame({"sd": draws.std(axis=0, ddof=1)}, fit.se.index)
-    table["sd_mcse"] = array_stats.mcse(chains, chain_axis=0, draw_axis=1, method="sd")
-    table["se"], table["ratio"] = fit.se, table["sd"] / fit.se
-    noise = 2 * np.hypot(table["sd_mcse"] / table["sd"], fit.se_mcse / fit.se)
+    se, draws = fit.se if record is None else record.sd, _draws_of(fit.se.index, idata, model)
+    chains = draws.reshape(idata["posterior"].sizes["chain"], -1, len(se))
+    mcse = partial(array_stats.mcse, chains, chain_axis=0, draw_axis=1)
+    table = pd.DataFrame({"sd": draws.std(axis=0, ddof=1), "sd_mcse": mcse(method="sd")}, se.index)
+    table["se"], table["ratio"] = se, table["sd"] / se
+    table["median"], table["estimate"] = np.median(draws, axis=0), fit.estimate
+    table["shift"] = (table["median"] - fit.estimate) / se
     # Draws that never move have no Monte Carlo error, and agree only with an error of 0.
-    limit = MAX_FACTOR * np.exp(noise.fillna(0))
-    table["agree"] = ~((table["ratio"] > limit) | (table["ratio"] < 1 / limit))
-    if len(off := table.loc[~table["agree"], "ratio"]):
+    limit = MAX_FACTOR * np.exp(
+        2 * np.hypot(table["sd_mcse"] / table["sd"], fit.se_mcse / se).fillna(0)
+    )
+    is_wrong_width = (table["ratio"] > limit) | (table["ratio"] < 1 / limit)
+    noise = 2 * mcse(method="median") / se
+    is_shifted = (abs(table["shift"]) > MAX_SHIFT + noise.fillna(0)) & (se > 0)
+    is_unchecked = table.index.isin(fit.not_calibrated)
+    table["agree"] = ~(is_wrong_width | is_shifted | is_unchecked)
+
+    doubts = []
+    if len(off := table.loc[is_wrong_width, "ratio"]):
         span = " to ".join(dict.fromkeys(f"{x:.2g}" for x in (off.min(), off.max())))
-        warn(
+        doubts.append(
             f"The posterior sd of {listing(off.index)} is {span} times the sandwich error, beyond "
             f"a factor of {MAX_FACTOR}. Unless an informative prior explains that, the intervals "
-            "do not cover as they claim: use `pmc.calibrate(method='curvature')`."
+            "do not cover as they claim"
+            + (": use `pmc.calibrate(method='curvature')`." if not fit._effects_df else ".")
         )
+    if len(off := abs(table.loc[is_shifted, "shift"])):
+        doubts.append(
+            f"The posterior median of {listing(off.index)} lies up to {off.max():.2g} errors from "
+            f"the estimate, above {MAX_SHIFT}. Unless an informative prior explains that, check "
+            "that the chains have converged."
+        )
+    if is_unchecked.any():
+        doubts.append(
+            f"{listing(table.index[is_unchecked])} could not be calibrated, so there is no sandwich "
+            "error to compare with. Its `godambe.doubts` give the remedy."
+        )
+    if doubts:
+        warn(" ".join(doubts))
     return table
+
+
+def _draws_of(labels: pd.Index, idata: xr.DataTree, model: pm.Model) -> np.ndarray:
+    """Give the draws of the labelled elements as columns, on the scale that `godambe` reports."""
+    wanted = {label.partition("[")[0] for label in labels}
+    variables = [*model.free_RVs, *(x for x in model.deterministics if x.name in wanted)]
+    if absent := sorted(wanted - {x.name.partition("[")[0] for x in variables}):
+        raise ValueError(
+            f"The model was calibrated with {listing(absent)} free, so its sandwich errors no "
+            "longer apply. Change the plain model first, and calibrate that."
+        )
+    values = dict(zip((x.name for x in variables), draws_of(idata, model, variables), strict=True))
+    kept = {name: x.shape[1:] for name, x in values.items() if name.partition("[")[0] in wanted}
+    each = (dict(zip(values, draw, strict=True)) for draw in zip(*values.values(), strict=True))
+    rows = [
+        np.hstack([np.ravel(x[name]) for name in kept]) for x in (uncentred(d, model) for d in each)
+    ]
+    return np.array(rows)[:, element_labels(model, kept).get_indexer(labels)]
 
 
 @with_chains

@@ -19,10 +19,10 @@ from pymc_composite.calibration.dependence import Dependence, SmallSample, read_
 from pymc_composite.calibration.groupings import Crossed
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.result import Godambe
-from pymc_composite.calibration.sandwich import NeedsPriorError
 from pymc_composite.calibration.units import Units
 from pymc_composite.distributions.record import read_records
 from pymc_composite.distributions.same_data import data_digests
+from pymc_composite.engine import MAX_PARAMETERS
 from pymc_composite.errors import warn
 
 type Neighbours = ArrayLike | sparse.sparray | sparse.spmatrix | None
@@ -155,12 +155,9 @@ def examine(
     """Take the arguments of `godambe`, and give its result with what lies behind it."""
     with staged_progress(progressbar) as report:
         units, dependence = read_options(model, small_sample, options)
-        try:
-            analysis = analyse(
-                units, dependence, small_sample, random_seed=random_seed, report=report
-            )
-        except NeedsPriorError as error:
-            raise ValueError(f"{error} {_WITH_THE_PRIOR}") from None
+        analysis = analyse(units, dependence, small_sample, random_seed=random_seed, report=report)
+        if isinstance(analysis, str):
+            raise ValueError(f"{analysis} {_WITH_THE_PRIOR}")
         result = tabulated(analysis, analysis.doubts())
     if result.doubts:
         warn(" ".join(result.doubts))
@@ -168,11 +165,15 @@ def examine(
 
 
 def read_options(
-    model: Any, small_sample: SmallSample | None, options: dict[str, Any]
+    model: Any,
+    small_sample: SmallSample | None,
+    options: dict[str, Any],
+    limit: int | None = MAX_PARAMETERS,
 ) -> tuple[Units, Dependence]:
     """Read the model and its dependence, so that bad input is refused before any search."""
     model, options = read_model(model, options)
-    likelihood = Likelihood(model, options.pop("potentials", None), options.pop("initvals", None))
+    potentials, initvals = options.pop("potentials", None), options.pop("initvals", None)
+    likelihood = Likelihood(model, potentials, initvals, limit=limit)
     units = Units.of(likelihood)
     return units, read_dependence(units, small_sample, **options)
 
@@ -207,12 +208,12 @@ def tabulated(analysis: Analysis, doubts: Sequence[str]) -> Godambe:
         sandwich.magnitude,
         f"{spread.count:.0f} {spread.source}",
         tuple(doubts),
-        total_weight(likelihood, sandwich.position),
-        spread.cluster_terms,
-        spread.cluster_labels,
-        checksum(likelihood),
-        {label: w for pool in read_records(likelihood.model) for label, w in pool.weights.items()},
         analysis.correction,
-        analysis,
-        data_digests(likelihood.model),
+        _total_weight=total_weight(likelihood, sandwich.position),
+        _cluster_terms=spread.cluster_terms,
+        _cluster_labels=spread.cluster_labels,
+        _checksum=checksum(likelihood),
+        _weights={k: w for pool in read_records(likelihood.model) for k, w in pool.weights.items()},
+        _analysis=analysis,
+        _data=data_digests(likelihood.model),
     )

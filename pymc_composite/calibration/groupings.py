@@ -94,7 +94,7 @@ def by_crossed(groupings: list[np.ndarray], scaled: bool) -> Estimator:
             for chosen in itertools.combinations(groupings, size):
                 part, _, count = _outer_sum(found, reduce(intersection, chosen), scaled)
                 matrix, fewest = matrix - (-1) ** size * part, min(fewest, count)
-        values, axes = np.linalg.eigh(matrix)
+        raw, (values, axes) = matrix, np.linalg.eigh(matrix)
         doubts: tuple[str, ...] = ()
         if values[0] <= 0:
             # A variance of 0 would make the posterior a spike, so take the largest single one.
@@ -106,7 +106,9 @@ def by_crossed(groupings: list[np.ndarray], scaled: bool) -> Estimator:
                 "to those of the single groupings. The groups may be too few: compare with the "
                 "errors under each grouping alone.",
             )
-        return Variability(matrix, "crossed clusters", fewest, df=fewest - 1, doubts=doubts)
+        return Variability(
+            matrix, "crossed clusters", fewest, df=fewest - 1, doubts=doubts, raw=raw
+        )
 
     return estimate
 

@@ -42,14 +42,8 @@ class Leverage:
 
     @classmethod
     def measured(cls, bends: Bends, size: int, power: float) -> Self:
-        """Piece each Hessian together from the curvature along the axes, and between each two."""
-        axes = np.eye(size)
-        diagonal = bends(axes)
-        hessians = diagonal[..., None] * axes
-        for i in range(1, size):
-            mixed = bends((axes[i] + axes[:i]) / 2**0.5) - (diagonal[:, [i]] + diagonal[:, :i]) / 2
-            hessians[:, i, :i] = hessians[:, :i, i] = mixed
-        return cls.of(hessians, power)
+        """Measure each cluster's Hessian."""
+        return cls.of(pieced_together(bends, size), power)
 
     def variability(self, scores: np.ndarray) -> np.ndarray:
         """Give J from the clusters' scores, each corrected for its own pull on the fit."""
@@ -104,6 +98,17 @@ class Leverage:
 
     def _along_axes(self, scores: np.ndarray) -> np.ndarray:
         return np.einsum("gik,gi->gk", self.axes, scores)
+
+
+def pieced_together(bends: Bends, size: int) -> np.ndarray:
+    """Give each cluster's Hessian from its curvature along the axes, and between each two."""
+    axes = np.eye(size)
+    diagonal = bends(axes)
+    hessians = diagonal[..., None] * axes
+    for i in range(1, size):
+        mixed = bends((axes[i] + axes[:i]) / 2**0.5) - (diagonal[:, [i]] + diagonal[:, :i]) / 2
+        hessians[:, i, :i] = hessians[:, :i, i] = mixed
+    return hessians
 
 
 def _matched(

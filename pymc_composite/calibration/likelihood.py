@@ -9,6 +9,7 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.replace import vectorize_graph
+from pytensor.graph.traversal import ancestors
 
 from pymc_composite._support.bambi import uncentred
 from pymc_composite._support.symbolic import interpreted, is_discrete, substitute, unchecked
@@ -18,6 +19,7 @@ from pymc_composite.calibration.kinks import branches
 from pymc_composite.distributions.calibrated import refuse_calibrated
 from pymc_composite.distributions.record import jointly_scored, read_records
 from pymc_composite.engine import (
+    MAX_PARAMETERS,
     Density,
     Kernel,
     ModelParts,
@@ -43,7 +45,12 @@ class Likelihood:
     """
 
     def __init__(
-        self, model: pm.Model, potentials: Potentials, initvals: Initvals, example: Any = None
+        self,
+        model: pm.Model,
+        potentials: Potentials,
+        initvals: Initvals,
+        example: Any = None,
+        limit: int | None = MAX_PARAMETERS,
     ) -> None:
         refuse_calibrated(model, "Use the model that it was made from.")
         if shared := jointly_scored(model):
@@ -58,7 +65,7 @@ class Likelihood:
         _require_plain(parts)
         counted = [*parts.observed, *_read_potentials(model, potentials)]
         changing = {v: in_place_of(v, slot) for v, slot in self.data.slots.items()}
-        self.flat = flat = flatten(parts.frozen(changing), self.slots, self.data.current)
+        self.flat = flat = flatten(parts.frozen(changing), self.slots, self.data.current, limit)
         self.names = flat.parameters_of(counted)
         if not self.names:
             raise ValueError("No data bear on any parameter. Add observed variables or clues.")
@@ -89,6 +96,13 @@ class Likelihood:
             getattr(flat.parts.transforms[name], "name", None) == "log" for name in self.names
         ]
         return np.repeat(is_log, [len(flat.spans[name]) for name in self.names])
+
+    @cached_property
+    def is_hierarchical(self) -> bool:
+        """Whether the prior of any parameter depends on a free variable."""
+        free = self.flat.parts.free
+        above = ancestors(x for name in self.names for x in free[name].owner.inputs)
+        return not set(free.values()).isdisjoint(above)
 
     @cached_property
     def may_have_kinks(self) -> bool:

@@ -35,7 +35,7 @@ def by_window(units: Units, window: Any, grid: Any) -> Estimator:
     if grid is None:
         _refuse_scattered_sites(units, int(lags[0]))
         if (days := _steps_by_date(units.shared_rows.labels)) is not None:
-            return _by_distance(days[:, None] / (lags + 1))
+            return by_distance(days[:, None] / (lags + 1))
     lags = np.minimum(lags, shape)
 
     def estimate(found: Scores) -> Variability:
@@ -51,8 +51,8 @@ def by_window(units: Units, window: Any, grid: Any) -> Estimator:
     return estimate
 
 
-def by_location(units: Units, locations: Any, bandwidth: Any) -> Estimator:
-    """Weigh two units by the product, over the axes, of max(0, 1 - distance / bandwidth)."""
+def places_of(units: Units, locations: Any, bandwidth: Any) -> np.ndarray:
+    """Give the place of each unit, with the bandwidth as the unit of length."""
     if bandwidth is None:
         raise ValueError(
             "`locations` needs a `bandwidth`: the distance, or for dates the `pd.Timedelta`, "
@@ -66,18 +66,18 @@ def by_location(units: Units, locations: Any, bandwidth: Any) -> Estimator:
                 raise ValueError(
                     f"`bandwidth` needs the `locations` of the {units.count} {units.kind}."
                 )
-            return _by_distance(_in_bandwidths(labels, bandwidth))
+            return _in_bandwidths(labels, bandwidth)
         locations = geometry.coordinates
     table = as_pandas(locations)
     is_by_site = geometry is not None and np.shape(table)[:1] == (geometry.site_count,)
     if is_by_site and (locations is geometry.coordinates or geometry.site_count != units.count):
-        return _by_distance(geometry.centres(_in_bandwidths(table, bandwidth)))
+        return geometry.centres(_in_bandwidths(table, bandwidth))
     given = units.shared_rows.take(locations, "`locations`", "a place")
-    return _by_distance(_in_bandwidths(given, bandwidth))
+    return _in_bandwidths(given, bandwidth)
 
 
-def _by_distance(points: np.ndarray) -> Estimator:
-    """Take points whose unit of length is the bandwidth."""
+def by_distance(points: np.ndarray) -> Estimator:
+    """Weigh two units by the product, over the axes, of max(0, 1 - distance)."""
     places, codes = np.unique(points, axis=0, return_inverse=True)
     tree = KDTree(places)
     some = places[:: max(len(places) // 1000, 1)]

@@ -1,4 +1,4 @@
-"""What `godambe` returns."""
+"""What `godambe` returns, and what a calibrated model reports, by whichever route."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -16,6 +16,7 @@ from pymc_composite._support.intervals import interval_probability
 from pymc_composite._support.labels import aligned, row_labels
 from pymc_composite.calibration.analysis import Analysis
 from pymc_composite.calibration.inference import HypothesisTest, ProfileLikelihood
+from pymc_composite.calibration.leverage import Leverage
 from pymc_composite.errors import listing
 
 
@@ -24,6 +25,9 @@ class Godambe:
     """The maximum composite likelihood estimate, with errors that allow for the dependence.
 
     Everything is on the parameters' natural scale, labelled as `az.summary` labels its rows.
+
+    For a model with effects, `calibrate` reports the parameters that are not effects. The prior is
+    then part of `estimate`, which is the calibrated posterior's centre, and of the errors.
 
     Attributes
     ----------
@@ -39,7 +43,8 @@ class Godambe:
         Minus the Hessian of the log-likelihood, and the variance of its gradient. For a simplex
         or another tied parameter, they are those within the constraint.
     log_likelihood : float
-        At the estimate, under the model's own weights.
+        At the maximum, under the model's own weights, with any nested effects integrated out. It
+        is NaN if there are shared effects.
     penalty : float
         The trace of H⁻¹J, which is the number of parameters for a true likelihood.
     magnitude : float
@@ -48,6 +53,9 @@ class Godambe:
         What J was estimated from.
     small_sample : {"CR2", "CR3"} or None
         The correction for leverage that J has had.
+    not_calibrated : tuple of str
+        What keeps the model's own width, since one cluster alone informs it: nested effects by
+        name, and any other parameter by its label. The latter is a doubt.
     reliable : bool
         False if there was a warning, which `doubts` then holds.
 
@@ -74,27 +82,28 @@ class Godambe:
     magnitude: float
     source: str
     doubts: tuple[str, ...]
+    small_sample: str | None = None
+    not_calibrated: tuple[str, ...] = ()
     # For comparisons: the weights summed over all terms, and each cluster's log-likelihood.
-    _total_weight: float = field(repr=False)
-    _cluster_terms: np.ndarray | None = field(repr=False)
-    _cluster_labels: pd.Index | None = field(repr=False)
+    _total_weight: float = field(default=np.nan, repr=False)
+    _cluster_terms: np.ndarray | None = field(default=None, repr=False)
+    _cluster_labels: pd.Index | None = field(default=None, repr=False)
     # A weighted checksum of the observations, where they can be seen, and each clue's weight.
     _checksum: float | None = field(default=None, repr=False)
     _weights: dict | None = field(default=None, repr=False)
-    small_sample: str | None = None
     # What the degrees of freedom and the profiles are computed from, when they are asked for.
     _analysis: Analysis | None = field(default=None, repr=False)
     _data: dict | None = field(default=None, repr=False)  # what the `pm.Data` held
+    # With effects: the degrees of freedom, and any leverage with each parameter's contrast in it.
+    _effects_df: tuple[np.ndarray, tuple[Leverage, np.ndarray] | None] | None = field(
+        default=None, repr=False
+    )
 
     @cached_property
     def df(self) -> pd.Series:
         """Each parameter's degrees of freedom: Satterthwaite's for clusters, else the design's."""
-        return pd.Series(self._live.df, self.estimate.index)
-
-    @property
-    def not_calibrated(self) -> tuple[str, ...]:
-        """What keeps the model's own width, which here is nothing."""
-        return ()
+        df = self._effects_df[0] if self._effects_df else self._live.df
+        return pd.Series(df, self.estimate.index)
 
     def interval(self, prob: float | None = None, method: str = "wald") -> pd.DataFrame:
         """Give a confidence interval for each parameter.
@@ -105,7 +114,8 @@ class Godambe:
             Its coverage. The default is ArviZ's.
         method : {"wald", "profile"}, default "wald"
             The estimate give or take a multiple of `se`, or the values that the adjusted
-            likelihood ratio accepts, which follow any skew. Both use `df` under CR2 and CR3.
+            likelihood ratio accepts, which follow any skew. Both use `df` under CR2 and CR3,
+            and for a model with effects, which has only the first.
 
         Returns
         -------
@@ -121,8 +131,8 @@ class Godambe:
         rate   0.55   1.64
         """
         prob = interval_probability(prob, "prob")
-        _require_method(method, "profile")
-        df = self.df.to_numpy() if self.small_sample else np.full(len(self.se), np.inf)
+        self._require_method(method, "profile")
+        df = self.df.to_numpy() if self._uses_df else np.full(len(self.se), np.inf)
         quantiles = np.outer(stats.t.ppf((1 + prob) / 2, df), [-1, 1])
         errors = self.se.to_numpy()
         limits = self.estimate.to_numpy()[:, None] + errors[:, None] * quantiles
@@ -131,17 +141,16 @@ class Godambe:
             limits[row] = [profile.limit(errors[row], quantile) for quantile in quantiles[row]]
         return pd.DataFrame(limits, self.estimate.index, ["lower", "upper"])
 
-    def test(
-        self, values: Mapping[str, ArrayLike], method: str = "likelihood_ratio"
-    ) -> HypothesisTest:
+    def test(self, values: Mapping[str, ArrayLike], method: str | None = None) -> HypothesisTest:
         """Test that some parameters have the given values, all at once.
 
         Parameters
         ----------
         values : mapping
             By the label of an element, such as ``"b[1]"``, or by the name of a whole variable.
-        method : {"likelihood_ratio", "wald"}, default "likelihood_ratio"
+        method : {"likelihood_ratio", "wald"}, optional
             The first maximises over the other parameters, and rescales the fall by the sandwich.
+            It is the default, except for a model with effects, which has only Wald's.
 
         Returns
         -------
@@ -160,8 +169,13 @@ class Godambe:
         ...     round(pmc.godambe(progressbar=False).test({"rate": 0.5}).p_value, 3)
         0.023
         """
-        _require_method(method, "likelihood_ratio")
+        method = method or ("wald" if self._effects_df else "likelihood_ratio")
+        self._require_method(method, "likelihood_ratio")
         wanted = self._by_element(values)
+        if unchecked := [label for label in wanted.index if label in self.not_calibrated]:
+            raise ValueError(
+                f"{listing(unchecked)} could not be calibrated, and so has no test. Test the others."
+            )
         rows = self.estimate.index.get_indexer(wanted.index)
         errors, covariance = (
             self.se.to_numpy()[rows],
@@ -182,12 +196,7 @@ class Godambe:
                 f"The likelihood cannot be maximised with {listing(wanted.index)} at these values. "
                 "Give values strictly inside the range of the parameters."
             )
-        df = (
-            self._live.leverage.joint_df(self._live.contrasts[rows])
-            if self.small_sample
-            else np.inf
-        )
-        test = HypothesisTest.of(float(statistic), len(rows), float(df), method)
+        test = HypothesisTest.of(float(statistic), len(rows), self._joint_df(rows), method)
         return replace(test, doubts=self.doubts)
 
     @property
@@ -203,16 +212,16 @@ class Godambe:
     def summary(self) -> pd.DataFrame:
         """Tabulate the estimate and its errors."""
         columns = {"estimate": self.estimate, "se": self.se, "naive_se": self.naive_se}
-        columns |= {"df": self.df} if self.small_sample else {}
+        columns |= {"df": self.df} if self._uses_df else {}
         return pd.DataFrame(columns | ({"se_mcse": self.se_mcse} if self.se_mcse.any() else {}))
 
     def __repr__(self) -> str:
-        line = (
-            f"log-likelihood {self.log_likelihood:.2f}, CLIC {self.clic:.2f}, "
-            f"magnitude {self.magnitude:.4g}, J from {self.source}"
-        )
+        line = f"magnitude {self.magnitude:.4g}, J from {self.source}"
+        if not self._effects_df:
+            line = f"log-likelihood {self.log_likelihood:.2f}, CLIC {self.clic:.2f}, {line}"
         line += f", by {self.small_sample}" if self.small_sample else ""
-        return "\n".join([repr(self.summary()), line, *self.doubts])
+        left = [f"not calibrated: {listing(self.not_calibrated)}"] if self.not_calibrated else []
+        return "\n".join([repr(self.summary()), line, *left, *self.doubts])
 
     def __getstate__(self) -> dict[str, Any]:
         # The model and its compiled functions are not things to store.
@@ -227,6 +236,28 @@ class Godambe:
                 "again."
             )
         return self._analysis
+
+    @property
+    def _uses_df(self) -> bool:
+        return bool(self.small_sample or self._effects_df)
+
+    def _joint_df(self, rows: np.ndarray) -> float:
+        if self._effects_df is None:
+            live = self._live if self.small_sample else None
+            return float(live.leverage.joint_df(live.contrasts[rows])) if live else np.inf
+        df, leverage = self._effects_df
+        if leverage is None or len(rows) == 1 or not leverage[1][rows].any(axis=1).all():
+            return float(df[rows].min())
+        return float(leverage[0].joint_df(leverage[1][rows]))
+
+    def _require_method(self, method: str, other: str) -> None:
+        if method not in ("wald", other):
+            raise ValueError(f"`method` is {method!r}. Choose 'wald' or {other!r}.")
+        if method == other and self._effects_df:
+            raise ValueError(
+                f"A model with effects has no {other!r} method. Use 'wald', or the quantiles of the "
+                "calibrated draws, which follow any skew."
+            )
 
     def _by_element(self, values: Any) -> pd.Series:
         labels = self.estimate.index
@@ -246,8 +277,3 @@ class Godambe:
         if not found:
             raise ValueError(f"Name a parameter to test, among {listing(labels)}.")
         return pd.Series(found)
-
-
-def _require_method(method: str, other: str) -> None:
-    if method not in ("wald", other):
-        raise ValueError(f"`method` is {method!r}. Choose 'wald' or {other!r}.")

@@ -11,27 +11,23 @@ from pymc_composite.calibration.variability import Variability
 from pymc_composite.engine import conditional_scales
 
 
-class NeedsPriorError(ValueError):
-    """The likelihood alone gives no sandwich, though with the prior there may be one."""
-
-
 @dataclass(frozen=True)
 class Sandwich:
     """H is held as the frame F of the maximum, with FᵀHF the identity, and J as FᵀJF.
 
-    Everything here takes them to have passed `require_sound`.
+    Everything here takes them to have no `fault`.
     """
 
     position: np.ndarray
     frame: np.ndarray
     variability: Variability
 
-    def require_sound(self, names: Callable[[np.ndarray], str]) -> None:
-        """Refuse a J that cannot be inverted. `names` gives those of flagged coordinates."""
+    def fault(self, names: Callable[[np.ndarray], str]) -> str | None:
+        """Say why J cannot be inverted, if so. `names` gives those of flagged coordinates."""
         source, count, size = self.variability.source, self.variability.count, len(self.position)
         if count <= (1 if source == "crossed clusters" else size):
             found = "is one cluster" if (source, count) == ("clusters", 1) else "are too few"
-            raise NeedsPriorError(
+            return (
                 f"There {found}: J needs more independent {source} ({count:.0f}) than parameters "
                 f"({size}). Use smaller ones if they are still independent, or else "
                 "`godambe(simulate=...)`."
@@ -40,11 +36,12 @@ class Sandwich:
         if (lost := variances < 1e-9 * variances.max()).any():
             loadings = abs(self.frame @ axes[:, lost]) / conditional_scales(self.frame)[:, None]
             negative = " Sums over neighbours can go negative: use `window` or `simulate`."
-            raise NeedsPriorError(
+            return (
                 f"J is not positive definite in {names((loadings > 0.05).any(axis=1))}. Each "
                 f"parameter must be informed by several {source}."
                 + (negative if source == "neighbourhoods" else "")
             )
+        return None
 
     @cached_property
     def spread(self) -> np.ndarray:

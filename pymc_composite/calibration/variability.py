@@ -31,6 +31,7 @@ class Variability:
     # What the design gives every parameter. Under plain clusters each has its own.
     df: float | None = None
     doubts: tuple[str, ...] = ()
+    raw: np.ndarray | None = None  # the sum of products, if `matrix` had to be made positive
 
 
 type Estimator = Callable[[Scores], Variability]

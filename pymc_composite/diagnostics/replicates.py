@@ -6,6 +6,7 @@ from typing import Any
 
 import arviz as az
 import numpy as np
+import pandas as pd
 import pymc as pm
 import xarray as xr
 
@@ -14,6 +15,7 @@ from pymc_composite._support.labels import row_labels, storable_labels
 from pymc_composite._support.rows import Rows, group_codes, membership
 from pymc_composite._support.types import Clusters
 from pymc_composite.clues.axes import replicate_axis
+from pymc_composite.diagnostics.own_effects import integrated_terms
 from pymc_composite.diagnostics.terms import Observed, select_observed, summed_terms
 from pymc_composite.distributions.calibrated import calibration_of
 from pymc_composite.distributions.record import CLUSTERS, OPEN_FACED, constants_of
@@ -91,6 +93,9 @@ def loo(
     The importance ratios come from the likelihood that was fitted, but each replicate is scored
     with the weights rescaled to sum to 1 and no calibration, so that any fits can be compared.
 
+    Random effects that lie within the cluster that is left out are integrated over their prior, so
+    the score is that of a new cluster. That needs the `model`.
+
     Parameters
     ----------
     idata : DataTree
@@ -145,12 +150,17 @@ def loo(
         model=model,
         progressbar=progressbar,
     )
-    terms = read()
-    fitted = total(terms)
-    terms = read(calibrated=False) if calibration_of(idata) else terms
-    rescaled = [term / v.pool_weight for term, v in zip(terms, variables, strict=True)]
-    scores = total(rescaled)
-    has_data = {fitted.dims[-1]: (fitted != 0).any(_SAMPLE_DIMS).to_numpy()}
+    model = model or pm.Model.get_context(error_if_none=False)
+    codes = partial(_cluster_codes, clusters, idata, variables)
+    if model is not None and (
+        terms := integrated_terms(idata, model, variables, codes, progressbar)
+    ):
+        fitted, scores = map(total, terms)
+    else:
+        fitted = total(own := read())
+        own = read(calibrated=False) if calibration_of(idata) else own
+        scores = total([term / v.pool_weight for term, v in zip(own, variables, strict=True)])
+    has_data = {fitted.dims[-1]: (scores != 0).any(_SAMPLE_DIMS).to_numpy()}
     fitted, scores = fitted.isel(has_data), scores.isel(has_data)
     if fitted.shape[-1] < 2:
         raise ValueError(
@@ -162,10 +172,24 @@ def loo(
 
     efficiency = _relative_efficiency(fitted)
     log_weights, pareto_k = _smoothed_ratios(fitted, efficiency)
+    if model is None:
+        _refuse_own_effects(idata, pareto_k)
     scored = xr.DataTree.from_dict({"log_likelihood": scores.to_dataset(name="replicates")})
     return az.loo(
         scored, pointwise=pointwise, reff=efficiency, log_weights=log_weights, pareto_k=pareto_k
     )
+
+
+def _refuse_own_effects(idata: xr.DataTree, pareto_k: xr.DataArray) -> None:
+    """Refuse draws that show the signs of an effect for each cluster, which takes the model."""
+    posterior, count = idata["posterior"].data_vars, pareto_k.size
+    effects = [name for name, draws in posterior.items() if count <= draws[0, 0].size]
+    if effects and (pareto_k > 0.7).any():
+        raise ValueError(
+            f"Pareto k is up to {pareto_k.max():.2f}, above 0.7, and {listing(effects)} may hold "
+            "an effect for each cluster, which its own data would give away. Pass `model=`, so "
+            "that those are integrated out."
+        )
 
 
 def _relative_efficiency(fitted: xr.DataArray) -> float:
@@ -258,14 +282,26 @@ def _recorded_clusters(idata: xr.DataTree, variables: Sequence[Observed]) -> dic
 def _by_cluster(
     clusters: Any, idata: xr.DataTree, variables: Sequence[Observed], terms: Sequence[np.ndarray]
 ) -> xr.DataArray:
+    codes, labels = _cluster_codes(clusters, idata, variables, [term.shape[-1] for term in terms])
+    joined = np.concatenate(terms, axis=-1)
+    sums = joined.reshape(-1, len(codes)) @ membership(codes).T
+    coords = {dim: idata["posterior"][dim].to_numpy() for dim in _SAMPLE_DIMS}
+    coords["cluster"] = storable_labels(labels)
+    return xr.DataArray(sums.reshape(*joined.shape[:2], -1), coords, list(coords))
+
+
+def _cluster_codes(
+    clusters: Any, idata: xr.DataTree, variables: Sequence[Observed], counts: Sequence[int]
+) -> tuple[np.ndarray, pd.Index]:
+    """Give the cluster of every replicate of each variable in turn, and the clusters' labels."""
+    if clusters is None:
+        return np.concatenate([np.arange(count) for count in counts]), pd.RangeIndex(max(counts))
     columns = []
-    for v, term in zip(variables, terms, strict=True):
+    for v, count in zip(variables, counts, strict=True):
         if isinstance(clusters, Mapping) and v.name not in clusters:
             raise ValueError(f"As a mapping, `clusters` needs the key {v.name!r}.")
         dim = _replicate_dim(idata, v)
-        rows = Rows(
-            term.shape[-1], f"replicates of {v.name!r}", idata["observed_data"].indexes.get(dim)
-        )
+        rows = Rows(count, f"replicates of {v.name!r}", idata["observed_data"].indexes.get(dim))
         given = clusters[v.name] if isinstance(clusters, Mapping) else clusters
         if (
             rows.labels is None
@@ -278,9 +314,4 @@ def _by_cluster(
                 "Pass `.to_numpy()` if it is in the order of the observations."
             )
         columns.append(rows.take(given, "`clusters`"))
-    codes, labels = group_codes(columns, "`clusters`")
-    joined = np.concatenate(terms, axis=-1)
-    sums = joined.reshape(-1, len(codes)) @ membership(codes).T
-    coords = {dim: idata["posterior"][dim].to_numpy() for dim in _SAMPLE_DIMS}
-    coords["cluster"] = storable_labels(labels)
-    return xr.DataArray(sums.reshape(*joined.shape[:2], -1), coords, list(coords))
+    return group_codes(columns, "`clusters`")

@@ -27,7 +27,7 @@ def require_same_data(idata: xr.DataTree, model: pm.Model) -> None:
         raise TypeError("`idata` must be a DataTree with a `posterior`, as `pm.sample` returns.")
     for record in (model[name] for name in (MAGNITUDE, CURVATURE) if name in model):
         now = {rv.name for rv in model.observed_RVs}
-        if others := sorted(now ^ getattr(record.tag, "observed", now)):
+        if others := sorted(now ^ record.tag.calibration.observed):
             raise ValueError(
                 f"The observed variable {listing(others)} came or went after the model was "
                 "calibrated. Change the plain model first, and calibrate that."

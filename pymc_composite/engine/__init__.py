@@ -22,8 +22,8 @@ from pymc_composite.engine.draws import (
     read_chains,
     with_chains,
 )
-from pymc_composite.engine.flat import FlatModel, flatten
-from pymc_composite.engine.kernel import Kernel
+from pymc_composite.engine.flat import MAX_PARAMETERS, FlatModel, flatten
+from pymc_composite.engine.kernel import Kernel, repays_compiling
 from pymc_composite.engine.maximum import Maximum
 from pymc_composite.engine.mode import EXACT, Mode, find_maximum, find_mode, finite_start, mode_near
 from pymc_composite.engine.normalization import (
@@ -52,6 +52,7 @@ from pymc_composite.engine.survey import has_jumps
 __all__ = [
     "EXACT",
     "FINE",
+    "MAX_PARAMETERS",
     "MAX_PARETO_K",
     "MAX_R_HAT",
     "MIN_ESS",
@@ -98,6 +99,7 @@ __all__ = [
     "read_chains",
     "read_initvals",
     "remembered",
+    "repays_compiling",
     "require_known_initvals",
     "require_whole_densities",
     "resolve_seed",

@@ -45,6 +45,7 @@ class FlatModel:
     position: pt.TensorVariable
     log_prior: pt.TensorVariable  # with the transforms' Jacobian
     terms: dict[str, pt.TensorVariable]  # elementwise, for observed variables and potentials
+    priors: dict[str, pt.TensorVariable]  # likewise for the free variables, with their Jacobians
     states: dict[Variable, np.ndarray]
     values: dict[str, Variable]  # of the free variables, transformed
     pieces: dict[Variable, Variable]  # where each continuous value lies in `position`
@@ -150,18 +151,24 @@ class FlatModel:
 
 
 def flatten(
-    parts: ModelParts, slots: Sequence[pt.TensorVariable] = (), example: Sequence[np.ndarray] = ()
+    parts: ModelParts,
+    slots: Sequence[pt.TensorVariable] = (),
+    example: Sequence[np.ndarray] = (),
+    limit: int | None = MAX_PARAMETERS,
 ) -> FlatModel:
-    """Derive the log density. `example` holds values of the `slots`, to find the shapes with."""
+    """Derive the log density. `example` holds values of the `slots`, to find the shapes with.
+
+    A caller that makes no dense matrix of all the parameters can lift the `limit` on their number.
+    """
     initial = _initial_values(parts, slots)(*example)
     shapes = {name: value.shape for name, value in zip(parts.free, initial, strict=True)}
     discrete = {name: rv for name, rv in parts.free.items() if is_discrete(rv)}
     states = joint_states(discrete, shapes) if discrete else {}
     shapes = {name: shape for name, shape in shapes.items() if name not in discrete}
     size = sum(map(math.prod, shapes.values()))
-    if size > MAX_PARAMETERS:
+    if limit is not None and size > limit:
         raise ValueError(
-            f"The model has {size} continuous parameters, and the limit is {MAX_PARAMETERS}. "
+            f"The model has {size} continuous parameters, and the limit is {limit}. "
             "Integrate some of them out in the model."
         )
 
@@ -183,11 +190,12 @@ def flatten(
             "another model's variables. Use the whole data, and this model's own variables."
         )
     log_prior = pt.constant(np.float64(parts.log_normaliser))
-    for name in parts.free:
-        log_prior = log_prior + terms.pop(name).sum()
+    priors = {name: terms.pop(name) for name in parts.free}
+    for prior in priors.values():
+        log_prior = log_prior + prior.sum()
     stacked = {values[name]: table for name, table in states.items()}
     return FlatModel(
-        parts, list(slots), position, log_prior, terms, stacked, values, pieces, shapes
+        parts, list(slots), position, log_prior, terms, priors, stacked, values, pieces, shapes
     )
 
 

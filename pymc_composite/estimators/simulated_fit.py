@@ -1,32 +1,25 @@
 """Every estimator of one model, for any number of data sets, compiled once."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pytensor
 from scipy import stats
 
-from pymc_composite.calibration.adjustment import METHODS, Adjustment, adjusted_model
+from pymc_composite.calibration.adjustment import METHODS
 from pymc_composite.calibration.analysis import analyse, maximum_of
 from pymc_composite.calibration.calibrator import Calibrator
-from pymc_composite.calibration.changing_data import ChangingData
 from pymc_composite.calibration.dependence import Dependence, read_dependence
 from pymc_composite.calibration.likelihood import Likelihood
-from pymc_composite.calibration.penalised.stretch import PredictorStretch
 from pymc_composite.calibration.units import Units
 from pymc_composite.engine import (
     Density,
     FlatModel,
-    ModelParts,
     Objective,
     Program,
     Sampling,
     find_maximum,
-    flatten,
-    in_place_of,
     program_of,
     sample,
     sample_from,
@@ -43,51 +36,28 @@ class Study:
     """What all data sets share."""
 
     calibrator: Calibrator
-    initvals: dict[str, Any]
     ci_prob: float
     reported: list[str]  # variables or deterministics
-    _programs: dict[Hashable, Program] = field(default_factory=dict)
+    _programs: dict[str, Program] = field(default_factory=dict)
 
     @property
     def likelihood(self) -> Likelihood:
         """With a slot for each `pm.Data` that is simulated."""
         return self.calibrator.likelihood
 
-    def posterior(
-        self,
-        estimator: str,
-        arguments: list[np.ndarray],
-        adjustment: Adjustment | PredictorStretch | None,
-    ) -> Density:
-        """Give the posterior of one data set. The numbers of any adjustment are inputs too."""
-        fields = adjustment._asdict() if adjustment else {}
-        numbers = {
-            k: np.array(x, order="C") for k, x in fields.items() if isinstance(x, np.ndarray)
-        }
-        if (key := (estimator, *numbers)) not in self._programs:
-            flat = self._adjusted(adjustment, numbers) if adjustment else self.likelihood.flat
+    def posterior(self, estimator: str, arguments: list[np.ndarray]) -> Density:
+        """Give the plain posterior of one data set."""
+        if estimator not in self._programs:
+            flat = self.likelihood.flat
             if estimator == "map":  # on the natural scale
                 flat = replace(flat, log_prior=flat.log_prior - flat.log_jacobian)
-            self._programs[key] = program_of(Objective.of(flat))
-        start, given = self.likelihood.whole_start, [*arguments, *numbers.values()]
-        searches = self.calibrator.searches
-        return self._programs[key].density(
-            start, given, searches=searches, sampled=estimator != "map"
+            self._programs[estimator] = program_of(Objective.of(flat))
+        return self._programs[estimator].density(
+            self.likelihood.whole_start,
+            arguments,
+            searches=self.calibrator.searches,
+            sampled=estimator != "map",
         )
-
-    def _adjusted(self, adjustment: Any, example: dict[str, np.ndarray]) -> FlatModel:
-        """Flatten the very model that `calibrate` makes, with inputs in place of its numbers."""
-        # The predictors' arrays change size from one data set to the next.
-        is_fixed = isinstance(adjustment, Adjustment)
-        numbers = {
-            k: pytensor.shared(x, shape=x.shape if is_fixed else None) for k, x in example.items()
-        }
-        model = adjusted_model(self.likelihood, adjustment._replace(**numbers))
-        data = ChangingData.of(model, dict.fromkeys(self.likelihood.data.names))
-        slots = data.slots | {x: x.type() for x in numbers.values()}
-        parts = ModelParts.of(model, initvals=self.initvals)
-        parts = parts.frozen({x: in_place_of(x, slot) for x, slot in slots.items()})
-        return flatten(parts, list(slots.values()), [*data.current, *example.values()])
 
 
 @dataclass(frozen=True)
@@ -96,7 +66,7 @@ class SimulatedFit:
 
     study: Study
     arguments: list[np.ndarray]
-    clusters: Any
+    dependence: dict[str, Any]  # those arguments of `godambe` that describe it
     sampling: Sampling
 
     def run(self, estimator: str) -> np.ndarray:
@@ -104,17 +74,18 @@ class SimulatedFit:
         study, likelihood, tail = self.study, self.study.likelihood, (1 - self.study.ci_prob) / 2
         if estimator in ("maximum_likelihood", "sandwich"):
             return self._by_likelihood(estimator, tail)
-        fit = None
         if estimator in METHODS:
             fit = study.calibrator.fit(
                 self._units, self._dependence, estimator, self.sampling.stream_seed("pilot")
             )
-        density = study.posterior(estimator, self.arguments, fit.adjustment if fit else None)
+            density, flat = study.calibrator.posterior.density(fit.adjustment, self.arguments)
+        else:
+            density, flat = study.posterior(estimator, self.arguments), likelihood.flat
         if estimator == "map":
             best = find_maximum(density)
             if fault := best.fault(lambda flags: "a parameter"):
                 raise ValueError(fault)
-            return self._reported(best.position[None]) * [[1], [np.nan], [np.nan]]
+            return self._reported(flat, best.position[None], density) * [[1], [np.nan], [np.nan]]
         if density.size <= _FEW_PARAMETERS:
             chains = sample(density, self.sampling)
             doubts = chains.doubts()
@@ -127,11 +98,11 @@ class SimulatedFit:
             doubts = chains.doubts() if chains.diagnostics["r_hat"] > _MAX_R_HAT_OF_MANY else []
         if doubts:
             raise ValueError(doubts[0])
-        values = self._reported(chains.rows)
+        values = self._reported(flat, chains.rows, density)
         return np.vstack([values.mean(axis=0), np.quantile(values, [tail, 1 - tail], axis=0)])
 
-    def _reported(self, positions: np.ndarray) -> np.ndarray:
-        values = self.study.likelihood.flat.constrain(positions, self.arguments)
+    def _reported(self, flat: FlatModel, positions: np.ndarray, density: Density) -> np.ndarray:
+        values = flat.constrain(positions, density.arguments)
         return np.hstack([values[name].reshape(len(positions), -1) for name in self.study.reported])
 
     def _by_likelihood(self, estimator: str, tail: float) -> np.ndarray:
@@ -145,6 +116,8 @@ class SimulatedFit:
             analysis = analyse(
                 self._units, self._dependence, calibrator.small_sample, searches=calibrator.searches
             )
+            if isinstance(analysis, str):
+                raise ValueError(analysis)
             best, spread = analysis.best, analysis.sandwich.spread
             df = analysis.df if analysis.correction else df
         else:
@@ -166,11 +139,9 @@ class SimulatedFit:
 
     @cached_property
     def _dependence(self) -> Dependence:
-        if not self._units.are_replicates and self.clusters is None:
+        if not self._units.are_replicates and all(x is None for x in self.dependence.values()):
             raise ValueError(
                 "The model's data have one replicate, and a study takes J from several. Give its "
                 "`pm.Data` more rows, or choose estimators that need no J."
             )
-        return read_dependence(
-            self._units, self.study.calibrator.small_sample, clusters=self.clusters
-        )
+        return read_dependence(self._units, self.study.calibrator.small_sample, **self.dependence)

@@ -19,7 +19,7 @@ from pymc_composite._support.types import Initvals, Potentials, Seed
 from pymc_composite.calibration.calibrator import Calibrator
 from pymc_composite.calibration.dependence import SmallSample
 from pymc_composite.calibration.likelihood import Likelihood
-from pymc_composite.engine import Sampling, element_labels, read_initvals, resolve_seed
+from pymc_composite.engine import Sampling, element_labels, resolve_seed
 from pymc_composite.errors import listing, require_count, warn
 from pymc_composite.estimators.simulated_fit import ESTIMATORS, SimulatedFit, Study
 
@@ -32,6 +32,8 @@ def simulation_study(
     sizes: int | Iterable[int],
     estimators: str | Iterable[str] = "sandwich",
     clusters: str | None = None,
+    strata: str | None = None,
+    window: int | None = None,
     small_sample: SmallSample | None = None,
     repeats: int = 200,
     ci_prob: float | None = None,
@@ -59,9 +61,11 @@ def simulation_study(
         naive and from sandwich errors. ``"map"`` has no interval. ``"posterior"`` is the posterior
         mean with its equal-tailed interval, and ``"magnitude"`` and ``"curvature"`` are the same
         after `calibrate`.
-    clusters : str, optional
-        The name under which `simulate` returns each replicate's cluster. By default each replicate
-        is one.
+    clusters, strata : str, optional
+        The names under which `simulate` returns each replicate's cluster, or a `Crossed`, and its
+        stratum. By default each replicate is a cluster.
+    window : int, optional
+        As for `godambe`, in place of clusters.
     small_sample : optional
         As for `calibrate`. The ``"sandwich"`` is corrected only if this says how.
     repeats : int, default 200
@@ -117,7 +121,10 @@ def simulation_study(
         example = simulate(counts[0], np.random.default_rng(0))
         model, truth = pm.modelcontext(model).root, dict(truth)
         extra = {name for name, value in truth.items() if value is None}
-        extra |= set() if clusters is None else {clusters}
+        design = {
+            k: v for k, v in {"clusters": clusters, "strata": strata}.items() if v is not None
+        }
+        extra |= set(design.values())
         if isinstance(example, Mapping) and (absent := sorted(extra - set(example))):
             raise ValueError(f"`simulate` must return {listing(absent)} as well.")
         extra -= {variable.name for variable in model.data_vars}
@@ -127,7 +134,7 @@ def simulation_study(
 
         likelihood = Likelihood(model, potentials, initvals, data_in(example))
         calibrator = Calibrator(likelihood, small_sample, repeats * len(counts))
-        study = Study(calibrator, read_initvals(initvals), ci_prob, list(truth))
+        study = Study(calibrator, ci_prob, list(truth))
         shapes = _shapes_of(truth, likelihood)
         _true_values(truth, example, shapes, model)
         for i, size in enumerate(np.repeat(counts, repeats).tolist()):
@@ -137,9 +144,8 @@ def simulation_study(
                 likelihood.data.arguments(data_in(given)),
                 _true_values(truth, given, shapes, model),
             )
-            fit = SimulatedFit(
-                study, arguments, clusters and given[clusters], replace(sampling, round=i)
-            )
+            dependence = {key: given[name] for key, name in design.items()} | {"window": window}
+            fit = SimulatedFit(study, arguments, dependence, replace(sampling, round=i))
             for name in names:
                 try:
                     results[name, size].append(fit.run(name) - true)

@@ -1,0 +1,283 @@
+"""J over H in every direction that the parameters of a model with shared effects can move in.
+
+- A *full* block holds the direction of each coefficient's own estimate, and the scales such as σ.
+- For the *rest* the clusters are too few to give more than a diagonal, and each entry of that is
+  shrunk toward their common value c by its own noise.
+
+Shared effects fit part of each cluster's noise, and so shrink its score. If the tempered model is
+right, the design's sum of products of the posterior mean scores has the expectation cH less the
+same sum of products of the scores' posterior deviations. J is the sum over that expectation, which
+does for any design what CR2 does for clusters. The posterior is taken to be normal for this.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy import linalg, special
+
+from pymc_composite.calibration.dependence import Dependence
+from pymc_composite.calibration.effects.marginal import Conditional
+from pymc_composite.calibration.effects.matrices import inverse_root, matrix_power
+from pymc_composite.calibration.effects.problem import Neighbourhood
+from pymc_composite.calibration.effects.variability import (
+    checked,
+    leverage_of,
+    lowest_ratio,
+    over_expectation,
+)
+from pymc_composite.calibration.leverage import AMPLE_DF, Leverage, rough_df, t_ratio
+
+# The directions of the rest that get an entry of their own, mixtures that stand for the others, and
+# points of the posterior. Each pair of a direction and a point costs two passes over the data.
+_MAX_DIAGONAL, _MIXTURES, _MAX_POINTS = 24, 8, 40
+_WORTH_OWN_ENTRY = 0.1  # in logs, from the common value
+_UNFELT = 1e-4  # the data's share of the posterior precision
+_STEP = 0.3  # in posterior standard deviations
+
+
+class Quadratic(NamedTuple):
+    """The log posterior to second order, along the axes of a neighbourhood."""
+
+    curvature: np.ndarray  # of the likelihood
+    prior: np.ndarray
+    fixed_slopes: np.ndarray  # of the prior of the full block's parameters
+    common: float  # the likelihood is tempered by one over this
+
+    @property
+    def root(self) -> np.ndarray:
+        """A square root of the posterior covariance."""
+        return inverse_root(self.curvature / self.common + self.prior)
+
+
+class _Moments(NamedTuple):
+    """Along some directions, averaged over the posterior."""
+
+    scores: np.ndarray  # (cluster or unit, direction)
+    shares: np.ndarray  # the curvature of each, likewise
+    deviations: np.ndarray  # the sum of products of the scores' posterior deviations
+
+
+@dataclass(frozen=True)
+class Directions:
+    """Directions are orthonormal under H. J is `common` in all of them but the `special`."""
+
+    full: np.ndarray  # (axis, direction)
+    rest: np.ndarray
+    slopes: np.ndarray  # of the likelihood, along the first directions: all that were measured
+    matrix: np.ndarray  # J in the full block
+    widened: np.ndarray
+    unchecked: np.ndarray  # the projection on what one cluster alone informs, in that block
+    ratios: np.ndarray  # J along each direction of the rest
+    common: float
+    is_rest_checked: bool
+    leverage: Leverage | None
+    count: float
+    df: float
+    source: str
+    doubts: tuple[str, ...]
+
+    @classmethod
+    def of(
+        cls,
+        near: Neighbourhood,
+        posterior: Quadratic,
+        kinds: np.ndarray,
+        dependence: Dependence,
+        typical: float,
+    ) -> Self:
+        """Estimate J. `typical` is its value if the terms were independent.
+
+        `kinds` has "spread", "scale", "coefficient" or "effect" for each axis.
+        """
+        full, rest, shares = _directions(posterior, kinds)
+        size, count = full.shape[1], min(len(shares), _MAX_DIAGONAL)
+        signs = np.random.default_rng(0).choice([-1, 1], (len(shares) - count, _MIXTURES))
+        blend = signs * np.sqrt(shares[count:] / shares[count:].sum())[:, None]
+        mixtures = rest[:, count:] @ blend if len(blend) else rest[:, :0]
+        measured = np.hstack([full, rest[:, :count], mixtures])
+        found = _moments(near, posterior, measured, dependence)
+
+        # A coefficient's prior may be far off, and its pull is no part of the scores' spread.
+        curvatures = np.maximum(found.shares.sum(axis=0), 1e-3)
+        scores = found.scores + found.shares / curvatures * (posterior.fixed_slopes @ measured)
+        variability, scale = dependence.variability(scores[:, : max(size, 1)]), curvatures**0.5
+        expected = np.eye(len(scale)) - found.deviations / np.outer(scale, scale) / posterior.common
+        squares = np.diag(dependence.products(scores))[size:] / curvatures[size:]
+        left = np.diag(expected)[size:]
+
+        weights = np.append(
+            shares[:count], np.full(mixtures.shape[1], shares[count:].sum() / _MIXTURES)
+        )
+        is_checked = bool(len(shares)) and weights @ left > 0.1 * weights.sum()
+        matrix, unchecked = over_expectation(
+            (variability.matrix / np.outer(*2 * [scale[: max(size, 1)]]))[:size, :size],
+            expected[:size, :size],
+        )
+        if is_checked:
+            common = max(weights @ squares / (weights @ left), 1e-3 * typical)
+        else:
+            common = typical if len(shares) or unchecked.any() else np.trace(matrix) / size
+        matrix = matrix + common * unchecked
+
+        df = rough_df(found.shares[:, size : size + count])
+        if variability.df is not None:
+            df = np.minimum(df, variability.df)
+        raw = np.where(left > 0.05, squares / np.maximum(left, 0.05), common)[:count]
+        ratios = np.full(len(shares), common)
+        if is_checked:
+            ratios[:count] = _shrunk(
+                raw, df, shares[:count] * np.maximum(left[:count], 0.01), common
+            )
+
+        leverage, design_df = None, variability.df or variability.count - 1
+        widened = t_ratio(design_df) ** 2 * (matrix - common * unchecked) + common * unchecked
+        if (
+            variability.df is None
+            and size
+            and rough_df(found.shares[:, :size]).min() < 5 * AMPLE_DF
+        ):
+            leverage = _leverage(near, posterior, full, kinds, dependence)
+            contrasts = (posterior.root @ posterior.root.T @ posterior.curvature @ full)[
+                kinds != "effect"
+            ]
+            widened = leverage.widened(matrix - common * unchecked, checked(contrasts, unchecked))
+            widened = widened + common * unchecked
+
+        # An sd is stretched by itself, and narrowed only on good evidence.
+        spreads = np.arange(size) < np.count_nonzero(full[kinds == "spread"].any(axis=0))
+        for each in matrix, widened:
+            lowest = [lowest_ratio(ratio, variability.count) for ratio in np.diag(each)[spreads]]
+            own = np.maximum(np.diag(each)[spreads], lowest)
+            each[spreads], each[:, spreads] = 0, 0
+            each[spreads, spreads] = own
+        if _levels_off(near, posterior, full[:, ~spreads], matrix[~spreads][:, ~spreads], typical):
+            matrix, widened = (matrix_power(x, 1, lowest=typical) for x in (matrix, widened))
+            common, ratios = max(common, typical), np.maximum(ratios, typical)
+        return cls(
+            full,
+            rest,
+            (found.scores.sum(axis=0) / curvatures)[: size + count],
+            matrix,
+            widened,
+            unchecked,
+            ratios,
+            float(common),
+            is_checked,
+            leverage,
+            variability.count,
+            design_df,
+            f"{variability.count:.0f} {variability.source}",
+            variability.doubts,
+        )
+
+    @property
+    def is_special(self) -> np.ndarray:
+        """Flags for the directions of the rest whose J is not the common one."""
+        return abs(np.log(self.ratios / self.common)) > _WORTH_OWN_ENTRY
+
+
+def _directions(posterior: Quadratic, kinds: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Give the full block, scales first; the rest, best informed first; and the data's share of those."""
+    root = posterior.root
+    shares, turn = np.linalg.eigh(root.T @ posterior.curvature @ root / posterior.common)
+    felt = shares > _UNFELT
+    # Directions are held as combinations of these, which are orthonormal under H.
+    basis, shares = (root @ turn)[:, felt] / np.sqrt(shares[felt] * posterior.common), shares[felt]
+    full = np.empty((len(shares), 0))
+    for kind in "spread", "scale", "coefficient":
+        wanted = (basis[kinds == kind] * shares).T  # the columns of the posterior covariance
+        wanted = wanted / np.maximum(np.linalg.norm(wanted, axis=0), 1e-300)
+        axes, lengths, _ = np.linalg.svd(wanted - full @ (full.T @ wanted), full_matrices=False)
+        full = np.hstack([full, axes[:, lengths > 1e-6]])
+    others = linalg.null_space(full.T) if full.size else np.eye(len(shares))
+    shares, turn = np.linalg.eigh((others.T * shares) @ others)
+    full = basis @ full
+    full[np.ix_(kinds == "spread", abs(full[kinds == "spread"]).sum(axis=0) < 1e-6)] = 0
+    return full, basis @ others @ turn[:, ::-1], shares[::-1]
+
+
+def _steps(posterior: Quadratic, directions: np.ndarray) -> np.ndarray:
+    precision = 1 / posterior.common + abs(
+        ((posterior.prior @ directions) * directions).sum(axis=0)
+    )
+    return _STEP / np.sqrt(precision)
+
+
+def _moments(
+    near: Neighbourhood, posterior: Quadratic, directions: np.ndarray, dependence: Dependence
+) -> _Moments:
+    """Average over points whose mean is the posterior's, as is their covariance if they are enough."""
+    size, rng = len(directions), np.random.default_rng(0)
+    count = min(max(size + 1, 8), _MAX_POINTS // (1 if near.marginal.blocks is None else 2))
+    draws = [
+        np.c_[np.ones(count), rng.normal(size=(count, count - 1))]
+        for _ in range(0, size, count - 1)
+    ]
+    points = np.hstack([np.linalg.qr(x)[0][:, 1:] for x in draws])[:, :size] * count**0.5
+    steps = _steps(posterior, directions)
+    moves = [near.offset(move) for move in (directions * steps).T]
+
+    scores, shares, products = 0.0, 0.0, 0.0
+    for point in points @ posterior.root.T:
+        for _ in range(20):
+            position, scales = near.settled(point)
+            top, *ends = (
+                dependence.pooled(near.terms(Conditional(position + move, scales)))
+                for move in (0, *moves, *(-move for move in moves))
+            )
+            above, below = np.split(np.transpose(ends), 2, axis=1)
+            if np.isfinite(above + below).all():
+                break
+            point = point / 2  # it lies outside the range that the family allows
+        else:
+            raise ValueError(
+                "The likelihood has an edge inside the posterior, as when its support depends on a "
+                "parameter, or a link lets a mean leave its range. Use a link such as the log."
+            )
+        slopes = (above - below) / (2 * steps)
+        scores = scores + slopes / count
+        shares = shares + (2 * top[:, None] - above - below) / steps**2 / count
+        products = products + dependence.products(slopes) / count
+    return _Moments(np.asarray(scores), np.asarray(shares), products - dependence.products(scores))
+
+
+def _leverage(
+    near: Neighbourhood,
+    posterior: Quadratic,
+    full: np.ndarray,
+    kinds: np.ndarray,
+    dependence: Dependence,
+) -> Leverage:
+    """Measure each cluster's share of H in the full block, for the degrees of freedom."""
+    scale_count = min(np.isin(kinds, ["spread", "scale"]).sum(), full.shape[1])
+    steps = _steps(posterior, full) * (5 if near.marginal.is_kinked else 1)
+    hessians = near.expansion(full, steps, dependence.pooled)[1]
+    lengths = np.sqrt(abs(np.diag(hessians.sum(axis=0))))
+    return leverage_of(hessians / np.outer(lengths, lengths), scale_count)[0]
+
+
+def _levels_off(
+    near: Neighbourhood, posterior: Quadratic, full: np.ndarray, matrix: np.ndarray, typical: float
+) -> bool:
+    """Where classes are separated all scores are near 0, which is no sign of precision."""
+    ratios, turn = np.linalg.eigh(matrix)
+    trials = [*(full @ turn[:, ratios < typical / 2]).T]
+    if trials and (pull := np.linalg.norm(full.T @ posterior.fixed_slopes)):
+        trials.append(full @ (full.T @ posterior.fixed_slopes) / pull)
+    reaches = [1 + abs(posterior.fixed_slopes @ trial) for trial in trials]
+    return not all(near.has_peak(k * trial) for k, trial in zip(reaches, trials, strict=True))
+
+
+def _shrunk(raw: np.ndarray, df: np.ndarray, weights: np.ndarray, common: float) -> np.ndarray:
+    """Shrink each estimate toward the common value, in logs, by its own noise."""
+    logs = np.log(np.maximum(raw / common, 1e-6)) - special.digamma(df / 2) + np.log(df / 2)
+    noise = special.polygamma(1, df / 2)
+    centre = np.average(logs, weights=weights / noise)
+    excess = np.average((logs - centre) ** 2 - noise, weights=weights / noise**2)
+    # Less its standard error, so that chance alone does not set the directions apart.
+    between = max(
+        excess - np.sqrt(2 * ((weights / noise) ** 2).sum()) / (weights / noise**2).sum(), 0
+    )
+    trust = between / (between + noise)
+    return common * np.exp(trust * (logs + noise / 2) + (1 - trust) * centre * (between > 0))

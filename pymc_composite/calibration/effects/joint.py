@@ -1,0 +1,109 @@
+"""A model's log density term by term, with the gradient of any weighted sum of those terms."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.pytensorf import rewrite_pregrad
+
+from pymc_composite._support.symbolic import interpreted, unchecked
+from pymc_composite.engine import FlatModel, Kernel, repays_compiling, without_parameter_checks
+
+
+class JointGraphs:
+    """What all the data sets of one model share.
+
+    `axes` names the terms that are the likelihood, each with the axis along which its units lie.
+    """
+
+    def __init__(
+        self, flat: FlatModel, axes: Mapping[str, int | None], example: Sequence[np.ndarray]
+    ) -> None:
+        self.flat, self.axes = flat, dict(axes)
+        self._inputs = [flat.position, *flat.slots]
+        priors = flat.priors | {k: term.sum() for k, term in flat.terms.items() if k not in axes}
+        shapes = interpreted(self._inputs, [x.shape for x in unchecked(list(priors.values()))])
+        self.priors: dict[str, np.ndarray] = {}
+        self.prior_count = 0
+        for name, shape in zip(priors, shapes(flat.start(example), *example), strict=True):
+            self.priors[name] = self.prior_count + np.arange(math.prod(shape)).reshape(shape)
+            self.prior_count += math.prod(shape)
+        units = [
+            term.sum(axis=tuple(set(range(term.ndim)) - {axis}))
+            for term, axis in ((flat.terms[name], axis) for name, axis in axes.items())
+        ]
+        self._parts = [x.ravel().astype("float64") for x in (*priors.values(), *units)]
+
+    @cached_property
+    def terms(self) -> Kernel:
+        """The terms, with no checks of parameters: a check would void a whole variable at once."""
+        return Kernel(self._inputs, [pt.concatenate(unchecked(self._parts))])
+
+    @cached_property
+    def gradient(self) -> Kernel:
+        """The terms, with -inf for invalid parameters, and the gradient of their weighted sum."""
+        weights = pt.vector("weights", dtype="float64")
+        (terms,) = rewrite_pregrad([pt.concatenate(without_parameter_checks(self._parts))])
+        gradient = pt.grad(
+            None, self.flat.position, known_grads={terms: weights}, disconnected_inputs="ignore"
+        )
+        return Kernel([weights, *self._inputs], [terms, gradient])
+
+
+@dataclass(frozen=True)
+class Joint:
+    """The terms of one data set, end to end: those of the priors, and then those of the units."""
+
+    graphs: JointGraphs
+    arguments: Sequence[np.ndarray]
+    unit_count: int
+    calls: float  # about how often it will be evaluated
+
+    @property
+    def flat(self) -> FlatModel:
+        """The model."""
+        return self.graphs.flat
+
+    @property
+    def size(self) -> int:
+        """The number of terms."""
+        return self.graphs.prior_count + self.unit_count
+
+    @property
+    def units(self) -> slice:
+        """Where the units lie among the terms."""
+        return slice(self.graphs.prior_count, None)
+
+    def terms(self, position: np.ndarray) -> np.ndarray:
+        """Give every term. One whose parameters are invalid is NaN, or meaningless."""
+        return self.graphs.terms.function(self._is_compiled)(position, *self.arguments)[0]
+
+    def gradient(self, position: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Give every term, and the gradient of their weighted sum."""
+        function = self.graphs.gradient.function(self._is_compiled)
+        terms, gradient = function(weights, position, *self.arguments)
+        return terms, gradient
+
+    def weights(self, units: np.ndarray | float = 0.0, priors: Sequence[str] = ()) -> np.ndarray:
+        """Give a weight to each term: these to the units, 1 to the named priors, and else 0."""
+        weights = np.zeros(self.size)
+        weights[self.units] = units
+        for name in priors:
+            weights[self.graphs.priors[name]] = 1
+        return weights
+
+    def columns(self, names: Sequence[str]) -> np.ndarray:
+        """Give the places of these variables in a position."""
+        return np.concatenate([np.empty(0, int), *(self.flat.spans[name] for name in names)])
+
+    @cached_property
+    def _is_compiled(self) -> bool:
+        return repays_compiling(self.calls, self.size + self.graphs.terms.loop_cost)
+
+
+def weighted(terms: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Multiply terms by their weights. A term of weight 0 gives 0, whatever its value."""
+    return np.where(weights != 0, terms, 0.0) * weights

@@ -1,0 +1,281 @@
+"""The likelihood with the nested effects integrated out, unit by unit.
+
+Each block's integral is Laplace's approximation, which is exact for normal data. Each leaf's part
+of it is then corrected by adaptive Gauss-Hermite quadrature, with the coarser effects at their mode.
+
+A unit gets its own term at the effects' mode, and an even share of the rest of its block's
+integral. Sums over whole blocks are therefore exact, and in a linear model the slopes of a unit's
+term are those of generalised least squares, as crossed clusters and distances need.
+"""
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse, special, stats
+
+from pymc_composite.calibration.effects.blocks import (
+    MAX_GRID_DIMENSION,
+    Blocks,
+    rank_within,
+    sums_within,
+)
+from pymc_composite.calibration.effects.joint import Joint, weighted
+
+# Differences of the gradient span this many standard deviations. They must reach across any kinks.
+_SMOOTH_SPAN, _KINKED_SPAN = 1e-3, 1.5
+# Nodes along each axis of a grid, by the leaf's dimension; and for larger leaves, in all.
+_NODES, _KINKED_NODES, _SOBOL_NODES = (15, 7, 4), (61, 13, 6), 256
+_MAX_NEWTON_STEPS = 40
+
+
+class Conditional(NamedTuple):
+    """A position whose nested effects are at their mode, and their standard deviations there."""
+
+    position: np.ndarray
+    scales: np.ndarray
+
+
+class _Curvature(NamedTuple):
+    """The effects' gradient, and minus their Hessian with its LU factors."""
+
+    gradient: np.ndarray
+    entries: np.ndarray  # in the order of the blocks' pattern
+    factors: Any
+    pivots: np.ndarray
+    terms: np.ndarray
+
+
+@dataclass(frozen=True)
+class Marginal:
+    """The marginal likelihood. With no `blocks` it is the likelihood itself.
+
+    `weights` multiply the terms of the joint density. Where a leaf or a block has a survey weight,
+    all its terms bear that, and `effect_weights` say so: it is the integral that is to be weighted.
+    """
+
+    joint: Joint
+    blocks: Blocks | None
+    weights: np.ndarray
+    effect_weights: np.ndarray
+    is_kinked: bool
+
+    @property
+    def span(self) -> float:
+        """How many standard deviations a difference of the gradient spans."""
+        return _KINKED_SPAN if self.is_kinked else _SMOOTH_SPAN
+
+    def mode(self, position: np.ndarray, scales: np.ndarray | None = None) -> Conditional:
+        """Move the effects to their mode by Newton's method, with a step length for each block."""
+        blocks, position = self.blocks, position.copy()
+        if blocks is None:
+            return Conditional(position, np.empty(0))
+        scales = np.ones(len(blocks.columns)) if scales is None else scales
+        height = self._by_block(self.joint.gradient(position, self.weights)[0])
+        for _ in range(_MAX_NEWTON_STEPS // (8 if self.is_kinked else 1)):
+            found = self._curvature(position, scales)
+            scales = (found.entries[self._diagonal] / self.effect_weights) ** -0.5
+            step = found.factors.solve(found.gradient)
+            gain = np.bincount(blocks.block, step * found.gradient)
+            if not gain.max() > 1e-8:
+                break
+            lengths = np.ones(len(gain))
+            for _ in range(6 if self.is_kinked else 30):
+                trial = position.copy()
+                trial[blocks.columns] += lengths[blocks.block] * step
+                there = self._by_block(self.joint.gradient(trial, self.weights)[0])
+                if (rises := there >= height - 1e-9 * (1 + abs(height))).all():
+                    break
+                lengths[~rises] /= 3
+            position[blocks.columns] += (lengths * rises)[blocks.block] * step
+            height = np.where(rises, there, height)
+        return Conditional(position, scales)
+
+    def terms(self, near: Conditional, by_quadrature: bool = True) -> np.ndarray:
+        """Give each unit's term, from effects that are within a Newton step of their mode."""
+        blocks, units = self.blocks, self.joint.units
+        if blocks is None:
+            return weighted(self.joint.terms(near.position)[units], self.weights[units])
+        found, position = self._curvature(*near), near.position.copy()
+        position[blocks.columns] += found.factors.solve(found.gradient)
+        terms = weighted(self.joint.terms(position), self.weights)
+        weights = self.effect_weights
+        volumes = -weights * np.log(found.pivots / weights / (2 * np.pi)) / 2
+        if by_quadrature:
+            corrections = self._leaf_corrections(position, found.entries, terms)
+            volumes[self._leaf_heads] += weights[self._leaf_heads] * corrections
+        priors, count = slice(units.start), len(self._unit_counts)
+        rest = np.bincount(blocks.block, volumes)
+        rest += sums_within(blocks.term_block[priors], terms[priors], count)
+        shares = np.append(rest / np.maximum(self._unit_counts, 1), 0)
+        is_valid = np.isfinite(weighted(found.terms, self.weights).sum())
+        return terms[units] + shares[blocks.term_block[units]] + (0 if is_valid else -np.inf)
+
+    def departures(self, mode: Conditional) -> np.ndarray:
+        """Give the log of each leaf's integral over its Laplace approximation."""
+        if self.blocks is None:
+            return np.zeros(1)
+        terms = weighted(self.joint.terms(mode.position), self.weights)
+        return self._leaf_corrections(mode.position, self._curvature(*mode).entries, terms)
+
+    def is_normal(self, mode: Conditional) -> bool:
+        """Tell whether Laplace's approximation is exact."""
+        return bool(abs(self.departures(mode)).max() < 1e-6)
+
+    def derivatives(
+        self, mode: Conditional, columns: np.ndarray, axes: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Give the effects' regression on moves of `columns` along `axes`, and the curvature there.
+
+        The curvature is the Schur complement over the effects. That is the marginal likelihood's
+        for the coefficients of a linear model, and only a rough guide for a variance.
+        """
+        effects = np.empty(0, int) if self.blocks is None else self.blocks.columns
+        own, cross = np.empty(axes.shape), np.empty((len(effects), axes.shape[1]))
+        for k, axis in enumerate(axes.T):
+            move = np.zeros(len(mode.position))
+            move[columns] = self.span * axis
+            above, below = self._gradients_across(mode.position, move)[1]
+            change = (below - above) / (2 * self.span)
+            own[:, k], cross[:, k] = change[columns], change[effects]
+        regression = -self._curvature(*mode).factors.solve(cross) if len(effects) else cross
+        curvature = axes.T @ own + cross.T @ regression
+        return regression, (curvature + curvature.T) / 2
+
+    def _gradients_across(self, position: np.ndarray, move: np.ndarray) -> tuple[Any, Any]:
+        above, below = (self.joint.gradient(position + m, self.weights) for m in (move, -move))
+        return above[0], (above[1], below[1])
+
+    def _curvature(self, position: np.ndarray, scales: np.ndarray) -> _Curvature:
+        blocks = self.blocks
+        assert blocks is not None
+        steps, count = self.span * scales, blocks.colour.max() + 1
+        ends = np.empty((count, 2, len(steps)))
+        for colour in range(count):
+            move = np.zeros(len(position))
+            move[blocks.columns] = steps * (blocks.colour == colour)
+            terms, gradients = self._gradients_across(position, move)
+            ends[colour] = [gradient[blocks.columns] for gradient in gradients]
+        ends = np.nan_to_num(ends, posinf=0, neginf=0)
+        colours, rows = blocks.sources
+        entries = (ends[colours, 1, rows] - ends[colours, 0, rows]) / (2 * steps[self._moved])
+        diagonal = self._diagonal
+        entries[diagonal] = np.maximum(
+            abs(entries[diagonal]), 1e-4 * self.effect_weights / scales**2
+        )
+        factors, pivots = self._factorised(entries)
+        if not (pivots > 0).all():
+            # Far from its mode a block need not be concave. Its diagonal still points uphill.
+            is_off = np.isin(blocks.block, blocks.block[~(pivots > 0)])[blocks.pattern.indices]
+            is_off[diagonal] = False
+            entries[is_off] = 0
+            factors, pivots = self._factorised(entries)
+        gradient = ends[blocks.colour, :, np.arange(len(steps))].mean(axis=1)
+        return _Curvature(gradient, entries, factors, pivots, terms)
+
+    def _factorised(self, entries: np.ndarray) -> tuple[Any, np.ndarray]:
+        assert self.blocks is not None
+        matrix = self.blocks.pattern.copy()
+        matrix.data = entries.copy()
+        matrix.data[self._diagonal] *= 1 + 1e-12  # SuperLU refuses a pivot of exactly 0
+        options = {"SymmetricMode": True, "Equil": False}
+        factors = sparse.linalg.splu(matrix, "NATURAL", diag_pivot_thresh=0, options=options)
+        return factors, factors.U.diagonal()[factors.perm_c]
+
+    def _leaf_corrections(
+        self, position: np.ndarray, entries: np.ndarray, terms: np.ndarray
+    ) -> np.ndarray:
+        blocks, (inside, cells), (leaf, rank) = self.blocks, self._leaf_entries, self._leaf_places
+        assert blocks is not None
+        count, size = leaf.max() + 1, rank.max() + 1
+        weights = self.effect_weights[self._leaf_heads]
+        precision = np.tile(np.eye(size), (count, 1, 1))
+        precision[cells] = entries[inside] / weights[cells[0]]
+        roots = np.linalg.inv(np.linalg.cholesky(precision)).mT[leaf, rank]
+        nodes, log_weights = self._nodes
+        # A leaf with fewer effects than the largest ignores the last axes of each node.
+        squares = np.cumsum(nodes**2, axis=1)[:, np.bincount(leaf) - 1] / 2
+        logs, columns = np.empty((len(nodes), count)), blocks.columns[: len(leaf)]
+        for k, node in enumerate(nodes):
+            there = position.copy()
+            there[columns] += roots @ node
+            logs[k] = sums_within(blocks.term_leaf, self.joint.terms(there) * self.weights, count)
+        logs = (logs - sums_within(blocks.term_leaf, terms, count)) / weights + squares
+        return np.logaddexp.reduce(np.where(logs < np.inf, logs, -np.inf) + log_weights[:, None])
+
+    def _by_block(self, terms: np.ndarray) -> np.ndarray:
+        assert self.blocks is not None
+        count = len(self._unit_counts)
+        return sums_within(self.blocks.term_block, weighted(terms, self.weights), count)
+
+    @cached_property
+    def _nodes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Nodes for the standard normal law, and the logs of their weights."""
+        size = self._leaf_places[1].max() + 1
+        if size > MAX_GRID_DIMENSION:
+            half = stats.qmc.MultivariateNormalQMC(np.zeros(size), rng=0).random(_SOBOL_NODES // 2)
+            return np.vstack([half, -half]), np.full(_SOBOL_NODES, -np.log(_SOBOL_NODES))
+        line, weights = special.roots_hermitenorm(
+            (_KINKED_NODES if self.is_kinked else _NODES)[size - 1]
+        )
+        grid = np.array(list(itertools.product(range(len(line)), repeat=size)))
+        return line[grid], np.log(weights / weights.sum())[grid].sum(axis=1)
+
+    @cached_property
+    def _entry_columns(self) -> np.ndarray:
+        assert self.blocks is not None
+        return self.blocks.pattern.tocoo().col
+
+    @cached_property
+    def _diagonal(self) -> np.ndarray:
+        assert self.blocks is not None
+        return np.flatnonzero(self.blocks.pattern.indices == self._entry_columns)
+
+    @cached_property
+    def _moved(self) -> np.ndarray:
+        """For each entry, the effect whose move it is read from."""
+        assert self.blocks is not None
+        return self.blocks.pattern.indices + self._entry_columns - self.blocks.sources[1]
+
+    @cached_property
+    def _unit_counts(self) -> np.ndarray:
+        blocks = self.blocks
+        assert blocks is not None
+        inside = blocks.term_block[self.joint.units]
+        return sums_within(inside, np.ones(len(inside)), blocks.block.max() + 1)
+
+    @cached_property
+    def _leaf_places(self) -> tuple[np.ndarray, np.ndarray]:
+        """The leaf of each effect that has one, and its place there."""
+        assert self.blocks is not None
+        leaf = self.blocks.leaf[self.blocks.leaf >= 0]
+        return leaf, rank_within(leaf)
+
+    @cached_property
+    def _leaf_heads(self) -> np.ndarray:
+        """The first effect of each leaf."""
+        return np.unique(self._leaf_places[0], return_index=True)[1]
+
+    @cached_property
+    def _leaf_entries(self) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+        """The entries of the pattern that lie within a leaf, and their cells in its own matrix."""
+        assert self.blocks is not None
+        rows, columns, (leaf, rank) = (
+            self.blocks.pattern.indices,
+            self._entry_columns,
+            self._leaf_places,
+        )
+        inside = np.flatnonzero((rows < len(leaf)) & (columns < len(leaf)))
+        return inside, (leaf[rows[inside]], rank[rows[inside]], rank[columns[inside]])
+
+
+def is_piecewise_linear(joint: Joint, point: np.ndarray, columns: np.ndarray) -> bool:
+    """Tell whether the data's terms have slopes but no curvature, as a quantile's do."""
+    move = np.zeros(len(point))
+    move[columns] = 1e-3 * np.random.default_rng(0).uniform(1, 2, len(columns))
+    below, here, above = (joint.terms(point + k * move)[joint.units] for k in (-1, 0, 1))
+    is_moved = above != below
+    is_straight = abs(above + below - 2 * here) < 1e-14 * (1 + abs(here))
+    return bool(is_moved.any() and is_straight[is_moved].mean() > 0.9)

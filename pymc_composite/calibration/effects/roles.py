@@ -1,0 +1,231 @@
+"""Sort a model's free variables into nested effects, shared effects and global parameters.
+
+Which cluster an effect belongs to is read from the gradient, so that the form of the model does not
+matter: indices, design matrices, centred and non-centred effects all look alike.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+from scipy import sparse
+
+from pymc_composite.calibration.effects.joint import Joint, weighted
+from pymc_composite.engine import FlatModel
+from pymc_composite.errors import listing
+
+SHARED, UNSEEN = -2, -1  # in place of the one cluster that informs a coordinate
+FEWEST_EFFECTS = 3
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The free variables that bear on the data, by name."""
+
+    nested: list[str]
+    # Those that the data, or the priors of the nested effects, read directly.
+    parameters: list[str]
+    # Those that only the priors of the `parameters` depend on.
+    hyperparameters: list[str]
+    # The `parameters` that have a free variable in their prior.
+    hierarchical: list[str]
+    # For each of the `parameters` that only multiplies others, as τ does z, those others.
+    multiplied: dict[str, list[str]]
+    spreads: list[str]  # the sds and correlations of the nested effects
+    # For each coordinate of a position: the code of its cluster, or SHARED or UNSEEN.
+    owners: np.ndarray
+    clusters: np.ndarray  # of each unit, in the grouping that the effects are nested in
+
+    @property
+    def has_shared_effects(self) -> bool:
+        """Whether any of the `parameters` has a prior or a scale that is itself learned."""
+        scaled = {name for effects in self.multiplied.values() for name in effects}
+        return bool(self.hierarchical or scaled.intersection(self.parameters))
+
+
+def sort_variables(joint: Joint, point: np.ndarray, groupings: Sequence[np.ndarray]) -> Roles:
+    """Sort them at a `point` of no special values, under the grouping that nests most effects."""
+    flat = joint.flat
+    parents = {name: _free_in(rv.owner.inputs, flat) for name, rv in flat.parts.free.items()}
+    seen = set(flat.parameters_of(list(joint.graphs.axes)))
+    # An effect that anything else reads, such as a potential, is no cluster's own.
+    tied = set(flat.parameters_of([k for k in flat.terms if k not in joint.graphs.axes]))
+    relevant = seen | tied
+    while more := set().union(*(parents[name] for name in relevant)) - relevant:
+        relevant |= more
+    children = {name: {k for k in relevant if name in parents[k]} for name in relevant - tied}
+    nested, owners, clusters = max(
+        ((*_nested_in(joint, point, codes, children), codes) for codes in groupings),
+        key=lambda found: len(joint.columns(found[0])),
+    )
+    above = set().union(*(parents[name] for name in nested)) - seen
+    seen = (seen | above) - set(nested)
+    parameters = [name for name in flat.shapes if name in seen]
+    multiplied = _multiplied(joint, point, parameters, nested)
+
+    def is_spread(name: str) -> bool:
+        if name in multiplied:
+            return bool(multiplied[name]) and set(multiplied[name]) <= set(nested)
+        is_bounded = getattr(flat.parts.transforms[name], "name", "zerosum") != "zerosum"
+        return name in above and (is_bounded or _sets_width(joint, point, name, nested))
+
+    return Roles(
+        nested,
+        parameters,
+        [name for name in flat.shapes if name in relevant - seen - set(nested)],
+        [name for name in parameters if parents[name]],
+        multiplied,
+        list(filter(is_spread, parameters)),
+        owners,
+        clusters,
+    )
+
+
+def ordinary_point(joint: Joint, start: np.ndarray) -> np.ndarray:
+    """Give a point near `start` where no coefficient is 0, which would hide what it multiplies."""
+    rng, weights = np.random.default_rng(0), np.ones(joint.size)
+    sizes = np.concatenate([np.full(len(span), len(span)) for span in joint.flat.spans.values()])
+    for reach in 0.01 * 2.0 ** np.arange(12):
+        # A link such as 1 / x has no density until the intercept stands clear of the effects.
+        for shrink in 1, *[0.01] * 8:
+            point = start + reach * rng.normal(size=len(start)) * np.where(sizes > 1, shrink, 1)
+            terms, gradient = joint.gradient(point, weights)
+            if np.isfinite(terms).all() and np.isfinite(gradient).all():
+                return point
+    raise ValueError(
+        "The log density is not finite at the initial point, nor at any point tried around it. A "
+        "link such as the inverse can give a mean that the family does not allow: use a log link. "
+        "Otherwise check the model with `model.debug()`, or give `initvals`."
+    )
+
+
+def owners_of(joint: Joint, point: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Find the one cluster, if there is one, whose terms read each coordinate.
+
+    With each cluster's terms multiplied by its code, the gradient of such a coordinate is
+    multiplied by that code. Random multipliers then confirm it. Terms of a code below 0 are left out.
+    """
+    rng = np.random.default_rng(0)
+    weights, marks = rng.uniform(1, 2, len(codes)) * (codes >= 0), rng.random(codes.max() + 1) + 1
+    plain, coded, marked = (joint.gradient(point, weights * w)[1] for w in (1, codes, marks[codes]))
+    owners = np.clip(np.nan_to_num(np.round(coded / plain)), 0, codes.max()).astype(int)
+    is_confirmed = abs(marked - marks[owners] * plain) <= 1e-7 * abs(marked)
+    return np.where(plain == 0, UNSEEN, np.where(is_confirmed, owners, SHARED))
+
+
+def refuse_tied_effects(joint: Joint, point: np.ndarray, roles: Roles, shared: list[str]) -> None:
+    """Refuse shared effects that can move one cluster alone, as if they were nested.
+
+    They cannot be integrated out cluster by cluster. To temper the data instead would shift weight
+    from the contrasts within clusters to those between them, and so move the estimates.
+    """
+    sizes = np.bincount(roles.clusters)
+    some = np.flatnonzero(sizes)[np.linspace(0, np.count_nonzero(sizes) - 1, 5).astype(int)]
+    if np.median(sizes[some]) < 2:
+        return
+    for name in (k for k in shared if len(joint.flat.spans[k]) >= np.count_nonzero(sizes) / 2):
+        alone = [_moves_alone(joint, point, name, roles.clusters == code) for code in some]
+        if np.median(alone) > 0.75:
+            raise ValueError(
+                f"{listing([name])} gives most clusters an effect of their own, but ties those "
+                "effects together, as a sum to zero, a random walk or an effect for several "
+                "clusters does. The clusters are then not independent. Give the effects "
+                "independent priors, as `pm.Normal` does, or choose `clusters` that each hold "
+                "whole effects."
+            )
+
+
+def _moves_alone(joint: Joint, point: np.ndarray, name: str, is_inside: np.ndarray) -> float:
+    """Give how much of a change to one cluster the variable can make, with no other changed."""
+    span = joint.flat.spans[name]
+
+    def slopes(direction: np.ndarray) -> np.ndarray:
+        move, length = np.zeros(len(point)), 1e4 * np.linalg.norm(direction) or 1
+        move[span] = direction / length
+        return (joint.terms(point + move) - joint.terms(point - move))[joint.units] * length / 2
+
+    def gradient(weights: np.ndarray) -> np.ndarray:
+        return joint.gradient(point, joint.weights(weights))[1][span]
+
+    wanted = slopes(gradient(1.0 * is_inside)) * is_inside
+    if not wanted.any():
+        return 0.0
+    jacobian = sparse.linalg.LinearOperator((len(wanted), len(span)), slopes, gradient, dtype=float)
+    miss = sparse.linalg.lsqr(jacobian, wanted / np.linalg.norm(wanted), iter_lim=20)[3]
+    return 1 - miss**2
+
+
+def _nested_in(
+    joint: Joint, point: np.ndarray, clusters: np.ndarray, children: dict[str, set[str]]
+) -> tuple[list[str], np.ndarray]:
+    """Work upward from the data: the prior of a nested effect is part of its cluster too."""
+    flat, nested = joint.flat, list[str]()
+    codes = np.full(joint.size, UNSEEN)
+    codes[joint.units] = clusters
+    while True:
+        owners, count = owners_of(joint, point, codes), len(nested)
+        for name, span in flat.spans.items():
+            is_ready = name in children and children[name] <= set(nested[:count])
+            if name in nested or not is_ready or len(span) < FEWEST_EFFECTS:
+                continue
+            terms = joint.graphs.priors[name]
+            if terms.shape != flat.shapes[name][: terms.ndim] or owners[span].min() == SHARED:
+                continue
+            by_term = owners[span].reshape(terms.size, -1)
+            highest = by_term.max(axis=1, keepdims=True)
+            if ((by_term == highest) | (by_term == UNSEEN)).all() and len(np.unique(highest)) > 1:
+                codes[terms.ravel()] = highest[:, 0]
+                nested.append(name)
+        if len(nested) == count:
+            return nested, owners
+
+
+def _multiplied(
+    joint: Joint, point: np.ndarray, parameters: list[str], nested: list[str]
+) -> dict[str, list[str]]:
+    """Find each parameter that has no effect on the likelihood once some vectors are 0."""
+    spans, transforms = joint.flat.spans, joint.flat.parts.transforms
+    vectors = [
+        name
+        for name in (*parameters, *nested)
+        if len(spans[name]) > 1 and getattr(transforms[name], "name", "zerosum") == "zerosum"
+    ]
+    weights = joint.weights(1.0, nested)
+
+    def matters(name: str, zeroed: Sequence[str]) -> bool:
+        here = point.copy()
+        here[joint.columns(zeroed)] = 0
+        there = here.copy()
+        there[spans[name]] += np.linspace(0.1, 0.2, len(spans[name]))
+        before, after = (weighted(joint.terms(x), weights) for x in (here, there))
+        return not (np.isfinite(before).all() and np.allclose(before, after, rtol=1e-13, atol=0))
+
+    found = {}
+    for name in parameters:
+        # Of two vectors that multiply each other, the longer is the effect.
+        size = len(spans[name]), name in vectors, name
+        others = [k for k in vectors if (len(spans[k]), True, k) > size]
+        if not matters(name, others):
+            found[name] = [k for k in others if matters(name, [x for x in others if x != k])]
+    return found
+
+
+def _sets_width(joint: Joint, point: np.ndarray, name: str, nested: list[str]) -> bool:
+    """Tell whether a parameter changes the curvature of the nested effects' prior, as log τ does."""
+    weights, move, bends = joint.weights(0.0, nested), np.zeros(len(point)), []
+    move[joint.columns(nested)] = 0.1
+    for step in 2, -2:
+        there = point.copy()
+        there[joint.flat.spans[name]] += step
+        heights = [weighted(joint.terms(there + k * move), weights).sum() for k in (-1, 0, 1)]
+        bends.append(abs(np.diff(heights, 2)[0]))
+    return max(bends) > 5 * min(bends) + 1e-9
+
+
+def _free_in(graphs: Sequence[Variable], flat: FlatModel) -> set[str]:
+    """Name the free variables that `graphs` read directly."""
+    free = flat.parts.free
+    above = set(ancestors(graphs, blockers=[*free.values(), *flat.parts.observed.values()]))
+    return {name for name, rv in free.items() if rv in above}

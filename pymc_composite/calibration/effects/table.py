@@ -1,0 +1,94 @@
+"""The errors of a model with effects, on the parameters' natural scale."""
+
+import numpy as np
+import pandas as pd
+import pytensor.tensor as pt
+from pytensor.graph.traversal import ancestors
+
+from pymc_composite._support.bambi import uncentred
+from pymc_composite._support.symbolic import interpreted
+from pymc_composite.calibration.effects.fit import EffectsFit
+from pymc_composite.calibration.effects.matrices import pseudo_inverse
+from pymc_composite.calibration.likelihood import Likelihood
+from pymc_composite.calibration.result import Godambe
+from pymc_composite.engine import FlatModel, element_labels
+from pymc_composite.errors import listing
+
+_MAX_DERIVED = 50
+
+
+def tabulated_effects(fit: EffectsFit, likelihood: Likelihood) -> tuple[Godambe, pd.Series]:
+    """Give the result, and the standard deviations that the calibrated posterior should have."""
+    flat, model = likelihood.flat, likelihood.model
+    natural = uncentred(flat.natural, model)
+    names = [*fit.reported, *_derived(flat, fit)]
+    graphs = [natural[name] for name in names]
+    row = pt.concatenate([pt.zeros(0), *(graph.ravel() for graph in graphs)])
+    evaluate = interpreted([flat.position, *flat.slots], [row, *graphs])
+
+    def values(position: np.ndarray) -> list[np.ndarray]:
+        return evaluate(position, *likelihood.data.current)
+
+    estimate, *each = values(fit.position)
+    labels = element_labels(model, {k: x.shape for k, x in zip(names, each, strict=True)})
+    steps = 1e-3 * np.sqrt(np.diag(fit.naive))
+    changes = [
+        values(fit.position + m)[0] - values(fit.position - m)[0] for m in (fit.axes * steps).T
+    ]
+    contrasts = np.transpose(changes) / (2 * steps)
+    owners = np.repeat(names, [x.size for x in each])
+    # A correlation matrix has a fixed diagonal, and each of its other entries twice.
+    is_first = ~pd.DataFrame(np.c_[estimate.round(12), contrasts.round(6)]).duplicated().to_numpy()
+    kept = np.isin(owners, fit.reported) | (
+        is_first & (abs(contrasts * steps).max(axis=1, initial=0) > 1e-12)
+    )
+    labels, estimate, contrasts = labels[kept], estimate[kept], contrasts[kept]
+
+    def variances(covariance: np.ndarray) -> np.ndarray:
+        return ((contrasts @ covariance) * contrasts).sum(axis=1)
+
+    se, covariance = np.sqrt(variances(fit.covariance)), contrasts @ fit.covariance @ contrasts.T
+    is_unchecked = variances(fit.unchecked) > se**2 / 2
+    df, leverage = np.full(len(se), float(fit.df)), None
+    if fit.leverage is not None:
+        leverage = fit.leverage[0], contrasts @ fit.leverage[1]
+        df = np.minimum(leverage[0].df(leverage[1]), df)
+    doubts = fit.doubts
+    if is_unchecked.any():
+        doubts += (
+            f"{listing(labels[is_unchecked])} could not be calibrated: one cluster alone informs "
+            "each, or the data cannot tell it from other parameters. Its error is the model's own. "
+            "Drop it, make it a random effect, or use smaller clusters if they are independent.",
+        )
+    curvature = pseudo_inverse(contrasts @ fit.naive @ contrasts.T)
+    variability = curvature @ covariance @ curvature
+    result = Godambe(
+        pd.Series(estimate, labels),
+        pd.Series(se, labels),
+        pd.Series(np.sqrt(variances(fit.naive)), labels),
+        pd.Series(0.0, labels),
+        *(pd.DataFrame(x, labels, labels) for x in (covariance, curvature, variability)),
+        fit.log_likelihood,
+        float(np.trace(curvature @ covariance)),
+        fit.magnitude,
+        fit.source,
+        doubts,
+        fit.correction,
+        (*labels[is_unchecked], *fit.uncalibrated),
+        _effects_df=(np.where(is_unchecked, np.nan, df), leverage),
+    )
+    return result, pd.Series(np.sqrt(variances(fit.widened)), labels)
+
+
+def _derived(flat: FlatModel, fit: EffectsFit) -> list[str]:
+    """Name the deterministics of the nested effects' spread alone, such as their correlations."""
+    free, found = flat.parts.free, []
+    for name, graph in flat.parts.deterministics.items():
+        above = set(ancestors([graph], blockers=free.values()))
+        inputs = {k for k, rv in free.items() if rv in above}
+        size = sum(len(flat.spans[k]) for k in inputs)
+        if name in flat.natural and inputs <= set(fit.spreads) and 0 < size <= _MAX_DERIVED:
+            # One that is spread over the rows of the data is no parameter.
+            shape = graph.type.shape
+            found += [name] if np.prod([n or 1 for n in shape]) <= 2 * size else []
+    return found

@@ -1,0 +1,132 @@
+"""J from the scores and Hessians of a marginal likelihood, in a frame where H is the identity.
+
+The first axes are those of the scales. A cluster's cross derivative between a scale and a
+coefficient has a mean near 0 and much noise, so its leverage is taken without those. In a linear
+mixed model, that gives the CR2 of Pustejovsky and Tipton (2018) for the coefficients.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pymc_composite._support.rows import membership
+from pymc_composite.calibration.dependence import Dependence, SmallSample
+from pymc_composite.calibration.effects.matrices import matrix_power
+from pymc_composite.calibration.leverage import POWERS, Leverage, t_ratio
+from pymc_composite.calibration.variability import Variability
+
+# A cluster with this share of a direction is alone in it; and the most that it gets of a scale's.
+_ALONE, _MOST_OF_A_SCALE = 0.99, 0.75
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """J, apart from the directions that one cluster alone informs, which are `unchecked`."""
+
+    matrix: np.ndarray
+    widened: np.ndarray
+    unchecked: np.ndarray
+    # For each parameter's degrees of freedom: the leverage, and the map into its own frame.
+    leverage: tuple[Leverage, np.ndarray] | None
+    df: float  # of the design
+    correction: str | None
+    raw: Variability
+
+
+def leverage_of(
+    hessians: np.ndarray, scale_count: int, power: float = POWERS["CR2"]
+) -> tuple[Leverage, np.ndarray]:
+    """Give each cluster's leverage, and the projection on what single clusters decide."""
+    values, axes = np.zeros(hessians.shape[:2]), np.zeros(hessians.shape)
+    for part, most in (slice(scale_count), _MOST_OF_A_SCALE), (slice(scale_count, None), 1):
+        own, axes[:, part, part] = np.linalg.eigh(hessians[:, part, part])
+        values[:, part] = np.clip(own, 1e-9, most)
+    alone = axes.mT[values > _ALONE]
+    # Their scores are 0 whatever the gain. A share of a half leaves them 1 degree of freedom.
+    return Leverage(np.where(values > _ALONE, 0.5, values), axes, power), alone.T @ alone
+
+
+@dataclass(frozen=True)
+class Derivatives:
+    """Those of each plain cluster or, under any other design, of each unit."""
+
+    scores: np.ndarray
+    hessians: np.ndarray
+    weights: np.ndarray  # from a survey, with a mean of about 1
+    scale_count: int
+    contrasts: np.ndarray  # a row for each parameter
+
+    def sandwich(self, dependence: Dependence, small_sample: SmallSample | None) -> Estimate:
+        """Correct for the fit and widen to t intervals, unless `small_sample` is True or False."""
+        found, size = dependence.variability(self.scores), self.scores.shape[1]
+        is_clustered, count = dependence.source == "clusters", found.count
+        none = np.zeros((size, size))
+        plain = Estimate(found.matrix, found.matrix, none, None, np.inf, None, found)
+        if isinstance(small_sample, bool) and not is_clustered:
+            return plain
+        if isinstance(small_sample, bool):
+            matrix = found.matrix * (count / (count - 1) if small_sample else 1)
+            alone = leverage_of(self.hessians, self.scale_count)[1]
+            return replace(plain, matrix=matrix, widened=matrix, unchecked=alone)
+        if is_clustered and (small_sample or np.allclose(self.weights[self.weights > 0], 1)):
+            correction = small_sample or "CR2"
+            leverage, alone = leverage_of(self.hessians, self.scale_count, POWERS[correction])
+            matrix = leverage.variability(self.scores)
+            widened = leverage.widened(matrix, checked(self.contrasts, alone))
+            frame = leverage, np.eye(size)
+            return Estimate(matrix, widened, alone, frame, count - 1, correction, found)
+        return self._by_expectation(dependence, found)
+
+    def _by_expectation(self, dependence: Dependence, found: Variability) -> Estimate:
+        """Divide the design's sum of products by its expectation under the model.
+
+        A unit of weight w and Hessian h has a score of variance wh, and those sum to V. Fitting
+        takes from that score h times the estimate's error, whose variance is V.
+        """
+        size, weights = self.scores.shape[1], self.weights[:, None]
+        is_scale = np.arange(size) < self.scale_count
+        hessians = self.hessians * (is_scale[:, None] == is_scale)
+        total = np.tensordot(self.weights, hessians, 1)
+        root, whiten = (matrix_power(total, power, lowest=1e-3) for power in (0.5, -0.5))
+        products, expected = dependence.products, root @ root
+        for own, spread in zip(hessians.T, (hessians @ root).T, strict=True):
+            both = products(own.T * (weights + 1)) - products(own.T * (weights - 1))
+            expected = expected - both / 2 + products(spread.T)
+        matrix, lost = over_expectation(whiten @ found.matrix @ whiten, whiten @ expected @ whiten)
+
+        df, leverage = found.df or found.count - 1, None
+        widened = t_ratio(df) ** 2 * matrix
+        if dependence.source in ("clusters", "strata"):
+            # Unequal weights or sizes leave fewer degrees of freedom than the design counts.
+            shares = (whiten @ hessians @ whiten).reshape(len(hessians), -1) * weights
+            if dependence.source == "strata":
+                shares = membership(np.asarray(dependence.codes)) @ shares
+            leverage = leverage_of(shares.reshape(-1, size, size), self.scale_count)[0]
+            widened = leverage.widened(matrix, checked(self.contrasts @ root, lost))
+            widened = widened * (t_ratio(df) / t_ratio(found.count - 1)) ** 2
+        matrix, widened, lost = (root @ x @ root for x in (matrix, widened, lost))
+        frame = None if leverage is None else (leverage, root)
+        return Estimate(matrix, widened, lost, frame, df, None, found)
+
+
+def checked(contrasts: np.ndarray, unchecked: np.ndarray) -> np.ndarray:
+    """Give the contrasts that lie mostly outside the projection `unchecked`."""
+    return contrasts[((contrasts @ unchecked) * contrasts).sum(1) < (contrasts**2).sum(1) / 2]
+
+
+def over_expectation(products: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give their ratio, and the projection on the directions in which the fit leaves no residual."""
+    values, axes = np.linalg.eigh(expected)
+    lost = axes[:, values < 0.05]
+    kept = np.eye(len(values)) - lost @ lost.T
+    gain = kept @ matrix_power(expected, -0.5, lowest=0.05)
+    return gain @ products @ gain.T, lost @ lost.T
+
+
+def lowest_ratio(ratio: float, count: float) -> float:
+    """Give the upper limit, at most 1, of a J over H from `count` scores that are squares.
+
+    Such scores have a kurtosis of up to 15, and so the log of their variance has a variance of
+    14 / count.
+    """
+    return min(1.0, ratio * np.exp(2 * np.sqrt(14 / count)))

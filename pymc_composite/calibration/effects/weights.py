@@ -1,0 +1,81 @@
+"""Survey weights in a model with effects, where their scale would decide how much an effect shrinks.
+
+They are scaled to a mean of 1 within each leaf, so that an effect has as much data as it has rows.
+Their mean there weighs the leaf's integral within its block, and their mean in the block weighs
+the block's (Pfeffermann and others 1998; Rabe-Hesketh and Skrondal 2006).
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from pymc_composite._support.symbolic import interpreted
+from pymc_composite.calibration.effects.blocks import Blocks, sums_within
+from pymc_composite.calibration.effects.joint import Joint, JointGraphs
+from pymc_composite.distributions.weighted import unweighted
+
+
+class UnitWeights(NamedTuple):
+    """With an entry for every unit of each variable in turn."""
+
+    sample: np.ndarray
+    clue: np.ndarray  # the typical weight of the clues
+
+
+class ScaledWeights(NamedTuple):
+    """Factors for the terms of the joint density, which hold the sample weights already."""
+
+    within: np.ndarray  # these leave a mean weight of 1 in each leaf
+    between: np.ndarray  # the weight of each term's leaf, block or unit, with a mean of 1
+    effects: np.ndarray  # the same for each effect
+
+
+def weight_reader(
+    graphs: JointGraphs, model: pm.Model
+) -> Callable[[Sequence[np.ndarray], Mapping[str, int]], UnitWeights]:
+    """Give a function of the data and of each variable's number of units, that finds the weights."""
+    from_bambi, found = getattr(model, "response_weights", {}), []
+    for name in graphs.axes:
+        rv = graphs.flat.parts.observed.get(name)
+        clue, *sample = (rv is not None and unweighted(rv)[1]) or [pt.ones(())]
+        found += [sample[0] if sample else pt.as_tensor(from_bambi.get(name, 1.0)), clue]
+    evaluate = interpreted(graphs.flat.slots, [x.ravel() + 0.0 for x in found])
+
+    def read(arguments: Sequence[np.ndarray], counts: Mapping[str, int]) -> UnitWeights:
+        values, sizes = evaluate(*arguments), [counts[name] for name in graphs.axes]
+        # In a single replicate the units are clues, and its one sample weight is common to them.
+        sample = [np.resize(x, size) for x, size in zip(values[::2], sizes, strict=True)]
+        return UnitWeights(np.concatenate(sample), np.repeat([*map(kish, values[1::2])], sizes))
+
+    return read
+
+
+def kish(weights: np.ndarray) -> float:
+    """Give J over H for independent terms that bear these weights."""
+    return float(weights @ weights / weights.sum()) if weights.any() else 0.0
+
+
+def scaled_weights(joint: Joint, blocks: Blocks, sample: np.ndarray) -> ScaledWeights:
+    """Part each unit's sample weight into its share of its leaf, and the weight of that leaf."""
+    counted = 1.0 * (sample > 0)
+    overall = sample.sum() / counted.sum()
+
+    def means(groups: np.ndarray, count: int) -> np.ndarray:
+        """End with an entry for group -1."""
+        total, members = (sums_within(groups[joint.units], x, count) for x in (sample, counted))
+        return np.append(np.where(members > 0, total / np.maximum(members, 1), overall), overall)
+
+    by_leaf = means(blocks.term_leaf, blocks.leaf.max() + 1)
+    by_block = means(blocks.term_block, blocks.block.max() + 1)
+
+    def level(leaf: np.ndarray, block: np.ndarray) -> np.ndarray:
+        return np.where(leaf >= 0, by_leaf[leaf], by_block[block])
+
+    between, within = level(blocks.term_leaf, blocks.term_block), np.ones(joint.size)
+    alone = joint.units.start + np.flatnonzero((blocks.term_block[joint.units] < 0) & (sample > 0))
+    between[alone] = sample[alone - joint.units.start]
+    within[joint.units] = 1 / between[joint.units]
+    return ScaledWeights(within, between / overall, level(blocks.leaf, blocks.block) / overall)

@@ -1,0 +1,35 @@
+"""What a calibration is. A calibrated model carries one record of it, through copies and pickles."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+
+from pymc_composite.calibration.effects.stretch import EffectsAdjustment
+from pymc_composite.calibration.result import Godambe
+from pymc_composite.distributions.calibrated import calibration_of
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What was done to a model, and the posterior that it should now have."""
+
+    godambe: Godambe
+    sd: pd.Series  # that the draws should have: the sandwich's error, widened for few clusters
+    observed: frozenset[str]  # the model's observed variables, when it was calibrated
+    # Where the data are read, for a model with effects.
+    adjustment: EffectsAdjustment | None = None
+
+    def marker(self, name: str, value: np.ndarray) -> pt.TensorConstant:
+        """Give the constant that marks the model and its draws, and that carries this record."""
+        constant = pt.constant(value, name=name)
+        constant.tag.calibration = self
+        return constant
+
+
+def read_calibration(model: pm.Model) -> Calibration | None:
+    """Give the record of a calibrated model."""
+    name = calibration_of(model)
+    return model[name].tag.calibration if name else None
