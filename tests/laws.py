@@ -115,8 +115,8 @@ MODELS |= {
     ),
     "truncated": (
         "gaussian",
-        "truncated(y, lb=-1) ~ x + w",
-        lambda r, e: stats.truncnorm.rvs(-1 - e[0], np.inf, e[0], random_state=r),
+        "truncated(y, -1, 10) ~ x + w",
+        lambda r, e: stats.truncnorm.rvs(-1 - e[0], 10 - e[0], e[0], random_state=r),
     ),
     "weighted": (
         "gaussian",
@@ -165,14 +165,21 @@ def departures(name, effects, sample=True):
     # The scores of a scale are squares, and so its error is about twice as noisy as a coefficient's.
     noise = np.where(fit.se.index.str.match(r"(x|w|Intercept)(\[|$)"), 1, 2)
 
+    # An effect's sd is narrowed only on good evidence, and its posterior can be far from normal.
+    noise = np.where(fit.se.index.str.contains(r"\|group_sigma"), 4, noise)
+
     def apart(second, centres, widths):
         shift = abs(second.estimate - fit.estimate) / fit.se / centres
         return max((shift / noise).max(), (abs(np.log(second.se / fit.se)) / widths / noise).max())
 
-    # An error from 96 clusters has a relative noise of 0.07. Kinks add to it, and so do pilots.
+    # An error has a relative noise of 1 / sqrt(2 df). Kinks add to it, and so do pilots.
     rough = effects == "shared" or "laplace" in name
+    allowed = 4 * np.hypot((2 * fit.df) ** -0.5, 0.08 * rough)
+    ratios = np.log(fit.se / fit.naive_se)
     found = {
-        1: (abs(np.log(fit.se / fit.naive_se)) / noise).max() / 0.3,
+        1: max(
+            (abs(ratios) / allowed / noise**0.5).max(), abs(ratios.median()) / (0.2 + 0.1 * rough)
+        ),
         2: apart(model.godambe, 0.3, 0.25 if rough else 0.12),
         4: apart(other, 0.3, 0.25) if rough else apart(other, 0.02, 0.02),
     }

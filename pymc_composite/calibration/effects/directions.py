@@ -17,7 +17,6 @@ import numpy as np
 from scipy import linalg, special
 
 from pymc_composite.calibration.dependence import Dependence
-from pymc_composite.calibration.effects.marginal import Conditional
 from pymc_composite.calibration.effects.matrices import inverse_root, matrix_power
 from pymc_composite.calibration.effects.problem import Neighbourhood
 from pymc_composite.calibration.effects.variability import (
@@ -221,9 +220,9 @@ def _moments(
     scores, shares, products = 0.0, 0.0, 0.0
     for point in points @ posterior.root.T:
         for _ in range(20):
-            position, scales = near.settled(point)
+            there = near.settled(point)
             top, *ends = (
-                dependence.pooled(near.terms(Conditional(position + move, scales)))
+                dependence.pooled(near.terms(there._replace(position=there.position + move)))
                 for move in (0, *moves, *(-move for move in moves))
             )
             above, below = np.split(np.transpose(ends), 2, axis=1)

@@ -27,15 +27,8 @@ from pymc_composite.calibration.effects.joint import Joint, weighted
 # Differences of the gradient span this many standard deviations. They must reach across any kinks.
 _SMOOTH_SPAN, _KINKED_SPAN = 1e-3, 1.5
 # Nodes along each axis of a grid, by the leaf's dimension; and for larger leaves, in all.
-_NODES, _KINKED_NODES, _SOBOL_NODES = (15, 7, 4), (61, 13, 6), 256
+_NODES, _KINKED_NODES, _SOBOL_NODES = (15, 7, 4), (49, 15, 7), 256
 _MAX_NEWTON_STEPS = 40
-
-
-class Conditional(NamedTuple):
-    """A position whose nested effects are at their mode, and their standard deviations there."""
-
-    position: np.ndarray
-    scales: np.ndarray
 
 
 class _Curvature(NamedTuple):
@@ -46,6 +39,15 @@ class _Curvature(NamedTuple):
     factors: Any
     pivots: np.ndarray
     terms: np.ndarray
+
+
+class Conditional(NamedTuple):
+    """A position whose nested effects are at their mode, and their standard deviations there."""
+
+    position: np.ndarray
+    scales: np.ndarray
+    # Across kinks a measured curvature jumps. Where quadrature makes up for it, one serves nearby.
+    kept: _Curvature | None = None
 
 
 @dataclass(frozen=True)
@@ -91,19 +93,21 @@ class Marginal:
                 lengths[~rises] /= 3
             position[blocks.columns] += (lengths * rises)[blocks.block] * step
             height = np.where(rises, there, height)
-        return Conditional(position, scales)
+        is_kept = self.is_kinked and blocks.leaf.min() >= 0
+        return Conditional(position, scales, found if is_kept else None)
 
     def terms(self, near: Conditional, by_quadrature: bool = True) -> np.ndarray:
         """Give each unit's term, from effects that are within a Newton step of their mode."""
         blocks, units = self.blocks, self.joint.units
         if blocks is None:
             return weighted(self.joint.terms(near.position)[units], self.weights[units])
-        found, position = self._curvature(*near), near.position.copy()
-        position[blocks.columns] += found.factors.solve(found.gradient)
+        found, position = near.kept or self._curvature(*near[:2]), near.position.copy()
+        if near.kept is None:
+            position[blocks.columns] += found.factors.solve(found.gradient)
         terms = weighted(self.joint.terms(position), self.weights)
         weights = self.effect_weights
         volumes = -weights * np.log(found.pivots / weights / (2 * np.pi)) / 2
-        if by_quadrature:
+        if by_quadrature or self.is_kinked:
             corrections = self._leaf_corrections(position, found.entries, terms)
             volumes[self._leaf_heads] += weights[self._leaf_heads] * corrections
         priors, count = slice(units.start), len(self._unit_counts)
@@ -118,7 +122,7 @@ class Marginal:
         if self.blocks is None:
             return np.zeros(1)
         terms = weighted(self.joint.terms(mode.position), self.weights)
-        return self._leaf_corrections(mode.position, self._curvature(*mode).entries, terms)
+        return self._leaf_corrections(mode.position, self._curvature(*mode[:2]).entries, terms)
 
     def is_normal(self, mode: Conditional) -> bool:
         """Tell whether Laplace's approximation is exact."""
@@ -140,7 +144,7 @@ class Marginal:
             above, below = self._gradients_across(mode.position, move)[1]
             change = (below - above) / (2 * self.span)
             own[:, k], cross[:, k] = change[columns], change[effects]
-        regression = -self._curvature(*mode).factors.solve(cross) if len(effects) else cross
+        regression = -self._curvature(*mode[:2]).factors.solve(cross) if len(effects) else cross
         curvature = axes.T @ own + cross.T @ regression
         return regression, (curvature + curvature.T) / 2
 
@@ -217,9 +221,11 @@ class Marginal:
         if size > MAX_GRID_DIMENSION:
             half = stats.qmc.MultivariateNormalQMC(np.zeros(size), rng=0).random(_SOBOL_NODES // 2)
             return np.vstack([half, -half]), np.full(_SOBOL_NODES, -np.log(_SOBOL_NODES))
-        line, weights = special.roots_hermitenorm(
-            (_KINKED_NODES if self.is_kinked else _NODES)[size - 1]
-        )
+        if self.is_kinked:  # even steps, which waste no nodes far out
+            line = np.linspace(-1, 1, _KINKED_NODES[size - 1]) * (7 - size)
+            weights = np.exp(-(line**2) / 2)
+        else:
+            line, weights = special.roots_hermitenorm(_NODES[size - 1])
         grid = np.array(list(itertools.product(range(len(line)), repeat=size)))
         return line[grid], np.log(weights / weights.sum())[grid].sum(axis=1)
 

@@ -20,6 +20,7 @@ from scipy import linalg, special
 from pymc_composite._support.progress import Report
 from pymc_composite.calibration.dependence import Dependence, SmallSample
 from pymc_composite.calibration.effects.fit import EffectsFit
+from pymc_composite.calibration.effects.joint import weighted
 from pymc_composite.calibration.effects.marginal import Conditional, Marginal
 from pymc_composite.calibration.effects.matrices import inverse_root, matrix_power
 from pymc_composite.calibration.effects.problem import EffectsProblem, Neighbourhood
@@ -31,11 +32,16 @@ from pymc_composite.calibration.effects.variability import (
 )
 from pymc_composite.engine import bfgs, slopes_along, step_lengths
 
-# Second differences span these many errors: wide for coefficients, so as to feel any kinks.
+# Second differences span these many errors, and twice as many across kinks.
 _COEFFICIENT_STEP, _SCALE_STEP = 1.0, 0.25
 # The least share of the posterior's curvature that the likelihood is taken to have.
 _LEAST_SHARE = 1e-3
 _MAX_ROUNDS = 8
+_NO_PEAK = (
+    "With the nested effects integrated out, the posterior has no single peak that the search could "
+    "reach. Parameters may trade off, or an sd may have an improper prior: check that the plain "
+    "model samples well, or give `initvals`."
+)
 
 
 def calibrate_nested(
@@ -49,7 +55,7 @@ def calibrate_nested(
     # Scales come first, so that in a triangular frame the other axes move no scale.
     names = sorted(roles.parameters, key=lambda name: not problem.is_scale(name))
     report("Maximising", 0.2)
-    target = _Peak.of(problem, problem.target, names, dependence, problem.point)
+    target = _Peak.of(problem, problem.target, names, dependence, _start(problem))
     sampled = target
     if problem.sampled is not problem.target:
         sampled = _Peak.of(problem, problem.sampled, names, dependence, target.near.centre.position)
@@ -147,6 +153,7 @@ class _Peak:
         columns = problem.joint.columns(names)
         count = len(problem.joint.columns([name for name in names if problem.is_scale(name)]))
         steps = np.where(np.arange(len(columns)) < count, _SCALE_STEP, _COEFFICIENT_STEP)
+        steps = steps * (2 if marginal.is_kinked else 1)
         centre, axes = _climbed(problem, marginal, columns, count, start)
         for done in range(_MAX_ROUNDS):
             near = Neighbourhood.of(marginal, centre, columns, axes)
@@ -171,11 +178,7 @@ class _Peak:
                 return peak
             centre = near.settled(step / max(length / 2, 1) / (1 + done / 4))
             axes = axes @ np.linalg.cholesky(covariance)
-        raise ValueError(
-            "With the nested effects integrated out, the posterior has no single peak that the "
-            "search could reach. Parameters may trade off, or an sd may have an improper prior: "
-            "check that the plain model samples well, or give `initvals`."
-        )
+        raise ValueError(_NO_PEAK)
 
     @cached_property
     def _padded(self) -> tuple[np.ndarray, np.ndarray]:
@@ -246,6 +249,7 @@ class _Peak:
             return height - np.linalg.slogdet(curvature + prior)[1] / 2, inverse
 
         middle = height_and_covariance(np.zeros(size))
+        slopes = self.scores.sum(axis=0) + self.prior_slopes  # what is left of the way to the mode
         for k in range(count):
             if 2 * (size + 3) * axes[k, k] ** 2 < 0.01:  # about what it would add to a variance
                 continue
@@ -257,7 +261,9 @@ class _Peak:
                         break
             heights, covariances = map(np.array, zip(*nodes.values(), strict=True))
             weights, places = special.softmax(heights), np.array(list(nodes))
-            offset += (mean := weights @ places) * axes[:, k]
+            if abs(mean := weights @ places) > 2:
+                raise ValueError(_NO_PEAK)
+            offset += (mean - root[:, k] @ slopes) * axes[:, k]
             extra += (weights @ (places - mean) ** 2 - 1) * np.outer(axes[:, k], axes[:, k])
             added += np.tensordot(weights, covariances, 1) - middle[1]
         # What only the prior holds has no width of its own to average.
@@ -323,6 +329,21 @@ class _Laplace:
     def _height(self, near: Conditional) -> float:
         terms = self.near.marginal.terms(near, by_quadrature=False)
         return terms.sum() + self.problem.log_prior(near.position)
+
+
+def _start(problem: EffectsProblem) -> np.ndarray:
+    """Hold the effects tight at first. Under a wide prior they can run to a false mode."""
+    joint, marginal, point = problem.joint, problem.target, problem.point
+
+    def fit_at(position: np.ndarray) -> float:
+        terms = weighted(joint.terms(marginal.mode(position).position), marginal.weights)
+        return np.nan_to_num(terms[joint.units].sum(), nan=np.inf, neginf=np.inf)
+
+    for name in problem.roles.spreads:
+        if getattr(joint.flat.parts.transforms[name], "name", None) == "log":
+            move = 2.0 * np.isin(np.arange(len(point)), joint.flat.spans[name])
+            point = min(point - move, point + move, key=fit_at)  # it may be an sd or a precision
+    return point
 
 
 def _climbed(

@@ -155,11 +155,11 @@ class Neighbourhood:
 
     def moved(self, move: np.ndarray) -> Conditional:
         """Give the position after a move."""
-        return Conditional(self.centre.position + self.offset(move), self.centre.scales)
+        return self.centre._replace(position=self.centre.position + self.offset(move))
 
     def settled(self, move: np.ndarray) -> Conditional:
         """Do so for a long move, after which the effects' mode must be found again."""
-        return self.marginal.mode(*self.moved(move))
+        return self.marginal.mode(*self.moved(move)[:2])
 
     def terms(self, near: Conditional) -> np.ndarray:
         """Give each unit's term."""

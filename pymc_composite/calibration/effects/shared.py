@@ -103,7 +103,7 @@ class _Pilot:
     def sampled(self) -> Neighbourhood:
         if self.problem.sampled is self.problem.target:
             return self.target
-        marginal, (position, scales) = self.problem.sampled, self.target.centre
+        marginal, (position, scales, _) = self.problem.sampled, self.target.centre
         near = Neighbourhood.of(
             marginal, marginal.mode(position, scales), self._columns, self.target.axes
         )
@@ -124,23 +124,16 @@ class _Pilot:
             self.coordinates.layout, np.array(power), problem.multipliers
         )
         basis, variability = self._variability(found.widened if is_final else None)
-        peak = self._peak(near, basis)
         stretch = matrix_power(power * variability, -0.5, lowest=1e-3 * power * self.common)
-        if self.sampled is near:
-            is_moved = abs(stretch - np.eye(len(stretch))).max(axis=0) > 1e-9
-            basis, stretch, peak = (
-                basis[:, is_moved],
-                stretch[is_moved][:, is_moved],
-                peak[is_moved],
-            )
-            shift = peak - stretch @ peak
-        else:
+        peak = source = self._peak(basis)
+        if problem.blocks is not None:
+            # The sampled likelihood has a curvature and a peak of its own, which the map undoes.
             own = basis.T @ self.sampled.curvature @ basis
             stretch = matrix_power(own, -0.5, lowest=1e-2) @ stretch
-            shift = (
-                matrix_power(own, -1, lowest=1e-2) @ self._peak(self.sampled, basis)
-                - stretch @ peak
-            )
+            source = self._sampled_peak(basis, matrix_power(own, -1, lowest=1e-2), stretch)
+        shift, change = source - stretch @ peak, stretch - np.eye(len(stretch))
+        is_moved = (abs(change) > 1e-6).any(axis=0) | (abs(shift) > 1e-6)
+        basis, change, shift = basis[:, is_moved], change[is_moved][:, is_moved], shift[is_moved]
         if not basis.size:
             return adjustment
 
@@ -153,7 +146,7 @@ class _Pilot:
             write = np.vstack([write, follow[joint.columns(problem.roles.nested)]])
         return adjustment._replace(
             centre=self.coordinates.at(joint, position),
-            read=slopes @ (self._inverse_gram @ read) @ (stretch.T - np.eye(len(stretch))),
+            read=slopes @ (self._inverse_gram @ read) @ change.T,
             write=np.ascontiguousarray(write.T),
             shift=write @ shift,
         )
@@ -169,7 +162,7 @@ class _Pilot:
             read = curvature @ basis
             gains = read @ matrix_power(variability, -1, lowest=1e-3 * self.common)
             root = inverse_root(gains @ read.T + prior)
-            return root @ root.T, gains @ self._peak(near, basis)
+            return root @ root.T, gains @ self._peak(basis)
 
         covariance, (widened, slopes) = under(found.matrix)[0], under(found.widened)
         position = near.centre.position.copy()
@@ -248,22 +241,40 @@ class _Pilot:
             full, np.diag(np.where(found.is_special, found.ratios, ratios))
         )
 
-    def _peak(self, near: Neighbourhood, basis: np.ndarray) -> np.ndarray:
-        """Give the slopes along all the directions, which is how far off the target's peak lies."""
-        gradient = self.problem.joint.gradient(near.centre.position, near.marginal.weights)[1]
-        slopes, count = gradient[self._columns] @ near.axes @ basis, len(self.found.slopes)
-        if near is self.target:
-            slopes[:count] = self.found.slopes
-            return slopes
-        # The joint gradient is rough, so only the difference that the weights make is taken.
-        for k in range(count):
-            heights = [
-                n.terms(n.moved(step * basis[:, k])).sum()
-                for n in (near, self.target)
-                for step in (0.05, -0.05)
-            ]
-            slopes[k] = self.found.slopes[k] + np.dot(heights, [10, -10, -10, 10])
+    def _peak(self, basis: np.ndarray) -> np.ndarray:
+        """Give how far the target's peak lies along all the directions, which is its slope."""
+        slopes = self._gradient(self.target) @ basis
+        slopes[: len(self.found.slopes)] = self.found.slopes
         return slopes
+
+    def _sampled_peak(
+        self, basis: np.ndarray, inverse: np.ndarray, stretch: np.ndarray
+    ) -> np.ndarray:
+        """Do so for the likelihood that is sampled, whose curvature has this `inverse`."""
+        sampled, target, peak = self.sampled, self.target, self._peak(basis)
+
+        def slope(near: Neighbourhood, k: int, at: np.ndarray) -> float:
+            ends = (near.terms(near.moved(at + step * basis[:, k])).sum() for step in (0.1, -0.1))
+            return np.subtract(*ends) / 0.2
+
+        slopes, origin = (
+            peak + (self._gradient(sampled) - self._gradient(target)) @ basis,
+            0 * basis[:, 0],
+        )
+        for k in range(len(self.found.slopes) if sampled is not target else 0):
+            slopes[k] = peak[k] + slope(sampled, k, origin) - slope(target, k, origin)
+        # A variance sees the other parameters where they are read: nearer to their peak, and with
+        # less spread, than the posterior has them. That leaves it smaller residuals.
+        is_variance = abs(basis[self._is_variance]).sum(axis=0) > 1e-6
+        read_at = basis @ ((inverse @ slopes - stretch @ peak) * ~is_variance)
+        for k in np.flatnonzero(is_variance):
+            from_spread = peak[k] - slope(target, k, origin)
+            slopes[k] = slope(sampled, k, read_at) + from_spread / self.common
+        return inverse @ slopes
+
+    def _gradient(self, near: Neighbourhood) -> np.ndarray:
+        gradient = self.problem.joint.gradient(near.centre.position, near.marginal.weights)[1]
+        return gradient[self._columns] @ near.axes
 
     @cached_property
     def _columns(self) -> np.ndarray:
@@ -356,7 +367,7 @@ class _Pilot:
         if near.marginal.blocks is None:
             return near
         curvature = near.curvature.copy()
-        variances = np.isin(self._kinds, ["spread", "scale"]) & self._is_variance
+        variances = self._is_variance
         axes = np.eye(len(curvature))[:, variances]
         own = (
             near.expansion(axes, np.full(axes.shape[1], 0.25), lambda x: x.sum(keepdims=True))[1][0]
@@ -375,4 +386,5 @@ class _Pilot:
         is_ordered = [
             getattr(flat.parts.transforms[k], "name", "") in ("ordered", "zerosum") for k in names
         ]
-        return ~np.repeat(is_ordered, [len(flat.spans[name]) for name in names])
+        sizes = [len(flat.spans[name]) for name in names]
+        return np.isin(self._kinds, ["spread", "scale"]) & ~np.repeat(is_ordered, sizes)

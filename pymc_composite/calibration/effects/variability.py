@@ -96,11 +96,11 @@ class Derivatives:
 
         df, leverage = found.df or found.count - 1, None
         widened = t_ratio(df) ** 2 * matrix
-        if dependence.source in ("clusters", "strata"):
+        if dependence.codes is not None:
             # Unequal weights or sizes leave fewer degrees of freedom than the design counts.
             shares = (whiten @ hessians @ whiten).reshape(len(hessians), -1) * weights
-            if dependence.source == "strata":
-                shares = membership(np.asarray(dependence.codes)) @ shares
+            if dependence.source != "clusters":
+                shares = membership(min(dependence.groupings(len(shares)), key=np.max)) @ shares
             leverage = leverage_of(shares.reshape(-1, size, size), self.scale_count)[0]
             widened = leverage.widened(matrix, checked(self.contrasts @ root, lost))
             widened = widened * (t_ratio(df) / t_ratio(found.count - 1)) ** 2
