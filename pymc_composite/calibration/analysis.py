@@ -57,7 +57,7 @@ class Analysis:
         """The sandwich whose normal intervals of 95% are this one's t intervals."""
         variability = self.sandwich.variability
         if variability.df is None:
-            matrix = self.leverage.widened(variability.matrix, self.contrasts)
+            matrix = self.leverage.widened(variability.matrix, self.contrasts, self._df_shares)
         else:
             matrix = t_ratio(variability.df) ** 2 * variability.matrix
         return replace(self.sandwich, variability=replace(variability, matrix=matrix))
@@ -156,6 +156,17 @@ class Analysis:
                 f"and normal intervals are too narrow. {remedy}"
             )
         return doubts
+
+    @property
+    def _df_shares(self) -> np.ndarray:
+        """Halve the degrees of freedom of σ and its like.
+
+        Satterthwaite's are for normal scores. A scale's are squares of residuals, whose variance is
+        estimated as poorly as it would be from fewer clusters: up to seven times fewer.
+        """
+        is_scale, axes = self.likelihood.is_positive, np.eye(len(self.best.position))
+        slopes = self.likelihood.natural_frame(self.best.position, axes, self.units.arguments)
+        return np.where(slopes[:, ~is_scale].any(axis=1) | is_scale.all(), 1, 0.5)
 
     @cached_property
     def _member(self) -> Any:

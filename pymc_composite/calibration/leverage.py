@@ -74,18 +74,22 @@ class Leverage:
         pairs = itertools.product(range(count), repeat=2)
         return count * (count + 1) / sum(trace(s, t, s, t) + trace(s, s, t, t) for s, t in pairs)
 
-    def widened(self, variability: np.ndarray, contrasts: np.ndarray) -> np.ndarray:
+    def widened(
+        self, variability: np.ndarray, contrasts: np.ndarray, df_shares: np.ndarray | float = 1.0
+    ) -> np.ndarray:
         """Enlarge J so that normal intervals of 95% are as wide as those of Student's t.
 
         To scale each parameter by its own ratio would distort the contrasts between them. So this
         scales the axes that part what few clusters decide from what many share, and then brings
-        each of the `contrasts` to its own ratio by the least change that does so.
+        each of the `contrasts` to its own ratio by the least change that does so. Each counts
+        only its entry of `df_shares` of its degrees of freedom.
         """
-        squares, contrasts = self.axes * self.values[:, None], contrasts[contrasts.any(axis=1)]
+        df, varies = self.df(contrasts) * df_shares, contrasts.any(axis=1)
+        squares, contrasts = self.axes * self.values[:, None], contrasts[varies]
         axes = np.linalg.eigh(np.tensordot(squares, squares, ((0, 2), (0, 2))))[1]
         widen = (axes * t_ratio(self.df(axes.T))) @ axes.T
         matrix = widen @ variability @ widen
-        wanted = t_ratio(self.df(contrasts)) ** 2 * ((contrasts @ variability) * contrasts).sum(1)
+        wanted = t_ratio(df[varies]) ** 2 * ((contrasts @ variability) * contrasts).sum(1)
         exact = _matched(matrix, contrasts, wanted, [min, max] * _SWEEPS)
         # Contrasts that nearly coincide can all be met only by distorting their difference.
         if (((axes.T @ exact) * axes.T).sum(1) < 1.3 * ((axes.T @ matrix) * axes.T).sum(1)).all():

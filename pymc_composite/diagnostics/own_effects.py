@@ -65,7 +65,7 @@ def integrated_terms(
     if not roles.nested:
         return None
 
-    draws = draws_of(idata, model, list(flat.parts.free.values()))
+    draws = draws_of(idata, model, model.free_RVs)
     positions = flat.unconstrain(dict(zip(flat.parts.free, draws, strict=True)))
     require_memory((*shape, joint.unit_count), "The result", "Thin the draws.", copies=2)
     problem = EffectsProblem(joint, point, roles, weight_reader(graphs, model)([], counts))

@@ -15,6 +15,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.scalar import ScalarType
+from pytensor.sparse import SparseTensorType
 from pytensor.xtensor.type import XTensorType, as_xtensor
 
 # The constants in which one graph differs from an outline, by their position in it.
@@ -93,6 +94,7 @@ class Outline:
 
     def _describe_root(self, root: Variable) -> Hashable:
         numeric = isinstance(root.type, pt.TensorType | XTensorType | ScalarType)
+        numeric &= not isinstance(root.type, SparseTensorType)
         if not (numeric and isinstance(root, Constant | SharedVariable)):
             return root.signature() if isinstance(root, Constant) else root.type
         data = root.data if isinstance(root, Constant) else root.get_value(borrow=True)
