@@ -98,8 +98,9 @@ def adjusted_model(
     holds = _data_are_unchanged(counted + observations if records else [], new)
     # Other observed variables stand for their data, and are not to be copied.
     kept, powers = {rv: rv for rv in new.basic_RVs}, dict.fromkeys(likelihood.terms, power)
+    effect_moves: dict[Variable, tuple[Variable, Variable]] = {}
     if isinstance(adjustment, Adjustment):
-        moved, effect_moves = adjustment.replacements(new, likelihood), {}
+        moved = adjustment.replacements(new, likelihood)
     else:
         moved, effect_moves = adjustment.applied(new, likelihood)
         if adjustment.multipliers is not None:
@@ -117,7 +118,7 @@ def adjusted_model(
         plain, scored = (change_dist_size(d, (), expand=True) for d in (plain, scored))
         if variable in effect_moves:
             base = new.rvs_to_transforms[variable]
-            _redefine(variable, NestedRV.under(base).rv_op(plain, scored, effect_moves[variable]))
+            _redefine(variable, NestedRV.under(base).rv_op(plain, scored, *effect_moves[variable]))
             del new.values_to_rvs[new.rvs_to_values[variable]]
             new.create_value_var(variable, default_transform=None, transform=Moved(base))
         else:

@@ -1,8 +1,8 @@
-"""Nested effects in a calibrated model, which draw as they did but are scored where they have moved.
+"""Nested effects in a calibrated model, which draw as they did but are scored where they are read.
 
 Their prior is part of the likelihood, so it is read at the moved parameters, and at the effects
-plus a move of their own. The sampler works with those moved effects. It then meets the geometry of
-the plain model, and not the long ridge along which the effects follow a widened intercept.
+plus a move of their own. A widened intercept takes the effects with it along a ridge, on which NUTS
+would crawl. So the sampler works with the effects plus an offset that takes that regression out.
 """
 
 from typing import Any
@@ -21,50 +21,55 @@ from pymc_composite._support.upstream import (
 
 
 class NestedRV(SymbolicRandomVariable):
-    """The inputs are the plain distribution, the scored one, and a move in unconstrained space."""
+    """The inputs are the plain distribution, the scored one, the move and the offset."""
 
     default_output = 0
     _print_name = ("Calibrated", "\\operatorname{Calibrated}")
     base: Transform | None = None  # the plain variable's transform
 
     @classmethod
-    def rv_op(cls, plain: Any, scored: Any, move: Any) -> pt.TensorVariable:
+    def rv_op(cls, plain: Any, scored: Any, move: Any, offset: Any) -> pt.TensorVariable:
         """Build the variable."""
-        inner, support = [x.type() for x in (plain, scored, move)], plain.owner.op.ndim_supp
+        outer = plain, scored, move, offset
+        inner, support = [x.type() for x in outer], plain.owner.op.ndim_supp
         op = cls(inner, [inner[0].copy()], ndim_supp=support, on_unused_input="ignore")
-        return op(plain, scored, move)
+        return op(*outer)
 
     @classmethod
     def under(cls, base: Transform | None) -> Any:
-        """Give the class for a variable of this transform. An op's own attributes are not copied."""
+        """Give the class for this transform. An op's own attributes would not be copied."""
         return cls if base is None else type(cls.__name__, (cls,), {"base": base})
 
 
 class Moved(Transform):
-    """From nested effects to their unconstrained values, where the likelihood reads them."""
+    """From nested effects to their unconstrained values plus the offset."""
 
     name = "moved"
 
     def __init__(self, base: Transform | None) -> None:
         self.base, self.ndim_supp = base, getattr(base, "ndim_supp", 0)
 
-    def forward(self, value: Any, plain: Any, scored: Any, move: Any) -> Any:
+    def forward(self, value: Any, plain: Any, scored: Any, move: Any, offset: Any) -> Any:
         """Give the sampler's values."""
-        return (self.base.forward(value, *plain.owner.inputs) if self.base else value) + move
+        return (self.base.forward(value, *plain.owner.inputs) if self.base else value) + offset
 
-    def backward(self, value: Any, plain: Any, scored: Any, move: Any) -> Any:
+    def backward(self, value: Any, plain: Any, scored: Any, move: Any, offset: Any) -> Any:
         """Give the effects."""
-        return self.base.backward(value - move, *plain.owner.inputs) if self.base else value - move
+        return (
+            self.base.backward(value - offset, *plain.owner.inputs) if self.base else value - offset
+        )
 
-    def log_jac_det(self, value: Any, plain: Any, scored: Any, move: Any) -> Any:
-        """Give the plain transform's, for a move changes no volume."""
+    def log_jac_det(self, value: Any, plain: Any, scored: Any, move: Any, offset: Any) -> Any:
+        """Give the plain transform's, for an offset changes no volume."""
         if self.base is None:
             return pt.zeros_like(value)
-        return self.base.log_jac_det(value - move, *plain.owner.inputs)
+        return self.base.log_jac_det(value - offset, *plain.owner.inputs)
 
 
 @register_logprob(NestedRV)
-def _nested_logprob(op: NestedRV, values: Any, plain: Any, scored: Any, move: Any, **_: Any) -> Any:
+def _nested_logprob(
+    op: NestedRV, values: Any, plain: Any, scored: Any, move: Any, *rest: Any, **_: Any
+) -> Any:
     if (base := op.base) is None:
         return pm.logp(scored, values[0] + move)
     here, there = plain.owner.inputs, scored.owner.inputs
@@ -76,8 +81,8 @@ def _nested_logprob(op: NestedRV, values: Any, plain: Any, scored: Any, move: An
 
 @register_resize(NestedRV)
 def _resize_nested(op: NestedRV, rv: Any, new_size: Any, expand: bool = False) -> Any:
-    dists = (change_dist_size(dist, new_size, expand=expand) for dist in rv.owner.inputs[:2])
-    return op.rv_op(*dists, rv.owner.inputs[2])
+    plain, scored = (change_dist_size(x, new_size, expand=expand) for x in rv.owner.inputs[:2])
+    return op.rv_op(plain, scored, *rv.owner.inputs[2:])
 
 
 @register_support_point(NestedRV)

@@ -1,6 +1,7 @@
-"""Calibrating a model with 1,000 random effects: beside sampling it, and as the rows grow.
+"""Calibrating a model with random effects: beside sampling it, and as it grows.
 
-Each figure comes from a fresh process, after a first run has warmed Numba's disk cache.
+Each figure comes from a fresh process, after a first run has warmed Numba's disk cache. With
+patients as the clusters the sites' effects are shared, and with sites they are nested.
 """
 
 import json
@@ -26,45 +27,57 @@ def model_of(rows, effects):
             y += rng.normal(0, 0.7, effects)[site]
             mean += (pm.HalfNormal("tau") * pm.Normal("z", shape=effects))[site]
         pm.Normal("y", mean, pm.HalfNormal("sigma", 3), observed=y)
-    return model, patient
+    return model, {"shared": patient, "nested": site}
 
 
-def run(job, rows, effects):
-    model, patient = model_of(rows, effects)
-    options = {"random_seed": 0, "quiet": True}
-    if job == "sample":
-        seconds = once(lambda: pm.sample(model=model, **options))[1]
-    else:
-        model, seconds = once(lambda: pmc.calibrate(model, clusters=patient, progressbar=False))
-    if job == "sample calibrated":
-        seconds = once(lambda: pm.sample(model=model, **options))[1]
+def run(job, kind, rows, effects):
+    model, clusters = model_of(rows, effects)
+    if job != "sample":
+        model, seconds = once(
+            lambda: pmc.calibrate(model, clusters=clusters[kind], progressbar=False)
+        )
+    if job != "calibrate":
+        seconds = once(lambda: pm.sample(model=model, random_seed=0, quiet=True))[1]
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def show(job, rows, effects, repeats=1):
-    command = [sys.executable, "-m", __spec__.name, "run", job, str(rows), str(effects)]
-    for _ in range(repeats):
-        output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    seconds, gigabytes = json.loads(output.splitlines()[-1])
+def measure(*arguments):
+    command = [sys.executable, "-m", __spec__.name, "run", *map(str, arguments)]
+    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    return json.loads(output.splitlines()[-1])
+
+
+def show(job, kind, rows, effects, figures):
+    seconds, gigabytes = figures
     print(
-        f"{job:18}{rows:9} rows{effects:6} effects{seconds:8.1f} s{gigabytes:6.2f} GB", flush=True
+        f"{job:18}{kind:7}{rows:9} rows{effects:6} effects{seconds:8.1f} s{gigabytes:6.2f} GB",
+        flush=True,
     )
 
 
-def effects():
-    for job in "sample", "calibrate", "sample calibrated":
-        show(job, 20_000, 1000, repeats=2)
+def effects(rounds=3):
+    jobs = [("sample", "plain")]
+    jobs += [
+        (job, kind) for kind in ("nested", "shared") for job in ("calibrate", "sample calibrated")
+    ]
+    found = [[measure(*job, 20_000, 1000) for job in jobs] for _ in range(rounds + 1)]
+    for job, figures in zip(jobs, np.median(found[1:], axis=0), strict=True):
+        show(*job, 20_000, 1000, figures)
 
 
 def rows():
     for count in 0, 1000:
         for size in 100_000, 1_000_000:
-            show("calibrate", size, count)
+            show(*(job := ("calibrate", "shared", size, count)), measure(*job))
+
+
+def many():
+    show(*(job := ("calibrate", "nested", 500_000, 50_000)), measure(*job))
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["run"]:
-        print(json.dumps(run(sys.argv[2], *map(int, sys.argv[3:]))))
+        print(json.dumps(run(*sys.argv[2:4], *map(int, sys.argv[4:]))))
     else:
-        for name in sys.argv[1:] or ["effects", "rows"]:
+        for name in sys.argv[1:] or ["effects", "rows", "many"]:
             globals()[name]()

@@ -7,8 +7,8 @@ Three things are particular to variance components:
 - The peak is found with the prior, which keeps an sd off 0, and a Newton step takes the prior off.
 - The plain posterior of a coefficient is wider than H says, since it averages over τ. It is that
   width which is stretched to the sandwich's, or few clusters would be allowed for twice.
-- Each sd is stretched by itself, so that its flat tail toward 0 reaches no coefficient. It is
-  narrowed only on good evidence, since its scores are squares, whose variance is hard to estimate.
+- Each sd is stretched by itself, so that its skew and its flat tail toward 0 move no coefficient. An
+  effect's is narrowed only on good evidence, since its scores are squares, whose variance is hard to estimate.
 """
 
 from dataclasses import dataclass, replace
@@ -65,10 +65,11 @@ def calibrate_nested(
     found = Derivatives(
         scores, hessians, problem.pooled_weights(dependence), target.scale_count, target.frame
     ).sandwich(dependence, small_sample)
-    frame, columns = target.frame, target.near.columns
+    frame, columns, count = target.frame, target.near.columns, target.scale_count
     owner = np.repeat(names, [len(joint.flat.spans[name]) for name in names])
-    parts = np.where(np.isin(owner, roles.spreads), owner, "")
-    plain, lowest = sampled.averaged, _lowest_ratios(target, found, parts != "")
+    is_spread = np.isin(owner, roles.spreads)
+    parts = np.where(is_spread | _is_apart(target), owner, "")
+    plain, lowest = sampled.averaged, _lowest_ratios(target, found, is_spread)
     unchecked = found.unchecked + target.padding
 
     def stretch_to(variability: np.ndarray) -> np.ndarray:
@@ -95,6 +96,8 @@ def calibrate_nested(
         np.linalg.inv(stretch).T - identity,
         moves.T,
         moves @ (sampled.maximum - target.maximum),
+        # The regression on a scale is far from linear, so the sampler is spared only the others.
+        np.linalg.inv(stretch).T[:, count:] @ moves[len(columns) :, count:].T,
     )
     axes = np.zeros((len(position), len(columns)))
     axes[columns] = identity
@@ -375,6 +378,14 @@ def _climbed(
         if np.linalg.norm(np.linalg.solve(top.frame, top.position - point)) < 3:
             break
     return centre, near.axes
+
+
+def _is_apart(peak: _Peak) -> np.ndarray:
+    """Flag the scales that hardly trade off with the coefficients, as σ does not."""
+    covariance, count = peak.frame @ peak.frame.T, peak.scale_count
+    cross = covariance[count:, :count]
+    explained = (cross * np.linalg.solve(covariance[count:, count:], cross)).sum(axis=0)
+    return np.append(explained < np.diag(covariance)[:count] / 4, np.zeros(len(cross), bool))
 
 
 def _lowest_ratios(peak: _Peak, found: Estimate, is_spread: np.ndarray) -> np.ndarray:

@@ -79,6 +79,8 @@ class EffectsAdjustment(NamedTuple):
     read: Any = None
     write: Any = None
     shift: Any = None
+    # The sampler takes ``(coordinates - centre) @ follow`` from the moved effects.
+    follow: Any = None
 
     def moves(self, coordinates: Any) -> Any:
         """Give the moves, for an array or a tensor."""
@@ -86,15 +88,16 @@ class EffectsAdjustment(NamedTuple):
 
     def applied(
         self, new: pm.Model, likelihood: Likelihood
-    ) -> tuple[dict[Variable, Variable], dict[Variable, Variable]]:
-        """Give where the variables and products of `new` are read, and each nested effect's move."""
+    ) -> tuple[dict[Variable, Variable], dict[Variable, tuple[Variable, Variable]]]:
+        """Give where the parts of `new` are read, and each nested effect's move and offset."""
         if self.read is None:
             return {}, {}
         layout, flat = self.layout, likelihood.flat
         products = layout.products(new, list(likelihood.terms))
         values = {new[k]: unconstrained(new[k], flat) for k in layout.parameters}
         values |= {product: as_tensor(product) for product in products}
-        moves = self.moves(pt.concatenate([x.ravel() for x in values.values()]))
+        coordinates = pt.concatenate([x.ravel() for x in values.values()])
+        moves = self.moves(coordinates)
         values |= {new[k]: unconstrained(new[k], flat) for k in layout.nested}
 
         parts, start = {}, 0
@@ -103,7 +106,12 @@ class EffectsAdjustment(NamedTuple):
         moved = {x: in_place_of(x, (values[x] + parts[x]).astype(x.dtype)) for x in products}
         for rv in (rv for rv in new.free_RVs if rv in values):  # parents first
             moved[rv] = constrained(rv, contiguous(values[rv] + parts[rv]), flat, moved)
-        return moved, {new[name]: parts[new[name]] for name in layout.nested}
+        effects, start = {}, 0
+        followed = None if self.follow is None else (coordinates - self.centre) @ self.follow
+        for rv in (new[name] for name in layout.nested):
+            part, start = (0, 0) if followed is None else _next_part(followed, start, values[rv])
+            effects[rv] = parts[rv], parts[rv] - part
+        return moved, effects
 
 
 def unconstrained(rv: Variable, flat: FlatModel) -> pt.TensorVariable:

@@ -92,7 +92,12 @@ class Derivatives:
         for own, spread in zip(hessians.T, (hessians @ root).T, strict=True):
             both = products(own.T * (weights + 1)) - products(own.T * (weights - 1))
             expected = expected - both / 2 + products(spread.T)
-        matrix, lost = over_expectation(whiten @ found.matrix @ whiten, whiten @ expected @ whiten)
+        expected = whiten @ expected @ whiten
+        if dependence.source == "Crossed":
+            # The fit takes more from shocks that the model leaves out, as those of a second grouping
+            # are, than from its own noise. Correcting twice over, as the jackknife does, covers that.
+            expected = matrix_power(expected, 2)
+        matrix, lost = over_expectation(whiten @ found.matrix @ whiten, expected)
 
         df, leverage = found.df or found.count - 1, None
         widened = t_ratio(df) ** 2 * matrix
