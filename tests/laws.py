@@ -162,7 +162,7 @@ def departures(name, effects, sample=True):
     mixed = data.sample(frac=1, random_state=0).reset_index(drop=True)
     mixed = mixed.assign(weight=100 * mixed["weight"]) if "weight" in data else mixed
     other = calibrated(name, effects, mixed, noncentered=False).godambe
-    # The scores of a scale are squares, and so its error is about twice as noisy as a coefficient's.
+    # A scale's scores are squares, and so its error is about twice as noisy as a coefficient's.
     noise = np.where(fit.se.index.str.match(r"(x|w|Intercept)(\[|$)"), 1, 2)
 
     # An effect's sd is narrowed only on good evidence, and its posterior can be far from normal.
@@ -188,5 +188,5 @@ def departures(name, effects, sample=True):
         table = pmc.check_calibration(idata, model)
         shifts = table["shift"], (table["median"] - fit.estimate) / fit.se
         found[3] = max((abs(shift) / noise).max() for shift in shifts) / 0.4
-    assert fit.reliable and model.godambe.reliable and other.reliable
+    assert (*fit.doubts, *model.godambe.doubts, *other.doubts) == ()
     return found

@@ -14,7 +14,14 @@ from pymc_composite._support.rows import membership
 from pymc_composite._support.types import Seed
 from pymc_composite.calibration.dependence import Dependence, SmallSample
 from pymc_composite.calibration.kinks import Spread, across_kinks, hides_kinks, span_for
-from pymc_composite.calibration.leverage import AMPLE_DF, POWERS, Leverage, rough_df, t_ratio
+from pymc_composite.calibration.leverage import (
+    AMPLE_DF,
+    POWERS,
+    Leverage,
+    excess_pull,
+    rough_df,
+    t_ratio,
+)
 from pymc_composite.calibration.likelihood import Arguments, Likelihood
 from pymc_composite.calibration.sandwich import Sandwich
 from pymc_composite.calibration.units import Units
@@ -127,6 +134,15 @@ class Analysis:
         # An expansion says nothing from further off than a standard error.
         errors = np.linalg.norm(np.linalg.solve(frame @ self.widened.spread, shift))
         return shift / max(errors, 1) if np.isfinite(errors) else np.zeros(len(at))
+
+    @property
+    def pull_on_scales(self) -> np.ndarray:
+        """How far too far the prior would raise σ and its like, under the widened sandwich."""
+        at, frame, _ = self.best.differences
+        log_prior, axes = self.likelihood.density(self.units.arguments).log_prior, np.eye(len(at))
+        slopes = (log_prior(at + 1e-4 * axes) - log_prior(at - 1e-4 * axes)) / 2e-4
+        root, slopes = frame @ self.widened.spread, np.where(self.likelihood.is_positive, slopes, 0)
+        return excess_pull(root @ root.T, frame @ frame.T, np.nan_to_num(slopes))
 
     def under_cr2(self) -> "Analysis":
         """Give the same under CR2, whose leverage the degrees of freedom have measured already."""

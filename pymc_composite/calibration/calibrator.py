@@ -13,7 +13,7 @@ maximum. It is made, and anything impossible is refused, before any sampling.
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from pytensor.tensor import TensorVariable
@@ -42,11 +42,11 @@ from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.posterior import AdjustedPosterior
 from pymc_composite.calibration.sandwich import Sandwich
 from pymc_composite.calibration.units import Units
-from pymc_composite.engine import MAX_PARAMETERS, Density, resolve_seed
+from pymc_composite.engine import MAX_PARAMETERS, Density, finite_start, resolve_seed
 from pymc_composite.errors import listing
 
-# With more parameters, a hierarchical model's own maximum is not worth a search; and with many more,
-# the clusters' Hessians would take long.
+# With more parameters, a hierarchical model's own maximum is not worth a search; and with many
+# more, the clusters' Hessians would take long.
 _SOME_PARAMETERS, _MANY_PARAMETERS = 12, 100
 _FEWEST_CLUSTERS = 3
 _PASSES = 1500  # over the data, about, for a model with effects
@@ -71,7 +71,8 @@ class SandwichFit:
         adjustment = Adjustment.of(self.method, self.sandwich)
         if not self.is_widened or adjustment.stretch is None:
             return adjustment
-        return adjustment._replace(shift=self.analysis.bias_of_scales(adjustment.stretch))
+        shift = self.analysis.bias_of_scales(adjustment.stretch) - self.analysis.pull_on_scales
+        return adjustment._replace(shift=shift)
 
 
 @dataclass(frozen=True)
@@ -98,35 +99,24 @@ class Calibrator:
         report: Report = silent,
     ) -> SandwichFit | EffectsFit:
         """Calibrate one data set."""
-        spans = self.likelihood.flat.spans
-        may_have_effects = any(len(spans[name]) >= FEWEST_EFFECTS for name in spans)
-        problem = self._problem(units, dependence) if may_have_effects else None
+        has_vectors = max(map(len, self.likelihood.flat.spans.values())) >= FEWEST_EFFECTS
+        problem = self._problem(units, dependence) if has_vectors else None
         count = dependence.count(sum(units.counts.values()))
         obstacle = self._obstacle(dependence, method, count)
+        # Under `Crossed` the fewest groups do not limit the rank of J.
+        room = np.inf if dependence.source == "Crossed" else count
+        route = "own sandwich" if problem is None else _route(problem, room, obstacle is None)
+        cause = None if problem is None else _effects_of(problem)
 
-        if problem and problem.roles.nested:
-            roles = problem.roles
-            cause = f"{listing(roles.nested)} has effects that lie within clusters."
-            free = self.likelihood.flat.parts.free
-            if named := [k for k in roles.nested if not isinstance(free[k], TensorVariable)]:
-                _refuse(
-                    cause,
-                    f"Declare {listing(named)} with PyMC's plain distributions, since those of `pymc.dims` cannot be adjusted.",
-                )
-            size = len(problem.joint.columns(roles.parameters))
-            is_small = size <= _MANY_PARAMETERS and (size < count or dependence.source == "Crossed")
-            if is_small and not roles.has_shared_effects:
-                _refuse(cause, self._obstacle(dependence, method, count, needs_prior=False))
-                return calibrate_nested(problem, dependence, self.small_sample, report)
-        elif problem and not obstacle and self._surely_needs_prior(problem, dependence, count):
-            cause = "The likelihood alone does not pin its parameters down."
-        else:
+        if route == "nested":
+            assert problem is not None
+            _refuse(cause, self._obstacle(dependence, method, count, needs_prior=False))
+            return calibrate_nested(problem, dependence, self.small_sample, report)
+        if route == "own sandwich":
             found = self._own_sandwich(units, dependence, method, obstacle, random_seed, report)
             if isinstance(found, SandwichFit):
                 return found
-            cause = found
-        if problem and problem.roles.has_shared_effects:
-            cause = f"The model has effects that several clusters share, among {listing(problem.roles.parameters)}."
+            cause = cause or found
         _refuse(cause, obstacle)
         problem = problem or self._problem(units, dependence)
         return self._with_prior(problem, dependence, random_seed, report)
@@ -166,8 +156,7 @@ class Calibrator:
         if key not in self._compiled:
             self._compiled[key] = Coordinates.of(joint, problem.point, roles)
         coordinates = self._compiled[key]
-        effects = [*roles.hierarchical, *coordinates.layout.scaled]
-        refuse_tied_effects(joint, problem.point, roles, effects)
+        refuse_tied_effects(joint, problem.point, roles)
 
         def posterior_of(adjustment: EffectsAdjustment) -> Density:
             return self.posterior.density(adjustment, joint.arguments)[0]
@@ -184,8 +173,18 @@ class Calibrator:
         (graphs, read_weights), arguments = self._compiled[key], likelihood.given(units.arguments)
         count = sum(units.counts.values())
         joint = Joint(graphs, arguments, count, _PASSES * self.searches)
-        point = ordinary_point(joint, likelihood.whole_start)
+        start = likelihood.whole_start.copy()
+        if len(start) <= MAX_PARAMETERS and not joint.has_density(start):
+            density = likelihood.density(units.arguments)
+            start[likelihood.active] = finite_start(density, np.random.default_rng(0))[0]
+        point = ordinary_point(joint, start)
         roles = sort_variables(joint, point, dependence.groupings(count))
+        free = likelihood.flat.parts.free
+        if named := [name for name in roles.nested if not isinstance(free[name], TensorVariable)]:
+            raise ValueError(
+                f"{listing(named)} comes from `pymc.dims`, whose log density cannot be adjusted. "
+                "Declare these effects with PyMC's plain distributions."
+            )
         return EffectsProblem(joint, point, roles, read_weights(arguments, units.counts))
 
     def _obstacle(
@@ -203,18 +202,30 @@ class Calibrator:
             return f"{opening} it takes {_FEWEST_CLUSTERS} clusters at the very least."
         return None
 
-    def _surely_needs_prior(
-        self, problem: EffectsProblem, dependence: Dependence, count: float
-    ) -> bool:
-        size = len(self.likelihood.active)
-        if size <= _SOME_PARAMETERS:
-            return False
-        return problem.roles.has_shared_effects or (
-            size >= count and dependence.source != "Crossed"
-        )
+
+def _route(
+    problem: EffectsProblem, room: float, may_use_prior: bool
+) -> Literal["own sandwich", "nested", "shared"]:
+    """Choose by the model's structure. J is singular with `room` parameters or more."""
+    roles = problem.roles
+    size = len(problem.joint.columns(roles.parameters))
+    needs_prior = bool(roles.shared) or size >= room
+    if roles.nested:
+        return "shared" if needs_prior or size > _MANY_PARAMETERS else "nested"
+    return "shared" if needs_prior and may_use_prior and size > _SOME_PARAMETERS else "own sandwich"
 
 
-def _refuse(cause: str, obstacle: str | None) -> None:
+def _effects_of(problem: EffectsProblem) -> str | None:
+    """Say what effects a model has, to open a refusal with."""
+    roles = problem.roles
+    if roles.shared:
+        return f"The model has effects that several clusters share: {listing(roles.shared)}."
+    return (
+        f"{listing(roles.nested)} has effects that lie within clusters." if roles.nested else None
+    )
+
+
+def _refuse(cause: str | None, obstacle: str | None) -> None:
     if obstacle:
         raise ValueError(f"{cause} {obstacle}")
 

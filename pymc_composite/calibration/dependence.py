@@ -54,7 +54,7 @@ class Dependence:
         """Give J from `pooled` scores."""
         has_data = scores.any(axis=1)
         if self.source == "clusters":
-            return variability.Variability(scores.T @ scores, "clusters", has_data.sum())
+            return variability.Variability(scores.T @ scores, "clusters", int(has_data.sum()))
         assert self.estimator is not None
         return self.estimator(Scores(1.0 * has_data, scores))
 

@@ -106,8 +106,8 @@ def check_calibration(
         )
     if is_unchecked.any():
         doubts.append(
-            f"{listing(table.index[is_unchecked])} could not be calibrated, so there is no sandwich "
-            "error to compare with. Its `godambe.doubts` give the remedy."
+            f"{listing(table.index[is_unchecked])} could not be calibrated, so there is no "
+            "sandwich error to compare with. Its `godambe.doubts` give the remedy."
         )
     if doubts:
         warn(" ".join(doubts))

@@ -133,6 +133,17 @@ def rough_df(shares: np.ndarray) -> np.ndarray:
     return np.maximum(shares.sum(axis=0) ** 2 / (shares**2).sum(axis=0) - 1, 1)
 
 
+def excess_pull(widened: np.ndarray, plain: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    """Give the part of the scales' move that widening alone causes, beyond a quarter of an sd.
+
+    A prior that is flat in σ has a slope of 1 in log σ, and so raises it by its variance. Few
+    clusters can make that large. `slopes` are the prior's in the logs of scales, and otherwise 0.
+    """
+    pulls = (widened - plain) * np.clip(slopes, 0, 1)
+    own, most = np.diag(pulls), np.sqrt(np.diag(widened)) / 4
+    return pulls @ (1 - most / np.maximum(own, most))
+
+
 def t_ratio(df: np.ndarray | float) -> np.ndarray:
     """Give the width of a t interval of 95% over that of a normal one."""
     return stats.t.ppf(0.975, np.maximum(df, 1)) / stats.norm.ppf(0.975)

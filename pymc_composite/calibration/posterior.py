@@ -1,4 +1,4 @@
-"""The posterior of an adjusted model, compiled once for any data and any numbers in the adjustment."""
+"""The posterior of an adjusted model, compiled once for any data and any adjustment."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""What a calibration is. A calibrated model carries one record of it, through copies and pickles."""
+"""What a calibration is. A calibrated model carries this record through copies and pickles."""
 
 from dataclasses import dataclass
 

@@ -174,7 +174,7 @@ class Godambe:
         wanted = self._by_element(values)
         if unchecked := [label for label in wanted.index if label in self.not_calibrated]:
             raise ValueError(
-                f"{listing(unchecked)} could not be calibrated, and so has no test. Test the others."
+                f"{listing(unchecked)} could not be calibrated, and so has no test. Test others."
             )
         rows = self.estimate.index.get_indexer(wanted.index)
         errors, covariance = (
@@ -255,8 +255,8 @@ class Godambe:
             raise ValueError(f"`method` is {method!r}. Choose 'wald' or {other!r}.")
         if method == other and self._effects_df:
             raise ValueError(
-                f"A model with effects has no {other!r} method. Use 'wald', or the quantiles of the "
-                "calibrated draws, which follow any skew."
+                f"A model with effects has no {other!r} method. Use 'wald', or the quantiles of "
+                "the calibrated draws, which follow any skew."
             )
 
     def _by_element(self, values: Any) -> pd.Series:

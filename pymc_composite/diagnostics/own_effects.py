@@ -2,7 +2,7 @@
 
 The posterior of such an effect comes from the very data that are left out. Importance sampling
 cannot undo that, and scores the cluster as if it had been seen. So at each draw of the other
-parameters, the effects are integrated over their prior (Vehtari and others 2016).
+parameters, the effects are integrated over their prior.
 """
 
 import math
@@ -17,7 +17,7 @@ import xarray as xr
 from pymc_composite._support.bambi import pymc_model
 from pymc_composite._support.memory import require_memory
 from pymc_composite._support.progress import staged_progress
-from pymc_composite._support.symbolic import current_shape, is_discrete
+from pymc_composite._support.symbolic import as_tensor, current_shape, is_discrete
 from pymc_composite.calibration.effects.joint import Joint, JointGraphs
 from pymc_composite.calibration.effects.marginal import Marginal
 from pymc_composite.calibration.effects.problem import EffectsProblem
@@ -49,24 +49,26 @@ def integrated_terms(
     replicates, and gives the cluster of each.
     """
     model = pymc_model(model)
-    sizes = [math.prod(current_shape(rv)) for rv in model.free_RVs if not is_discrete(rv)]
-    if max(sizes, default=0) < FEWEST_EFFECTS or any(map(is_discrete, model.free_RVs)):
+    if any(map(is_discrete, model.free_RVs)):
+        return None
+    longest = max((math.prod(current_shape(as_tensor(rv))) for rv in model.free_RVs), default=0)
+    shapes = {v.name: idata["observed_data"][v.name].shape for v in variables}
+    if longest < FEWEST_EFFECTS:
         return None
     require_same_data(idata, model)
     flat = _plain(model)
     axes = {v.name: replicate_axis(flat.terms[v.name].ndim, v.clue_axis) for v in variables}
-    shapes = {name: idata["observed_data"][name].shape for name in axes}
     counts = {name: 1 if axis is None else shapes[name][axis] for name, axis in axes.items()}
     shape = idata["posterior"].sizes["chain"], idata["posterior"].sizes["draw"]
     graphs = JointGraphs(flat, axes, [])
     joint = Joint(graphs, [], sum(counts.values()), calls=2 * math.prod(shape))
-    point = ordinary_point(joint, flat.start([]))
+    draws = draws_of(idata, model, model.free_RVs)
+    positions = flat.unconstrain(dict(zip(flat.parts.free, draws, strict=True)))
+    point = ordinary_point(joint, positions[0])
     roles = sort_variables(joint, point, [clusters_of(list(counts.values()))[0]])
     if not roles.nested:
         return None
 
-    draws = draws_of(idata, model, model.free_RVs)
-    positions = flat.unconstrain(dict(zip(flat.parts.free, draws, strict=True)))
     require_memory((*shape, joint.unit_count), "The result", "Thin the draws.", copies=2)
     problem = EffectsProblem(joint, point, roles, weight_reader(graphs, model)([], counts))
     fitted = problem.target

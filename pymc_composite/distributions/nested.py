@@ -1,4 +1,4 @@
-"""Nested effects in a calibrated model, which draw as they did but are scored where they are read.
+"""Nested effects in a calibrated model, which draw as before but are scored where they are read.
 
 Their prior is part of the likelihood, so it is read at the moved parameters, and at the effects
 plus a move of their own. A widened intercept takes the effects with it along a ridge, on which NUTS

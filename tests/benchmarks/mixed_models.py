@@ -76,5 +76,15 @@ def compare(name):
 if __name__ == "__main__":
     logging.disable(logging.INFO)
     table = pd.DataFrame(map(compare, sys.argv[1:] or MODELS))
-    table.columns = "clusters naive estimate se df R_estimate R_se R_df seconds".split()
+    table.columns = [
+        "clusters",
+        "naive",
+        "estimate",
+        "se",
+        "df",
+        "R_estimate",
+        "R_se",
+        "R_df",
+        "seconds",
+    ]
     print(table.to_string(float_format="{:.4g}".format))

@@ -1,4 +1,4 @@
-"""Bambi's families and response helpers with effects, and a quick part of the sweep of four laws."""
+"""Bambi's families and response helpers with effects, and part of the sweep of four laws."""
 
 import numpy as np
 import pandas as pd

@@ -361,6 +361,29 @@ def test_forward_draws_are_left_alone():
     np.testing.assert_allclose(pm.draw(fixed["y"], mode="FAST_COMPILE", random_seed=0), 250)
 
 
+@slow
+def test_the_rest_of_the_workflow():
+    with pm.Model(coords={"subject": range(18)}) as plain:
+        subject, days = pm.Data("who", SUBJECT), pm.Data("days", DAYS)
+        u = pm.Normal("u", pm.Normal("a", 250, 100), pm.HalfNormal("tau", 50), dims="subject")
+        mean = u[subject] + pm.Normal("b", 0, 50) * days
+        sigma = pm.HalfNormal("sigma", 50)
+        pm.Normal("y", mean, sigma, observed=SLEEP["Reaction"], shape=days.shape)
+    model = cloudpickle.loads(cloudpickle.dumps(calibrate(plain, clusters=SUBJECT))).copy()
+    for sampler in "pymc", "numpyro":
+        idata = sample(model, nuts_sampler=sampler)
+        assert set(idata["posterior"]) == {"a", "tau", "u", "b", "sigma"}
+        assert pmc.check_calibration(idata, model)["agree"].all()
+    prior = pm.sample_prior_predictive(2000, model, random_seed=0)["prior"]
+    assert ((prior["u"] - prior["a"]) / prior["tau"]).std() == pytest.approx(1, abs=0.02)
+    pm.set_data({"who": [0, 1], "days": [4, 4]}, model=model)
+    new = pm.sample_posterior_predictive(idata, model, predictions=True, progressbar=False)
+    wanted = idata["posterior"]["u"][..., :2] + 4 * idata["posterior"]["b"]
+    np.testing.assert_allclose(
+        new["predictions"]["y"].mean(axis=(0, 1)), wanted.mean(axis=(0, 1)), atol=3
+    )
+
+
 @pytest.mark.parametrize("positive", [False, True])
 def test_the_adjusted_density_integrates_to_the_plain_one_at_the_moved_parameters(positive):
     """Each cluster's effect is summed over a grid, in the plain model and in the calibrated one."""

@@ -1,4 +1,4 @@
-"""Shared effects and other models that need their prior, against the models that made the data and against R."""
+"""Shared effects and other models that need their prior, against closed forms and copies."""
 
 import numpy as np
 import pandas as pd

@@ -207,7 +207,7 @@ def panel(size, rng):
 
 
 def survey(size, rng):
-    """15 strata of 4 PSUs of 8. A PSU with a high level and a steep slope is likelier to be drawn."""
+    """15 strata of 4 PSUs of 8. Those with a high level and a steep slope are drawn more."""
     psu, tilt = np.arange(480) // 8, 0.4
     level, slope = rng.normal(tilt, 1, (2, 60))
     x = np.column_stack([np.ones(480), rng.normal(size=480), rng.normal(size=60)[psu]])

@@ -9,6 +9,10 @@ Given the declared dependence, a free variable is one of three kinds:
 
 `joint` gives the model's log density term by term, and nothing else here knows what family it has.
 `roles` sorts the variables, `blocks` finds which nested effects meet, and `marginal` integrates
-them out. `nested` calibrates a model that has no shared effects, and `shared` one that has some.
-Either ends in a `stretch`, and in the errors that it aims at.
+them out. Then there are two routes:
+
+- `nested`, for a model with no shared effects: a `search` for the `peak`, and its `variability`;
+- `shared`, for any other: a `pilot`, and J in all `directions`.
+
+Either gives a `fit`, which holds the `stretch` and the errors that it aims at.
 """

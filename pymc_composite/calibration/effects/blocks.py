@@ -5,7 +5,7 @@ independent given the global parameters. The finest effects of a block are its *
 pupil's intercept and slope, and are independent given the rest of it.
 
 Effects of one *colour* share no term, so one difference of the gradient measures the Hessian's
-columns for all of them at once (Coleman and Moré 1984).
+columns for all of them at once.
 """
 
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Blocks:
     term_leaf: np.ndarray
     colour: np.ndarray  # of each effect
     pattern: sparse.csc_array
-    # For each entry of the pattern: the colour to move, and the effect whose gradient then tells it.
+    # For each entry of the pattern: the colour to move, and the row of the gradient that tells it.
     sources: tuple[np.ndarray, np.ndarray]
 
     @classmethod
@@ -60,7 +60,7 @@ class Blocks:
 
 
 def rank_within(groups: np.ndarray) -> np.ndarray:
-    """Number the members of each group from 0."""
+    """Give each member its place in its group, from 0."""
     return pd.Series(groups).groupby(groups).cumcount().to_numpy()
 
 

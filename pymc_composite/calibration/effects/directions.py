@@ -18,7 +18,7 @@ from scipy import linalg, special
 
 from pymc_composite.calibration.dependence import Dependence
 from pymc_composite.calibration.effects.matrices import inverse_root, matrix_power
-from pymc_composite.calibration.effects.problem import Neighbourhood
+from pymc_composite.calibration.effects.neighbourhood import AT_EDGE, Neighbourhood
 from pymc_composite.calibration.effects.variability import (
     checked,
     leverage_of,
@@ -26,6 +26,7 @@ from pymc_composite.calibration.effects.variability import (
     over_expectation,
 )
 from pymc_composite.calibration.leverage import AMPLE_DF, Leverage, rough_df, t_ratio
+from pymc_composite.calibration.variability import Variability
 
 # The directions of the rest that get an entry of their own, mixtures that stand for the others, and
 # points of the posterior. Each pair of a direction and a point costs two passes over the data.
@@ -71,10 +72,7 @@ class Directions:
     common: float
     is_rest_checked: bool
     leverage: Leverage | None
-    count: float
-    df: float
-    source: str
-    doubts: tuple[str, ...]
+    raw: Variability
 
     @classmethod
     def of(
@@ -91,83 +89,61 @@ class Directions:
         """
         full, rest, shares = _directions(posterior, kinds)
         size, count = full.shape[1], min(len(shares), _MAX_DIAGONAL)
-        signs = np.random.default_rng(0).choice([-1, 1], (len(shares) - count, _MIXTURES))
-        blend = signs * np.sqrt(shares[count:] / shares[count:].sum())[:, None]
-        mixtures = rest[:, count:] @ blend if len(blend) else rest[:, :0]
-        measured = np.hstack([full, rest[:, :count], mixtures])
+        sample, weights = _sample_of(rest, shares, count)
+        measured = np.hstack([full, sample])
         found = _moments(near, posterior, measured, dependence)
 
         # A coefficient's prior may be far off, and its pull is no part of the scores' spread.
         curvatures = np.maximum(found.shares.sum(axis=0), 1e-3)
         scores = found.scores + found.shares / curvatures * (posterior.fixed_slopes @ measured)
-        variability, scale = dependence.variability(scores[:, : max(size, 1)]), curvatures**0.5
-        expected = np.eye(len(scale)) - found.deviations / np.outer(scale, scale) / posterior.common
-        squares = np.diag(dependence.products(scores))[size:] / curvatures[size:]
-        left = np.diag(expected)[size:]
+        scale = np.sqrt(np.outer(curvatures, curvatures))
+        expected = np.eye(len(scale)) - found.deviations / scale / posterior.common
+        block, raw = np.s_[:size, :size], dependence.variability(scores[:, : max(size, 1)])
+        matrix, unchecked = over_expectation(raw.matrix[block] / scale[block], expected[block])
 
-        weights = np.append(
-            shares[:count], np.full(mixtures.shape[1], shares[count:].sum() / _MIXTURES)
-        )
-        is_checked = bool(len(shares)) and weights @ left > 0.1 * weights.sum()
-        matrix, unchecked = over_expectation(
-            (variability.matrix / np.outer(*2 * [scale[: max(size, 1)]]))[:size, :size],
-            expected[:size, :size],
-        )
-        if is_checked:
+        squares = np.diag(dependence.products(scores) / scale)[size:]
+        left = np.diag(expected)[size:]
+        if is_checked := bool(weights @ left > 0.1 * weights.sum()):
             common = max(weights @ squares / (weights @ left), 1e-3 * typical)
         else:
             common = typical if len(shares) or unchecked.any() else np.trace(matrix) / size
-        matrix = matrix + common * unchecked
-
-        df = rough_df(found.shares[:, size : size + count])
-        if variability.df is not None:
-            df = np.minimum(df, variability.df)
-        raw = np.where(left > 0.05, squares / np.maximum(left, 0.05), common)[:count]
         ratios = np.full(len(shares), common)
         if is_checked:
-            ratios[:count] = _shrunk(
-                raw, df, shares[:count] * np.maximum(left[:count], 0.01), common
-            )
+            each = np.where(left > 0.05, squares / np.maximum(left, 0.05), common)[:count]
+            df = np.minimum(rough_df(found.shares[:, size : size + count]), raw.df or np.inf)
+            trust = (weights * np.maximum(left, 0.01))[:count]
+            ratios[:count] = _shrunk(each, df, trust, common)
 
-        leverage, design_df = None, variability.df or variability.count - 1
-        widened = t_ratio(design_df) ** 2 * (matrix - common * unchecked) + common * unchecked
-        if (
-            variability.df is None
-            and size
-            and rough_df(found.shares[:, :size]).min() < 5 * AMPLE_DF
-        ):
+        contrasts = (posterior.root @ posterior.root.T @ posterior.curvature @ full)[
+            kinds != "effect"
+        ]
+        matrix = _with_scales_apart(matrix, contrasts, kinds[kinds != "effect"])
+        leverage, widened = None, t_ratio(raw.df or raw.count - 1) ** 2 * matrix
+        if raw.df is None and size and rough_df(found.shares[:, :size]).min() < 5 * AMPLE_DF:
             leverage = _leverage(near, posterior, full, kinds, dependence)
-            contrasts = (posterior.root @ posterior.root.T @ posterior.curvature @ full)[
-                kinds != "effect"
-            ]
-            widened = leverage.widened(matrix - common * unchecked, checked(contrasts, unchecked))
-            widened = widened + common * unchecked
-
-        # An sd is stretched by itself, and narrowed only on good evidence.
-        spreads = np.arange(size) < np.count_nonzero(full[kinds == "spread"].any(axis=0))
-        for each in matrix, widened:
-            lowest = [lowest_ratio(ratio, variability.count) for ratio in np.diag(each)[spreads]]
-            own = np.maximum(np.diag(each)[spreads], lowest)
-            each[spreads], each[:, spreads] = 0, 0
-            each[spreads, spreads] = own
-        if _levels_off(near, posterior, full[:, ~spreads], matrix[~spreads][:, ~spreads], typical):
+            widened = leverage.widened(matrix, checked(contrasts, unchecked))
+        is_spread = full[kinds == "spread"].any(axis=0)
+        matrix, widened = (
+            _with_spreads_apart(x + common * unchecked, is_spread, raw.count)
+            for x in (matrix, widened)
+        )
+        others = ~is_spread
+        if _levels_off(near, posterior, full[:, others], matrix[others][:, others], typical):
             matrix, widened = (matrix_power(x, 1, lowest=typical) for x in (matrix, widened))
             common, ratios = max(common, typical), np.maximum(ratios, typical)
+        slopes = (found.scores.sum(axis=0) / curvatures)[: size + count]
         return cls(
             full,
             rest,
-            (found.scores.sum(axis=0) / curvatures)[: size + count],
+            slopes,
             matrix,
             widened,
             unchecked,
             ratios,
-            float(common),
+            common,
             is_checked,
             leverage,
-            variability.count,
-            design_df,
-            f"{variability.count:.0f} {variability.source}",
-            variability.doubts,
+            raw,
         )
 
     @property
@@ -176,8 +152,36 @@ class Directions:
         return abs(np.log(self.ratios / self.common)) > _WORTH_OWN_ENTRY
 
 
+def _sample_of(rest: np.ndarray, shares: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Give the first `count` directions and mixtures of the others, with a weight for each."""
+    if count == len(shares):
+        return rest, shares
+    signs = np.random.default_rng(0).choice([-1, 1], (len(shares) - count, _MIXTURES))
+    total = shares[count:].sum()
+    mixtures = rest[:, count:] @ (signs * np.sqrt(shares[count:] / total)[:, None])
+    weights = np.append(shares[:count], np.full(_MIXTURES, total / _MIXTURES))
+    return np.hstack([rest[:, :count], mixtures]), weights
+
+
+def _with_scales_apart(matrix: np.ndarray, contrasts: np.ndarray, kinds: np.ndarray) -> np.ndarray:
+    """Keep σ's skew from moving the coefficients, unless their errors depend much on its own."""
+    is_scale = np.arange(len(matrix)) < np.count_nonzero(kinds != "coefficient")
+    squares = contrasts[kinds == "coefficient"] ** 2
+    if (squares @ is_scale > squares.sum(axis=1) / 4).any():
+        return matrix
+    return matrix * (is_scale[:, None] == is_scale)
+
+
+def _with_spreads_apart(matrix: np.ndarray, is_spread: np.ndarray, count: float) -> np.ndarray:
+    """Stretch each sd of the nested effects by itself, and narrow it only on good evidence."""
+    own = [max(ratio, lowest_ratio(ratio, count)) for ratio in np.diag(matrix)[is_spread]]
+    matrix = matrix * np.outer(~is_spread, ~is_spread)
+    matrix[is_spread, is_spread] = own
+    return matrix
+
+
 def _directions(posterior: Quadratic, kinds: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Give the full block, scales first; the rest, best informed first; and the data's share of those."""
+    """Give the full block, the rest, and the data's share of those, which falls along them."""
     root = posterior.root
     shares, turn = np.linalg.eigh(root.T @ posterior.curvature @ root / posterior.common)
     felt = shares > _UNFELT
@@ -206,7 +210,7 @@ def _steps(posterior: Quadratic, directions: np.ndarray) -> np.ndarray:
 def _moments(
     near: Neighbourhood, posterior: Quadratic, directions: np.ndarray, dependence: Dependence
 ) -> _Moments:
-    """Average over points whose mean is the posterior's, as is their covariance if they are enough."""
+    """Average over points that have the posterior's mean and, if enough, its covariance."""
     size, rng = len(directions), np.random.default_rng(0)
     count = min(max(size + 1, 8), _MAX_POINTS // (1 if near.marginal.blocks is None else 2))
     draws = [
@@ -230,10 +234,7 @@ def _moments(
                 break
             point = point / 2  # it lies outside the range that the family allows
         else:
-            raise ValueError(
-                "The likelihood has an edge inside the posterior, as when its support depends on a "
-                "parameter, or a link lets a mean leave its range. Use a link such as the log."
-            )
+            raise ValueError(AT_EDGE)
         slopes = (above - below) / (2 * steps)
         scores = scores + slopes / count
         shares = shares + (2 * top[:, None] - above - below) / steps**2 / count
@@ -249,7 +250,7 @@ def _leverage(
     dependence: Dependence,
 ) -> Leverage:
     """Measure each cluster's share of H in the full block, for the degrees of freedom."""
-    scale_count = min(np.isin(kinds, ["spread", "scale"]).sum(), full.shape[1])
+    scale_count = min(int(np.isin(kinds, ["spread", "scale"]).sum()), full.shape[1])
     steps = _steps(posterior, full) * (5 if near.marginal.is_kinked else 1)
     hessians = near.expansion(full, steps, dependence.pooled)[1]
     lengths = np.sqrt(abs(np.diag(hessians.sum(axis=0))))

@@ -87,6 +87,10 @@ class Joint:
         terms, gradient = function(weights, position, *self.arguments)
         return terms, gradient
 
+    def has_density(self, position: np.ndarray) -> bool:
+        """Tell whether every term and the gradient are finite."""
+        return all(np.isfinite(x).all() for x in self.gradient(position, np.ones(self.size)))
+
     def weights(self, units: np.ndarray | float = 0.0, priors: Sequence[str] = ()) -> np.ndarray:
         """Give a weight to each term: these to the units, 1 to the named priors, and else 0."""
         weights = np.zeros(self.size)

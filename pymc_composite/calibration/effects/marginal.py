@@ -1,7 +1,7 @@
 """The likelihood with the nested effects integrated out, unit by unit.
 
 Each block's integral is Laplace's approximation, which is exact for normal data. Each leaf's part
-of it is then corrected by adaptive Gauss-Hermite quadrature, with the coarser effects at their mode.
+of it is then corrected by adaptive Gauss-Hermite quadrature, with coarser effects at their mode.
 
 A unit gets its own term at the effects' mode, and an even share of the rest of its block's
 integral. Sums over whole blocks are therefore exact, and in a linear model the slopes of a unit's
@@ -117,12 +117,14 @@ class Marginal:
         is_valid = np.isfinite(weighted(found.terms, self.weights).sum())
         return terms[units] + shares[blocks.term_block[units]] + (0 if is_valid else -np.inf)
 
-    def departures(self, mode: Conditional) -> np.ndarray:
-        """Give the log of each leaf's integral over its Laplace approximation."""
+    def departures(self, mode: Conditional, reach: float = 1) -> np.ndarray:
+        """Give the log of each leaf's integral over Laplace's, with nodes `reach` times as far."""
         if self.blocks is None:
             return np.zeros(1)
         terms = weighted(self.joint.terms(mode.position), self.weights)
-        return self._leaf_corrections(mode.position, self._curvature(*mode[:2]).entries, terms)
+        entries = self._curvature(*mode[:2]).entries / reach**2
+        volumes = np.bincount(self._leaf_places[0]) * np.log(reach)
+        return self._leaf_corrections(mode.position, entries, terms) + volumes
 
     def is_normal(self, mode: Conditional) -> bool:
         """Tell whether Laplace's approximation is exact."""

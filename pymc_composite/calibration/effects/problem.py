@@ -1,6 +1,5 @@
 """One data set of a model with effects, made ready for either route."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,9 +16,9 @@ from pymc_composite.calibration.effects.weights import (
     kish,
     scaled_weights,
 )
-from pymc_composite.calibration.leverage import pieced_together
+from pymc_composite.engine import step_lengths
 
-_MAX_DEPARTURE, _MAX_DEPARTING = 1.0, 0.1
+_MAX_DEPARTURE, _MAX_DEPARTING = 0.2, 0.1  # in logs; and the share of leaves that may exceed it
 
 
 @dataclass(frozen=True)
@@ -115,9 +114,31 @@ class EffectsProblem:
         slopes = self.joint.gradient(position, self.prior_weights)[1][columns] @ axes
         return slopes, (curvature + curvature.T) / 2
 
+    def step_lengths(
+        self, position: np.ndarray, columns: np.ndarray, lengths: np.ndarray, weights: np.ndarray
+    ) -> np.ndarray:
+        """Give about the error of each of `columns` given all else, from guessed `lengths`."""
+
+        def heights(points: np.ndarray) -> np.ndarray:
+            there, found = position.copy(), []
+            for point in points:
+                there[columns] = point
+                found.append(weighted(self.joint.terms(there), weights).sum())
+            return np.array(found)
+
+        return lengths * step_lengths(heights, position[columns], np.diag(lengths), fall=0.5)
+
+    def in_model_order(self, regression: np.ndarray) -> np.ndarray:
+        """Put rows for the nested effects, in their order of elimination, in that of the model."""
+        assert self.blocks is not None
+        order = np.argsort(self.blocks.columns)
+        places = np.searchsorted(self.blocks.columns[order], self.joint.columns(self.roles.nested))
+        return regression[order[places]]
+
     def doubts(self, mode: Conditional) -> list[str]:
-        """Check that the nested effects are near enough to normal for their quadrature."""
-        share = np.mean(~(abs(self.sampled.departures(mode)) < _MAX_DEPARTURE))
+        """Check that the quadrature of the nested effects holds when its nodes are spread out."""
+        near, wide = (self.sampled.departures(mode, reach) for reach in (1, 1.3))
+        share = np.mean(~(abs(wide - near) < _MAX_DEPARTURE))
         if share <= _MAX_DEPARTING:
             return []
         return [
@@ -125,77 +146,3 @@ class EffectsProblem:
             f"{_MAX_DEPARTING:.0%}, so their integrals are rough. Check the calibrated draws with "
             "`pmc.check_calibration`, or give the effects a normal prior."
         ]
-
-
-@dataclass(frozen=True)
-class Neighbourhood:
-    """The marginal likelihood near one position, as a function of a move along some `axes`."""
-
-    marginal: Marginal
-    centre: Conditional
-    columns: np.ndarray
-    axes: np.ndarray  # (column, axis)
-    regression: np.ndarray  # (nested effect, axis)
-    curvature: np.ndarray  # see `Marginal.derivatives`
-
-    @classmethod
-    def of(
-        cls, marginal: Marginal, centre: Conditional, columns: np.ndarray, axes: np.ndarray
-    ) -> "Neighbourhood":
-        """Measure how the nested effects follow."""
-        return cls(marginal, centre, columns, axes, *marginal.derivatives(centre, columns, axes))
-
-    def offset(self, move: np.ndarray) -> np.ndarray:
-        """Give a move as a change of the position, in which the nested effects follow."""
-        offset = np.zeros(len(self.centre.position))
-        offset[self.columns] = self.axes @ move
-        if self.marginal.blocks is not None:
-            offset[self.marginal.blocks.columns] = self.regression @ move
-        return offset
-
-    def moved(self, move: np.ndarray) -> Conditional:
-        """Give the position after a move."""
-        return self.centre._replace(position=self.centre.position + self.offset(move))
-
-    def settled(self, move: np.ndarray) -> Conditional:
-        """Do so for a long move, after which the effects' mode must be found again."""
-        return self.marginal.mode(*self.moved(move)[:2])
-
-    def terms(self, near: Conditional) -> np.ndarray:
-        """Give each unit's term."""
-        return self.marginal.terms(near, self._needs_quadrature)
-
-    def has_peak(self, move: np.ndarray) -> bool:
-        """Tell whether the likelihood is still falling, both ways, at three and six such moves."""
-        heights = [self.terms(self.settled(k * move)).sum() for k in (3, 6, -3, -6)]
-        return not (heights[1] > heights[0] - 1 or heights[3] > heights[2] - 1)
-
-    def expansion(
-        self, directions: np.ndarray, steps: np.ndarray, pool: Callable[[np.ndarray], np.ndarray]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Give the slopes and minus the Hessian of pooled terms, along columns of `directions`."""
-        top = 2 * pool(self.terms(self.centre))
-        for _ in range(8):
-            moves, slopes = directions * steps, []
-
-            def bends(rows: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
-                falls = []
-                for row in rows:
-                    above, below = (pool(self.terms(self.moved(moves @ r))) for r in (row, -row))  # noqa: B023
-                    falls.append(top - above - below)
-                    if np.count_nonzero(row) == 1:
-                        slopes.append((above - below) / 2)  # noqa: B023
-                return np.transpose(falls)
-
-            hessians = pieced_together(bends, len(steps))
-            if np.isfinite(hessians).all():
-                return np.transpose(slopes) / steps, hessians / np.outer(steps, steps)
-            steps = steps / 4  # they left the range that the family allows
-        raise ValueError(
-            "The likelihood has an edge at its highest point, as when its support depends on a "
-            "parameter, or a link lets a mean leave its range. Use a link such as the log."
-        )
-
-    @cached_property
-    def _needs_quadrature(self) -> bool:
-        return not self.marginal.is_normal(self.centre)

@@ -39,10 +39,10 @@ class Roles:
     clusters: np.ndarray  # of each unit, in the grouping that the effects are nested in
 
     @property
-    def has_shared_effects(self) -> bool:
-        """Whether any of the `parameters` has a prior or a scale that is itself learned."""
+    def shared(self) -> list[str]:
+        """The `parameters` whose prior or scale is itself learned."""
         scaled = {name for effects in self.multiplied.values() for name in effects}
-        return bool(self.hierarchical or scaled.intersection(self.parameters))
+        return [name for name in self.parameters if name in scaled or name in self.hierarchical]
 
 
 def sort_variables(joint: Joint, point: np.ndarray, groupings: Sequence[np.ndarray]) -> Roles:
@@ -69,7 +69,7 @@ def sort_variables(joint: Joint, point: np.ndarray, groupings: Sequence[np.ndarr
         if name in multiplied:
             return bool(multiplied[name]) and set(multiplied[name]) <= set(nested)
         is_bounded = getattr(flat.parts.transforms[name], "name", "zerosum") != "zerosum"
-        return name in above and (is_bounded or _sets_width(joint, point, name, nested))
+        return name in above and (is_bounded or sets_width(joint, point, name, nested))
 
     return Roles(
         nested,
@@ -85,19 +85,14 @@ def sort_variables(joint: Joint, point: np.ndarray, groupings: Sequence[np.ndarr
 
 def ordinary_point(joint: Joint, start: np.ndarray) -> np.ndarray:
     """Give a point near `start` where no coefficient is 0, which would hide what it multiplies."""
-    rng, weights = np.random.default_rng(0), np.ones(joint.size)
-    sizes = np.concatenate([np.full(len(span), len(span)) for span in joint.flat.spans.values()])
-    for reach in 0.01 * 2.0 ** np.arange(12):
-        # A link such as 1 / x has no density until the intercept stands clear of the effects.
-        for shrink in 1, *[0.01] * 8:
-            point = start + reach * rng.normal(size=len(start)) * np.where(sizes > 1, shrink, 1)
-            terms, gradient = joint.gradient(point, weights)
-            if np.isfinite(terms).all() and np.isfinite(gradient).all():
-                return point
+    rng = np.random.default_rng(0)
+    for reach in 0.01, 1e-3, 1e-4, 0.1, 1:
+        if joint.has_density(point := start + reach * rng.normal(size=len(start))):
+            return point
     raise ValueError(
-        "The log density is not finite at the initial point, nor at any point tried around it. A "
-        "link such as the inverse can give a mean that the family does not allow: use a log link. "
-        "Otherwise check the model with `model.debug()`, or give `initvals`."
+        "The log density or its gradient is not finite around the initial point. A link such as "
+        "the inverse can give a mean that the family does not allow: use a log link. Otherwise "
+        "check the model with `model.debug()`, or give `initvals`."
     )
 
 
@@ -105,7 +100,7 @@ def owners_of(joint: Joint, point: np.ndarray, codes: np.ndarray) -> np.ndarray:
     """Find the one cluster, if there is one, whose terms read each coordinate.
 
     With each cluster's terms multiplied by its code, the gradient of such a coordinate is
-    multiplied by that code. Random multipliers then confirm it. Terms of a code below 0 are left out.
+    multiplied by that code. Random multipliers confirm it. Terms of a code below 0 are left out.
     """
     rng = np.random.default_rng(0)
     weights, marks = rng.uniform(1, 2, len(codes)) * (codes >= 0), rng.random(codes.max() + 1) + 1
@@ -115,7 +110,7 @@ def owners_of(joint: Joint, point: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return np.where(plain == 0, UNSEEN, np.where(is_confirmed, owners, SHARED))
 
 
-def refuse_tied_effects(joint: Joint, point: np.ndarray, roles: Roles, shared: list[str]) -> None:
+def refuse_tied_effects(joint: Joint, point: np.ndarray, roles: Roles) -> None:
     """Refuse shared effects that can move one cluster alone, as if they were nested.
 
     They cannot be integrated out cluster by cluster. To temper the data instead would shift weight
@@ -125,7 +120,9 @@ def refuse_tied_effects(joint: Joint, point: np.ndarray, roles: Roles, shared: l
     some = np.flatnonzero(sizes)[np.linspace(0, np.count_nonzero(sizes) - 1, 5).astype(int)]
     if np.median(sizes[some]) < 2:
         return
-    for name in (k for k in shared if len(joint.flat.spans[k]) >= np.count_nonzero(sizes) / 2):
+    for name in (
+        k for k in roles.shared if len(joint.flat.spans[k]) >= np.count_nonzero(sizes) / 2
+    ):
         alone = [_moves_alone(joint, point, name, roles.clusters == code) for code in some]
         if np.median(alone) > 0.75:
             raise ValueError(
@@ -212,8 +209,8 @@ def _multiplied(
     return found
 
 
-def _sets_width(joint: Joint, point: np.ndarray, name: str, nested: list[str]) -> bool:
-    """Tell whether a parameter changes the curvature of the nested effects' prior, as log τ does."""
+def sets_width(joint: Joint, point: np.ndarray, name: str, nested: list[str]) -> bool:
+    """Tell whether a parameter sets the curvature of the nested effects' prior, as log τ does."""
     weights, move, bends = joint.weights(0.0, nested), np.zeros(len(point)), []
     move[joint.columns(nested)] = 0.1
     for step in 2, -2:

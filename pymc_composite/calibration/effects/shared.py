@@ -9,32 +9,30 @@ A joint density to a power is no power of its marginal. So beside nested effects
 and the stretch does all the work.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from arviz_stats.base import array_stats
 from scipy import linalg
 
 from pymc_composite._support.progress import Report, relabelled
-from pymc_composite._support.symbolic import is_discrete
 from pymc_composite.calibration.dependence import Dependence
 from pymc_composite.calibration.effects.coordinates import Coordinates
-from pymc_composite.calibration.effects.directions import Directions, Quadratic
+from pymc_composite.calibration.effects.directions import Directions
 from pymc_composite.calibration.effects.fit import EffectsFit
-from pymc_composite.calibration.effects.marginal import Marginal
-from pymc_composite.calibration.effects.matrices import inverse_root, matrix_power, pseudo_inverse
-from pymc_composite.calibration.effects.problem import EffectsProblem, Neighbourhood
+from pymc_composite.calibration.effects.matrices import inverse_root, matrix_power
+from pymc_composite.calibration.effects.neighbourhood import Neighbourhood
+from pymc_composite.calibration.effects.pilot import Pilot
+from pymc_composite.calibration.effects.problem import EffectsProblem
 from pymc_composite.calibration.effects.stretch import EffectsAdjustment
-from pymc_composite.engine import Chains, Density, Sampling, sample_from, step_lengths
+from pymc_composite.engine import Density, Sampling, sample_from
 
 _PILOT = Sampling(draws=100, tune=150, chains=2, seed=0)
 _MAX_PILOTS = 5
 # In logs, between a pilot's c and the one that it calls for: to stop, and to warn.
 _SETTLED, _UNSETTLED = 0.15, 0.5
-_MAX_R_HAT, _MAX_WITHOUT_EVENTS = 1.3, 0.15
-_MAX_FULL, _MAX_REPORTED = 60, 200
+_MAX_REPORTED = 200  # elements of one variable
 
 
 def calibrate_shared(
@@ -58,77 +56,67 @@ def calibrate_shared(
         chains = sample_from(posterior_of(adjustment), sampling, centre, scales)
         centre, scales = chains.rows.mean(axis=0), np.maximum(chains.rows.std(axis=0), 1e-12) / 2
         report(f"Scores {done}", 0.0)
-        pilot = _Pilot(problem, coordinates, dependence, chains, common)
-        gap = abs(np.log(pilot.common / common))
+        pilot = Pilot(problem, coordinates, dependence, chains, common)
+        stretch = _Stretch(pilot)
+        gap = abs(np.log(stretch.common / common))
         is_unweighted = done == 1 and problem.sampled is not problem.target
-        if not is_unweighted and (gap < _SETTLED or (done > 1 and not pilot.found.is_rest_checked)):
+        if not is_unweighted and (
+            gap < _SETTLED or (done > 1 and not stretch.found.is_rest_checked)
+        ):
             break
-        common, adjustment = pilot.common, pilot.adjustment(is_final=False)
-    doubts = [*pilot.found.doubts, *pilot.doubts(), *problem.doubts(pilot.sampled.centre)]
+        common, adjustment = stretch.common, stretch.adjustment(is_final=False)
+    doubts = [*stretch.found.raw.doubts, *pilot.doubts(), *problem.doubts(pilot.sampled.centre)]
     if gap > _UNSETTLED and done == _MAX_PILOTS:
         doubts.append(
             f"The power of the likelihood still moved by a factor of {np.exp(gap):.1f} after "
             f"{_MAX_PILOTS} pilots, so the data cannot tell their dependence from the model's own "
             "effects. Give each effect more clusters, or model the dependence."
         )
-    return pilot.fit(f"{pilot.found.source} and {done} pilots", tuple(doubts))
+    raw = stretch.found.raw
+    return stretch.fit(f"{raw.count:.0f} {raw.source} and {done} pilots", tuple(doubts))
 
 
 @dataclass(frozen=True)
-class _Pilot:
-    """Draws of the model with J taken to be `assumed` times H, and what follows from them."""
+class _Stretch:
+    """The adjustment that one pilot calls for."""
 
-    problem: EffectsProblem
-    coordinates: Coordinates
-    dependence: Dependence
-    chains: Chains
-    assumed: float
+    pilot: Pilot
 
     @cached_property
     def found(self) -> Directions:
-        typical = self.problem.typical_weight
-        return Directions.of(self.target, self.posterior, self._kinds, self.dependence, typical)
+        typical = self.pilot.problem.typical_weight
+        return Directions.of(
+            self.pilot.target,
+            self.pilot.posterior,
+            self.pilot.kinds,
+            self.pilot.dependence,
+            typical,
+        )
 
     @cached_property
     def common(self) -> float:
-        """c. Beside nested effects it is often 1, and then most directions need no stretch."""
+        """The common ratio. Beside nested effects it is often 1, which needs no stretch."""
         common = self.found.common
-        return 1.0 if self.problem.blocks and abs(np.log(common)) < _SETTLED else common
-
-    @cached_property
-    def target(self) -> Neighbourhood:
-        return self._neighbourhood(self.problem.target)
-
-    @cached_property
-    def sampled(self) -> Neighbourhood:
-        if self.problem.sampled is self.problem.target:
-            return self.target
-        marginal, (position, scales, _) = self.problem.sampled, self.target.centre
-        near = Neighbourhood.of(
-            marginal, marginal.mode(position, scales), self._columns, self.target.axes
-        )
-        return self._with_marginal_variances(near)
-
-    @cached_property
-    def posterior(self) -> Quadratic:
-        near, is_fixed = self.target, self._kinds != "effect"
-        slopes, prior = self._prior(near.axes)
-        slopes = (np.linalg.solve(near.axes.T, slopes) * is_fixed) @ near.axes
-        return Quadratic(near.curvature, prior, slopes, self.assumed)
+        return 1.0 if self.pilot.problem.blocks and abs(np.log(common)) < _SETTLED else common
 
     def adjustment(self, is_final: bool = True) -> EffectsAdjustment:
         """Give every direction the curvature 1 / J, about the likelihood's own peak."""
-        problem, joint, near, found = self.problem, self.problem.joint, self.target, self.found
+        problem, joint, near, found = (
+            self.pilot.problem,
+            self.pilot.problem.joint,
+            self.pilot.target,
+            self.found,
+        )
         power = 1.0 if problem.blocks else 1 / self.common
         adjustment = EffectsAdjustment(
-            self.coordinates.layout, np.array(power), problem.multipliers
+            self.pilot.coordinates.layout, np.array(power), problem.multipliers
         )
         basis, variability = self._variability(found.widened if is_final else None)
         stretch = matrix_power(power * variability, -0.5, lowest=1e-3 * power * self.common)
         peak = source = self._peak(basis)
         if problem.blocks is not None:
             # The sampled likelihood has a curvature and a peak of its own, which the map undoes.
-            own = basis.T @ self.sampled.curvature @ basis
+            own = basis.T @ self.pilot.sampled.curvature @ basis
             stretch = matrix_power(own, -0.5, lowest=1e-2) @ stretch
             source = self._sampled_peak(basis, matrix_power(own, -1, lowest=1e-2), stretch)
         shift, change = source - stretch @ peak, stretch - np.eye(len(stretch))
@@ -137,24 +125,24 @@ class _Pilot:
         if not basis.size:
             return adjustment
 
-        position, slopes = near.centre.position, self._slopes
+        position, slopes = near.centre.position, self.pilot.slopes
         read = np.linalg.solve(near.axes.T, near.curvature @ basis)
         write = slopes @ (near.axes @ basis)
         if problem.blocks is not None:
-            follow = np.zeros((len(position), basis.shape[1]))
-            follow[problem.blocks.columns] = self.sampled.regression @ basis
-            write = np.vstack([write, follow[joint.columns(problem.roles.nested)]])
+            write = np.vstack(
+                [write, problem.in_model_order(self.pilot.sampled.regression @ basis)]
+            )
         return adjustment._replace(
-            centre=self.coordinates.at(joint, position),
-            read=slopes @ (self._inverse_gram @ read) @ change.T,
+            centre=self.pilot.coordinates.at(joint, position),
+            read=slopes @ (self.pilot.inverse_gram @ read) @ change.T,
             write=np.ascontiguousarray(write.T),
             shift=write @ shift,
         )
 
     def fit(self, source: str, doubts: tuple[str, ...]) -> EffectsFit:
         """Approximate the calibrated posterior, with the shared effects' scales held still."""
-        problem, near, found = self.problem, self.target, self.found
-        roles, curvature, prior = problem.roles, near.curvature, self.posterior.prior
+        problem, near, found = self.pilot.problem, self.pilot.target, self.found
+        roles, curvature, prior = problem.roles, near.curvature, self.pilot.posterior.prior
 
         def under(full: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             """Give the posterior's covariance, and the adjusted likelihood's slopes."""
@@ -166,84 +154,51 @@ class _Pilot:
 
         covariance, (widened, slopes) = under(found.matrix)[0], under(found.widened)
         position = near.centre.position.copy()
-        position[self._columns] += near.axes @ widened @ (slopes + self._prior(near.axes)[0])
+        position[self.pilot.columns] += (
+            near.axes @ widened @ (slopes + self.pilot.prior(near.axes)[0])
+        )
         unchecked = found.full @ found.unchecked @ found.full.T
         if not found.is_rest_checked:
             unchecked = unchecked + found.rest @ found.rest.T
         gain, naive = covariance @ curvature / self.common, inverse_root(curvature + prior)
-        axes = np.zeros((len(position), len(self._columns)))
-        axes[self._columns] = near.axes
-        spans, names = problem.joint.flat.spans, self.coordinates.layout.parameters
+        axes = np.zeros((len(position), len(self.pilot.columns)))
+        axes[self.pilot.columns] = near.axes
+        spans, names = problem.joint.flat.spans, self.pilot.coordinates.layout.parameters
+        effects = self.pilot.effects
         return EffectsFit(
-            self.adjustment(),
-            [k for k in names if k not in self._effects and len(spans[k]) <= _MAX_REPORTED],
-            position,
-            axes,
-            covariance,
-            widened,
-            naive @ naive.T,
-            self.common * gain @ unchecked @ gain.T,
-            roles.spreads,
-            None if found.leverage is None else (found.leverage, gain @ found.full),
-            found.df,
-            None,
-            [*roles.nested, *(() if found.is_rest_checked else self._effects)],
-            1 / self.common,
-            np.nan,
-            source,
-            doubts,
-        )
-
-    def doubts(self) -> Iterator[str]:
-        draws = self._drawn.reshape(_PILOT.chains, -1, self._drawn.shape[1])
-        draws = draws[..., np.ptp(draws, axis=(0, 1)) > 0]
-        if (r_hat := np.median(array_stats.rhat(draws, 0, 1, method="split"))) > _MAX_R_HAT:
-            yield (
-                f"The pilot's chains disagree: R-hat is {r_hat:.2f}, above {_MAX_R_HAT}. The model "
-                "may have several modes. Check that the plain model samples well, or give "
-                "`initvals`."
-            )
-        if (share := self._share_without_events()) > _MAX_WITHOUT_EVENTS:
-            yield (
-                f"Events are rare: {share:.0%} of the effects see only one outcome, above "
-                f"{_MAX_WITHOUT_EVENTS:.0%}. Their spread then comes out too large, and its 95% "
-                "interval covers less. Merge small groups, or model the clusters' own effects."
-            )
-
-    def _share_without_events(self) -> float:
-        """Give the share of shared effects whose discrete data all pull one way."""
-        joint, position = self.problem.joint, self.target.centre.position
-        if not (self._effects and all(map(is_discrete, joint.flat.parts.observed.values()))):
-            return 0.0
-        columns, there = joint.columns(self._effects), position.copy()
-        there[columns] += 1e-3
-        signs = np.sign(joint.terms(there) - joint.terms(position))[joint.units]
-        net, most = (
-            abs(joint.gradient(position, joint.weights(w))[1][columns]) for w in (1, signs)
-        )
-        return (
-            float(np.mean(np.isclose(net, most, rtol=1e-3, atol=0)[most > 0])) if most.any() else 0
+            adjustment=self.adjustment(),
+            reported=[k for k in names if k not in effects and len(spans[k]) <= _MAX_REPORTED],
+            position=position,
+            axes=axes,
+            covariance=covariance,
+            widened=widened,
+            naive=naive @ naive.T,
+            unchecked=self.common * gain @ unchecked @ gain.T,
+            spreads=roles.spreads,
+            leverage=None if found.leverage is None else (found.leverage, gain @ found.full),
+            df=found.raw.df or found.raw.count - 1,
+            correction=None,
+            uncalibrated=[*roles.nested, *(() if found.is_rest_checked else effects)],
+            magnitude=float(1 / self.common),
+            log_likelihood=np.nan,
+            source=source,
+            doubts=doubts,
         )
 
     def _variability(self, full: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """Give all the directions, and J in them: with no `full` block, c alone."""
         found = self.found
-        basis, ratios = (
-            np.hstack([found.full, found.rest]),
-            np.full(found.rest.shape[1], self.common),
-        )
-        if full is None:
-            own = self._kinds == "spread"  # a pilot leaves the nested effects' sds as they are
-            return basis, np.diag(
-                np.append(np.where(found.full[own].any(axis=0), 1, self.common), ratios)
-            )
-        return basis, linalg.block_diag(
-            full, np.diag(np.where(found.is_special, found.ratios, ratios))
-        )
+        basis, ratios = np.hstack([found.full, found.rest]), np.full(len(found.ratios), self.common)
+        if full is None:  # a pilot leaves the nested effects' sds as they are
+            is_spread = found.full[self.pilot.kinds == "spread"].any(axis=0)
+            full = np.diag(np.where(is_spread, 1, self.common))
+        else:
+            ratios = np.where(found.is_special, found.ratios, ratios)
+        return basis, linalg.block_diag(full, np.diag(ratios))
 
     def _peak(self, basis: np.ndarray) -> np.ndarray:
         """Give how far the target's peak lies along all the directions, which is its slope."""
-        slopes = self._gradient(self.target) @ basis
+        slopes = self._gradient(self.pilot.target) @ basis
         slopes[: len(self.found.slopes)] = self.found.slopes
         return slopes
 
@@ -251,140 +206,25 @@ class _Pilot:
         self, basis: np.ndarray, inverse: np.ndarray, stretch: np.ndarray
     ) -> np.ndarray:
         """Do so for the likelihood that is sampled, whose curvature has this `inverse`."""
-        sampled, target, peak = self.sampled, self.target, self._peak(basis)
+        sampled, target, peak = self.pilot.sampled, self.pilot.target, self._peak(basis)
 
         def slope(near: Neighbourhood, k: int, at: np.ndarray) -> float:
             ends = (near.terms(near.moved(at + step * basis[:, k])).sum() for step in (0.1, -0.1))
             return np.subtract(*ends) / 0.2
 
-        slopes, origin = (
-            peak + (self._gradient(sampled) - self._gradient(target)) @ basis,
-            0 * basis[:, 0],
-        )
+        origin = np.zeros(len(basis))
+        slopes = peak + (self._gradient(sampled) - self._gradient(target)) @ basis
         for k in range(len(self.found.slopes) if sampled is not target else 0):
             slopes[k] = peak[k] + slope(sampled, k, origin) - slope(target, k, origin)
         # A variance sees the other parameters where they are read: nearer to their peak, and with
         # less spread, than the posterior has them. That leaves it smaller residuals.
-        is_variance = abs(basis[self._is_variance]).sum(axis=0) > 1e-6
+        is_variance = abs(basis[self.pilot.is_variance]).sum(axis=0) > 1e-6
         read_at = basis @ ((inverse @ slopes - stretch @ peak) * ~is_variance)
-        for k in np.flatnonzero(is_variance):
+        for k in np.flatnonzero(is_variance).tolist():
             from_spread = peak[k] - slope(target, k, origin)
             slopes[k] = slope(sampled, k, read_at) + from_spread / self.common
         return inverse @ slopes
 
     def _gradient(self, near: Neighbourhood) -> np.ndarray:
-        gradient = self.problem.joint.gradient(near.centre.position, near.marginal.weights)[1]
-        return gradient[self._columns] @ near.axes
-
-    @cached_property
-    def _columns(self) -> np.ndarray:
-        return self.problem.joint.columns(self.coordinates.names)
-
-    @cached_property
-    def _effects(self) -> list[str]:
-        """The shared effects: vectors that have a scale, or a free variable in their prior."""
-        roles, spans = self.problem.roles, self.problem.joint.flat.spans
-        found = [k for k in self.coordinates.layout.parameters if k in roles.hierarchical]
-        return [*(name for name in found if len(spans[name]) > 1), *self.coordinates.layout.scaled]
-
-    @cached_property
-    def _kinds(self) -> np.ndarray:
-        """Put as many variables in the full block as the clusters have room for, smallest first."""
-        problem, spans = self.problem, self.problem.joint.flat.spans
-        kinds = dict.fromkeys(self.coordinates.names, "effect")
-        room = min(max(self.dependence.count(problem.joint.unit_count) // 2, 2), _MAX_FULL)
-        for name in sorted(set(kinds) - set(self._effects), key=lambda k: (len(spans[k]), k)):
-            if name in problem.roles.spreads:
-                kinds[name] = "spread"
-            elif len(spans[name]) <= max(room, 1):
-                kinds[name] = "scale" if problem.is_scale(name) else "coefficient"
-                room -= len(spans[name])
-        return np.repeat([*kinds.values()], [len(spans[name]) for name in kinds])
-
-    @cached_property
-    def _drawn(self) -> np.ndarray:
-        """Some of the coordinates at each draw."""
-        joint, size = self.problem.joint, self._slopes.shape[0]
-        some = np.unique(np.linspace(0, size - 1, 50).astype(int))
-        return np.array([self.coordinates.at(joint, x)[some] for x in self.chains.rows[::2]])
-
-    @cached_property
-    def _slopes(self) -> np.ndarray:
-        return self.coordinates.slopes(self.problem.joint, self.chains.rows.mean(0), self._columns)
-
-    @cached_property
-    def _inverse_gram(self) -> np.ndarray:
-        return pseudo_inverse((self._slopes.T @ self._slopes).toarray())
-
-    @cached_property
-    def _mean(self) -> np.ndarray:
-        """The position at which the coordinates have their mean, with the scales at theirs."""
-        joint, rows, at = self.problem.joint, self.chains.rows, self.coordinates.at
-        mean = rows.mean(axis=0)
-        miss = sum(at(joint, x) for x in rows) / len(rows) - at(joint, mean)
-        # An effect whose scale has all but vanished cannot make up for the draws in which it has not.
-        step = self._inverse_gram @ (self._slopes.T @ miss)
-        mean[self._columns] += np.clip(step, *np.outer([-2, 2], rows[:, self._columns].std(axis=0)))
-        return mean
-
-    def _prior(self, axes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Measure across whole standard deviations, where a Laplace prior has some hold."""
-        spread = self.chains.rows[:, self._columns].std(axis=0)
-        slopes, curvature = self.problem.prior_derivatives(
-            self._mean, self._columns, np.diag(spread)
-        )
-        turn = axes / spread[:, None]
-        return slopes @ turn, turn.T @ matrix_power(curvature, 1) @ turn
-
-    def _neighbourhood(self, marginal: Marginal) -> Neighbourhood:
-        """Take axes that each move one coordinate, by about its error given the others."""
-        centre, columns, joint = marginal.mode(self._mean), self._columns, self.problem.joint
-        lengths = self.chains.rows[:, columns].std(axis=0)
-        if marginal.is_kinked:
-
-            def heights(points: np.ndarray) -> np.ndarray:
-                positions = np.tile(centre.position, (len(points), 1))
-                positions[:, columns] = points
-                return (
-                    np.array([joint.terms(x) @ marginal.weights for x in positions]) / self.assumed
-                )
-
-            reach = step_lengths(heights, centre.position[columns], np.diag(lengths), fall=0.5)
-            lengths = lengths * np.minimum(reach, 1)
-        near = Neighbourhood.of(marginal, centre, columns, np.diag(lengths))
-        for _ in range(2 if marginal.is_kinked else 0):
-            # Wide differences are noisy, and along the posterior's own axes that does least harm.
-            root = inverse_root(near.curvature / self.assumed + self._prior(near.axes)[1])
-            turned, back = (
-                Neighbourhood.of(marginal, centre, columns, near.axes @ root),
-                np.linalg.inv(root),
-            )
-            near = replace(near, curvature=back.T @ turned.curvature @ back)
-        return self._with_marginal_variances(near)
-
-    def _with_marginal_variances(self, near: Neighbourhood) -> Neighbourhood:
-        """Beside nested effects, take the curvature of σ and τ from the marginal likelihood."""
-        if near.marginal.blocks is None:
-            return near
-        curvature = near.curvature.copy()
-        variances = self._is_variance
-        axes = np.eye(len(curvature))[:, variances]
-        own = (
-            near.expansion(axes, np.full(axes.shape[1], 0.25), lambda x: x.sum(keepdims=True))[1][0]
-            if axes.size
-            else 0
-        )
-        curvature[variances], curvature[:, variances] = 0, 0
-        curvature[np.ix_(variances, variances)] = own
-        is_spread = self._kinds == "spread"
-        curvature[np.ix_(is_spread, ~is_spread)] = curvature[np.ix_(~is_spread, is_spread)] = 0
-        return replace(near, curvature=curvature)
-
-    @cached_property
-    def _is_variance(self) -> np.ndarray:
-        flat, names = self.problem.joint.flat, self.coordinates.names
-        is_ordered = [
-            getattr(flat.parts.transforms[k], "name", "") in ("ordered", "zerosum") for k in names
-        ]
-        sizes = [len(flat.spans[name]) for name in names]
-        return np.isin(self._kinds, ["spread", "scale"]) & ~np.repeat(is_ordered, sizes)
+        gradient = self.pilot.problem.joint.gradient(near.centre.position, near.marginal.weights)[1]
+        return gradient[self.pilot.columns] @ near.axes

@@ -2,7 +2,7 @@
 
 The *coordinates* are the unconstrained values of the parameters. Non-centred shared effects are the
 exception: their product with their scale, τz, takes the place of both, for the likelihood sees
-nothing else. So centred and non-centred forms are one problem, and τ is mended with no further work.
+nothing else. So centred and non-centred forms are one problem, and τ needs no further work.
 
 Nested effects are never integrated out of the model. They are read where their regression on the
 coordinates takes them, and so is their prior. They then integrate to the marginal likelihood at the

@@ -57,8 +57,8 @@ def tabulated_effects(fit: EffectsFit, likelihood: Likelihood) -> tuple[Godambe,
     if is_unchecked.any():
         doubts += (
             f"{listing(labels[is_unchecked])} could not be calibrated: one cluster alone informs "
-            "each, or the data cannot tell it from other parameters. Its error is the model's own. "
-            "Drop it, make it a random effect, or use smaller clusters if they are independent.",
+            "each, or only the prior pins it down. Its error is the model's own. Drop it, make it "
+            "a random effect, or use smaller clusters if they are independent.",
         )
     curvature = pseudo_inverse(contrasts @ fit.naive @ contrasts.T)
     variability = curvature @ covariance @ curvature
@@ -67,7 +67,9 @@ def tabulated_effects(fit: EffectsFit, likelihood: Likelihood) -> tuple[Godambe,
         pd.Series(se, labels),
         pd.Series(np.sqrt(variances(fit.naive)), labels),
         pd.Series(0.0, labels),
-        *(pd.DataFrame(x, labels, labels) for x in (covariance, curvature, variability)),
+        pd.DataFrame(covariance, labels, labels),
+        pd.DataFrame(curvature, labels, labels),
+        pd.DataFrame(variability, labels, labels),
         fit.log_likelihood,
         float(np.trace(curvature @ covariance)),
         fit.magnitude,

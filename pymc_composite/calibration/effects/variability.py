@@ -17,6 +17,7 @@ from pymc_composite.calibration.variability import Variability
 
 # A cluster with this share of a direction is alone in it; and the most that it gets of a scale's.
 _ALONE, _MOST_OF_A_SCALE = 0.99, 0.75
+_MOST_SQUARES = 2  # of the shares of a scale's H, which come to under 1 if none is negative
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,23 @@ class Derivatives:
 
     def sandwich(self, dependence: Dependence, small_sample: SmallSample | None) -> Estimate:
         """Correct for the fit and widen to t intervals, unless `small_sample` is True or False."""
+        # Along a ridge, as between σ and an effect for each row, H is a sum of shares that cancel.
+        scales = self.hessians[:, : self.scale_count, : self.scale_count]
+        squares, axes = np.linalg.eigh(np.tensordot(scales, scales, ((0, 2), (0, 2))))
+        ridges = np.pad(
+            axes[:, squares > _MOST_SQUARES], ((0, len(self.contrasts) - len(axes)), (0, 0))
+        )
+        lost = ridges @ ridges.T
+        kept = np.eye(len(lost)) - lost
+        hessians = (
+            kept @ self.hessians @ kept + lost / len(self.scores) if ridges.size else self.hessians
+        )
+        others = replace(self, scores=self.scores @ kept, hessians=hessians)
+        others = replace(others, contrasts=checked(self.contrasts, lost))
+        found = others._estimate(dependence, small_sample)
+        return replace(found, unchecked=found.unchecked + lost)
+
+    def _estimate(self, dependence: Dependence, small_sample: SmallSample | None) -> Estimate:
         found, size = dependence.variability(self.scores), self.scores.shape[1]
         is_clustered, count = dependence.source == "clusters", found.count
         none = np.zeros((size, size))
@@ -94,8 +112,8 @@ class Derivatives:
             expected = expected - both / 2 + products(spread.T)
         expected = whiten @ expected @ whiten
         if dependence.source == "Crossed":
-            # The fit takes more from shocks that the model leaves out, as those of a second grouping
-            # are, than from its own noise. Correcting twice over, as the jackknife does, covers that.
+            # The fit takes more from shocks that the model leaves out, as a second grouping's are,
+            # than from its own noise. So correct twice over, as the jackknife does.
             expected = matrix_power(expected, 2)
         matrix, lost = over_expectation(whiten @ found.matrix @ whiten, expected)
 
@@ -120,7 +138,7 @@ def checked(contrasts: np.ndarray, unchecked: np.ndarray) -> np.ndarray:
 
 
 def over_expectation(products: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Give their ratio, and the projection on the directions in which the fit leaves no residual."""
+    """Give their ratio, and the projection on the directions where the fit leaves no residual."""
     values, axes = np.linalg.eigh(expected)
     lost = axes[:, values < 0.05]
     kept = np.eye(len(values)) - lost @ lost.T

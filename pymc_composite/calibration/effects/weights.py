@@ -1,8 +1,8 @@
-"""Survey weights in a model with effects, where their scale would decide how much an effect shrinks.
+"""Survey weights in a model with effects, whose scale must not decide how much an effect shrinks.
 
 They are scaled to a mean of 1 within each leaf, so that an effect has as much data as it has rows.
 Their mean there weighs the leaf's integral within its block, and their mean in the block weighs
-the block's (Pfeffermann and others 1998; Rabe-Hesketh and Skrondal 2006).
+the block's. The result is the multilevel pseudo-likelihood.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -36,7 +36,7 @@ class ScaledWeights(NamedTuple):
 def weight_reader(
     graphs: JointGraphs, model: pm.Model
 ) -> Callable[[Sequence[np.ndarray], Mapping[str, int]], UnitWeights]:
-    """Give a function of the data and of each variable's number of units, that finds the weights."""
+    """Give the function from the data, and each variable's number of units, to the weights."""
     from_bambi, found = getattr(model, "response_weights", {}), []
     for name in graphs.axes:
         rv = graphs.flat.parts.observed.get(name)

@@ -1,0 +1,192 @@
+"""The log posterior to second order, about the mean of a pilot's draws."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from arviz_stats.base import array_stats
+
+from pymc_composite._support.symbolic import is_discrete
+from pymc_composite.calibration.dependence import Dependence
+from pymc_composite.calibration.effects.coordinates import Coordinates
+from pymc_composite.calibration.effects.directions import Quadratic
+from pymc_composite.calibration.effects.marginal import Marginal
+from pymc_composite.calibration.effects.matrices import inverse_root, matrix_power, pseudo_inverse
+from pymc_composite.calibration.effects.neighbourhood import Neighbourhood
+from pymc_composite.calibration.effects.problem import EffectsProblem
+from pymc_composite.engine import Chains
+
+_MAX_R_HAT, _MAX_WITHOUT_EVENTS = 1.3, 0.15
+_MAX_FULL = 60  # coefficients and scales that get a full J
+
+
+@dataclass(frozen=True)
+class Pilot:
+    """Draws of the model, with J taken to be `assumed` times H."""
+
+    problem: EffectsProblem
+    coordinates: Coordinates
+    dependence: Dependence
+    chains: Chains
+    assumed: float
+
+    @cached_property
+    def target(self) -> Neighbourhood:
+        """The likelihood whose sandwich is wanted."""
+        return self._neighbourhood(self.problem.target)
+
+    @cached_property
+    def sampled(self) -> Neighbourhood:
+        """The likelihood that the adjusted model reads, along the same axes."""
+        marginal, target = self.problem.sampled, self.target
+        if marginal is target.marginal:
+            return target
+        near = Neighbourhood.of(
+            marginal, marginal.mode(*target.centre[:2]), self.columns, target.axes
+        )
+        return self._with_marginal_variances(near)
+
+    @cached_property
+    def posterior(self) -> Quadratic:
+        """The target, and the prior."""
+        slopes, prior = self.prior(self.target.axes)
+        return Quadratic(
+            self.target.curvature, prior, slopes * (self.kinds != "effect"), self.assumed
+        )
+
+    @cached_property
+    def columns(self) -> np.ndarray:
+        """The places in a position of what the sandwich is worked out in."""
+        return self.problem.joint.columns(self.coordinates.names)
+
+    @cached_property
+    def effects(self) -> list[str]:
+        """The shared effects: vectors that have a scale, or a free variable in their prior."""
+        roles, spans = self.problem.roles, self.problem.joint.flat.spans
+        found = [k for k in self.coordinates.layout.parameters if k in roles.hierarchical]
+        return [*(name for name in found if len(spans[name]) > 1), *self.coordinates.layout.scaled]
+
+    @cached_property
+    def kinds(self) -> np.ndarray:
+        """Put as many variables in the full block as the clusters have room for, smallest first."""
+        problem, spans = self.problem, self.problem.joint.flat.spans
+        kinds = dict.fromkeys(self.coordinates.names, "effect")
+        room = min(max(int(self.dependence.count(problem.joint.unit_count)) // 2, 2), _MAX_FULL)
+        for name in sorted(set(kinds) - set(self.effects), key=lambda k: (len(spans[k]), k)):
+            if name in problem.roles.spreads:
+                kinds[name] = "spread"
+            elif len(spans[name]) <= max(room, 1):
+                kinds[name] = "scale" if problem.is_scale(name) else "coefficient"
+                room -= len(spans[name])
+        return np.repeat([*kinds.values()], [len(spans[name]) for name in kinds])
+
+    @cached_property
+    def slopes(self) -> Any:
+        """Those of the coordinates in the `columns`, as a sparse matrix."""
+        return self.coordinates.slopes(self.problem.joint, self.chains.rows.mean(0), self.columns)
+
+    @cached_property
+    def inverse_gram(self) -> np.ndarray:
+        """With the `slopes`, this takes a move of the coordinates back to the `columns`."""
+        return pseudo_inverse((self.slopes.T @ self.slopes).toarray())
+
+    @cached_property
+    def _mean(self) -> np.ndarray:
+        """The position at which the coordinates have their mean, with the scales at theirs."""
+        joint, rows, at = self.problem.joint, self.chains.rows, self.coordinates.at
+        mean = rows.mean(axis=0)
+        miss = sum(at(joint, x) for x in rows) / len(rows) - at(joint, mean)
+        # An effect whose mean scale is near 0 cannot make up for draws in which it is not.
+        step = self.inverse_gram @ (self.slopes.T @ miss)
+        mean[self.columns] += np.clip(step, *np.outer([-2, 2], rows[:, self.columns].std(axis=0)))
+        return mean
+
+    def prior(self, axes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Give its slopes and its curvature, across whole sds so as to feel a Laplace prior."""
+        spread = self.chains.rows[:, self.columns].std(axis=0)
+        slopes, curvature = self.problem.prior_derivatives(
+            self._mean, self.columns, np.diag(spread)
+        )
+        turn = axes / spread[:, None]
+        return slopes @ turn, turn.T @ matrix_power(curvature, 1) @ turn
+
+    def _neighbourhood(self, marginal: Marginal) -> Neighbourhood:
+        """Take axes that each move one coordinate, by about its error given the others."""
+        centre, columns = marginal.mode(self._mean), self.columns
+        lengths = self.chains.rows[:, columns].std(axis=0)
+        if marginal.is_kinked:
+            weights = marginal.weights / self.assumed
+            lengths = np.minimum(
+                self.problem.step_lengths(centre.position, columns, lengths, weights), lengths
+            )
+        near = Neighbourhood.of(marginal, centre, columns, np.diag(lengths))
+        for _ in range(2 if marginal.is_kinked else 0):
+            # Wide differences are noisy, and along the posterior's own axes that does least harm.
+            root = inverse_root(near.curvature / self.assumed + self.prior(near.axes)[1])
+            turned = Neighbourhood.of(marginal, centre, columns, near.axes @ root)
+            back = np.linalg.inv(root)
+            near = replace(near, curvature=back.T @ turned.curvature @ back)
+        return self._with_marginal_variances(near)
+
+    def _with_marginal_variances(self, near: Neighbourhood) -> Neighbourhood:
+        """Beside nested effects, take the curvature of σ and τ from the marginal likelihood."""
+        variances, curvature = self.is_variance, near.curvature.copy()
+        if near.marginal.blocks is None or not variances.any():
+            return near
+        axes, steps = np.eye(len(curvature))[:, variances], np.full(variances.sum(), 0.25)
+        (own,) = near.expansion(axes, steps, lambda terms: terms.sum(keepdims=True))[1]
+        curvature[variances], curvature[:, variances] = 0, 0
+        curvature[np.ix_(variances, variances)] = own
+        is_spread = self.kinds == "spread"
+        curvature[np.ix_(is_spread, ~is_spread)] = curvature[np.ix_(~is_spread, is_spread)] = 0
+        return replace(near, curvature=curvature)
+
+    @cached_property
+    def is_variance(self) -> np.ndarray:
+        """Flags for the `columns` of σ, τ and their like. Ordered cutpoints are none."""
+        flat, names = self.problem.joint.flat, self.coordinates.names
+        is_ordered = [
+            getattr(flat.parts.transforms[k], "name", "") in ("ordered", "zerosum") for k in names
+        ]
+        sizes = [len(flat.spans[name]) for name in names]
+        return np.isin(self.kinds, ["spread", "scale"]) & ~np.repeat(is_ordered, sizes)
+
+    def doubts(self) -> Iterator[str]:
+        """List reasons not to trust the draws, or the spread of the effects."""
+        near, some = self.target, np.linspace(0, self.problem.joint.unit_count - 1, 50).astype(int)
+        draws, heights = [], []
+        for position in self.chains.rows[::2]:
+            # Terms are blind to the slow ridge between an intercept and its effects.
+            terms = near.terms(near.marginal.mode(position, near.centre.scales))
+            draws.append(terms[some])
+            heights.append(terms.sum())
+        chains = np.reshape(draws, (len(self.chains.positions), -1, len(some)))
+        r_hat = np.median(
+            array_stats.rhat(chains[..., np.ptp(draws, axis=0) > 0], 0, 1, method="split")
+        )
+        remedy = "Check that the plain model samples well and has one mode, or give `initvals`."
+        if r_hat > _MAX_R_HAT:
+            yield f"The pilot's chains disagree: R-hat is {r_hat:.2f}, above {_MAX_R_HAT}. {remedy}"
+        elif not near.terms(near.centre).sum() > min(heights):
+            yield f"The pilot's mean fits the data worse than any of its draws. {remedy}"
+        if (share := self._share_without_events()) > _MAX_WITHOUT_EVENTS:
+            yield (
+                f"Events are rare: {share:.0%} of the effects see only one outcome, above "
+                f"{_MAX_WITHOUT_EVENTS:.0%}. Their spread then comes out too large, and its 95% "
+                "interval covers less. Merge small groups, or model the clusters' own effects."
+            )
+
+    def _share_without_events(self) -> float:
+        """Give the share of shared effects whose discrete data all pull one way."""
+        joint, position = self.problem.joint, self.target.centre.position
+        if not (self.effects and all(map(is_discrete, joint.flat.parts.observed.values()))):
+            return 0.0
+        columns, there = joint.columns(self.effects), position.copy()
+        there[columns] += 1e-3
+        signs = np.sign(joint.terms(there) - joint.terms(position))[joint.units]
+        net, most = (
+            abs(joint.gradient(position, joint.weights(w))[1][columns]) for w in (1, signs)
+        )
+        return np.isclose(net, most, rtol=1e-3, atol=0)[most > 0].sum() / max((most > 0).sum(), 1)
