@@ -171,6 +171,10 @@ class Calibrator:
             graphs = JointGraphs(likelihood.flat, units.axes, likelihood.data.current)
             self._compiled[key] = graphs, weight_reader(graphs, likelihood.model)
         (graphs, read_weights), arguments = self._compiled[key], likelihood.given(units.arguments)
+        if not graphs.has_gradient:
+            raise ValueError(
+                "The log density has no gradient. Write it from functions that have one."
+            )
         count = sum(units.counts.values())
         joint = Joint(graphs, arguments, count, _PASSES * self.searches)
         start = likelihood.whole_start.copy()

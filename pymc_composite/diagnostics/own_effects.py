@@ -23,7 +23,7 @@ from pymc_composite.calibration.effects.marginal import Marginal
 from pymc_composite.calibration.effects.problem import EffectsProblem
 from pymc_composite.calibration.effects.roles import FEWEST_EFFECTS, ordinary_point, sort_variables
 from pymc_composite.calibration.effects.weights import weight_reader
-from pymc_composite.calibration.record import read_calibration
+from pymc_composite.calibration.record import Calibration, read_calibration
 from pymc_composite.clues.axes import replicate_axis
 from pymc_composite.diagnostics.terms import Observed
 from pymc_composite.distributions.calibrated import CalibratedRV
@@ -31,6 +31,9 @@ from pymc_composite.distributions.nested import NestedRV
 from pymc_composite.distributions.same_data import require_same_data
 from pymc_composite.engine import FlatModel, ModelParts, draws_of, flatten
 from pymc_composite.errors import warn
+
+# A shorter vector is looked into only if it could hold an effect for half of the clusters.
+_SOME_EFFECTS = 8
 
 type Terms = list[np.ndarray]  # for each variable, of shape (chain, draw, replicate)
 
@@ -49,46 +52,46 @@ def integrated_terms(
     replicates, and gives the cluster of each.
     """
     model = pymc_model(model)
-    if any(map(is_discrete, model.free_RVs)):
-        return None
     longest = max((math.prod(current_shape(as_tensor(rv))) for rv in model.free_RVs), default=0)
-    shapes = {v.name: idata["observed_data"][v.name].shape for v in variables}
-    if longest < FEWEST_EFFECTS:
+    if longest < FEWEST_EFFECTS or any(map(is_discrete, model.free_RVs)):
         return None
     require_same_data(idata, model)
     flat = _plain(model)
     axes = {v.name: replicate_axis(flat.terms[v.name].ndim, v.clue_axis) for v in variables}
-    counts = {name: 1 if axis is None else shapes[name][axis] for name, axis in axes.items()}
-    shape = idata["posterior"].sizes["chain"], idata["posterior"].sizes["draw"]
-    graphs = JointGraphs(flat, axes, [])
-    joint = Joint(graphs, [], sum(counts.values()), calls=2 * math.prod(shape))
+    counts = {k: 1 if x is None else idata["observed_data"][k].shape[x] for k, x in axes.items()}
+    codes, labels = clusters_of(list(counts.values()))
+    if longest < min(len(labels) / 2, _SOME_EFFECTS):
+        return None
+    if not (graphs := JointGraphs(flat, axes, [])).has_gradient:
+        return None
     draws = draws_of(idata, model, model.free_RVs)
     positions = flat.unconstrain(dict(zip(flat.parts.free, draws, strict=True)))
+    joint = Joint(graphs, [], len(codes), calls=2 * len(positions))
     point = ordinary_point(joint, positions[0])
-    roles = sort_variables(joint, point, [clusters_of(list(counts.values()))[0]])
-    if not roles.nested:
+    if not (roles := sort_variables(joint, point, [codes])).nested:
         return None
 
-    require_memory((*shape, joint.unit_count), "The result", "Thin the draws.", copies=2)
+    shape = idata["posterior"].sizes["chain"], idata["posterior"].sizes["draw"], len(codes)
+    require_memory(shape, "The result", "Thin the draws.", copies=2)
     problem = EffectsProblem(joint, point, roles, weight_reader(graphs, model)([], counts))
-    fitted = problem.target
-    weights = fitted.weights.copy()
-    weights[joint.units] /= np.repeat([v.pool_weight for v in variables], list(counts.values()))
-    scored = fitted if (weights == fitted.weights).all() else replace(fitted, weights=weights)
-    if doubts := problem.doubts(fitted.mode(positions[0])):
+    if doubts := problem.doubts(problem.sampled.mode(positions[0])):
         warn(" ".join(doubts))
+    weights = problem.target.weights.copy()
+    weights[joint.units] /= np.repeat([v.pool_weight for v in variables], list(counts.values()))
+    scored = replace(problem.target, weights=weights)
+    fitted, positions, power = _as_fitted(read_calibration(model), problem, positions)
 
     with staged_progress(progressbar) as report:
-        scores = _at_each(scored, positions, lambda done: report("Integrating", done / 2))
-        power, read_at = _as_calibrated(model, joint, roles.nested, positions)
-        ratios = scores
-        if read_at is not positions or scored is not fitted:
-            ratios = _at_each(fitted, read_at, lambda done: report("Integrating", (1 + done) / 2))
-    ends = np.cumsum(list(counts.values()))[:-1]
-    first, second = (
-        np.split(x.reshape(*shape, -1), ends, axis=-1) for x in (power * ratios, scores)
+        ratios = scores = _at_each(scored, positions, lambda done: report("Scoring", done))
+        if (fitted.weights != weights).any():
+            ratios = _at_each(fitted, positions, lambda done: report("Weighing", done))
+    # Scores bear the sample weights as they stand, as they do in a model with no effects.
+    sample, ends = problem.unit_weights.sample, np.cumsum(list(counts.values()))[:-1]
+    ratios, scores = (
+        power * ratios.reshape(shape),
+        sample[sample > 0].mean() * scores.reshape(shape),
     )
-    return first, second
+    return np.split(ratios, ends, axis=-1), np.split(scores, ends, axis=-1)
 
 
 def _plain(model: pm.Model) -> FlatModel:
@@ -107,23 +110,34 @@ def _plain(model: pm.Model) -> FlatModel:
     return flatten(replace(parts, observed=observed, deterministics={}).frozen(), limit=None)
 
 
-def _as_calibrated(
-    model: pm.Model, joint: Joint, nested: Sequence[str], positions: np.ndarray
-) -> tuple[float, np.ndarray]:
-    """Give the power and the positions at which the fit read the marginal likelihood.
+def _as_fitted(
+    record: Calibration | None, problem: EffectsProblem, positions: np.ndarray
+) -> tuple[Marginal, np.ndarray, float]:
+    """Give the marginal likelihood that was fitted, where it was read, and its power.
 
-    Where the calibration moved what is now integrated out, its average power stands for it.
+    With nested effects alone, the places where it was read are draws of the plain posterior. To
+    score those, and not the widened ones, keeps a wide σ from passing for a model of outliers. For
+    any other calibration its average power stands in.
     """
-    if (record := read_calibration(model)) is None:
-        return 1.0, positions
-    adjustment, spans = record.adjustment, joint.flat.spans
-    if adjustment is None or adjustment.read is None or adjustment.layout.scaled:
-        return record.godambe.magnitude, positions
-    if not set(adjustment.layout.parameters) <= spans.keys() - set(nested):
-        return record.godambe.magnitude, positions
-    columns, moved = joint.columns(adjustment.layout.parameters), positions.copy()
-    moved[:, columns] += adjustment.moves(positions[:, columns])[:, : len(columns)]
-    return float(adjustment.power), moved
+    joint, nested = problem.joint, problem.roles.nested
+    power, adjustment = (record.godambe.magnitude, record.adjustment) if record else (1.0, None)
+    if adjustment is None or not adjustment.layout.nested:
+        return replace(problem.sampled, weights=joint.weights(power, nested)), positions, 1.0
+    layout = adjustment.layout
+    is_known = set(layout.parameters) <= joint.flat.spans.keys() - set(nested)
+    if (
+        adjustment.read is None
+        or layout.scaled
+        or not is_known
+        or problem.target is not problem.sampled
+    ):
+        return problem.target, positions, power
+    columns, moved = joint.columns(layout.parameters), positions.copy()
+    own = adjustment._replace(
+        write=adjustment.write[:, : len(columns)], shift=adjustment.shift[: len(columns)]
+    )
+    moved[:, columns] += own.moves(positions[:, columns])
+    return problem.target, moved, 1.0
 
 
 def _at_each(

@@ -62,7 +62,7 @@ class Moved(Transform):
     def log_jac_det(self, value: Any, plain: Any, scored: Any, move: Any, offset: Any) -> Any:
         """Give the plain transform's, for an offset changes no volume."""
         if self.base is None:
-            return pt.zeros_like(value)
+            return pt.zeros(tuple(value.shape)[: value.ndim - plain.owner.op.ndim_supp])
         return self.base.log_jac_det(value - offset, *plain.owner.inputs)
 
 

@@ -87,6 +87,24 @@ def test_no_correction_gives_the_plain_sandwich():
     assert np.ptp(fit.interval(0.95).loc["b[1]"]) == pytest.approx(3.92 * fit.se["b[1]"], rel=1e-3)
 
 
+def elpd_by_refits():
+    """Weigh draws from a wide law by each posterior of 17 subjects, which has a closed form."""
+    wide = stats.t(4, [3.2, 1.8, 3.2, 0.1, 251, 10.5], [0.3, 0.25, 0.11, 0.35, 8, 1.8])
+    draws = wide.rvs((100_000, 6), random_state=0)
+    draws = draws[abs(draws[:, :4]).max(axis=1) < 8]
+    sds, correlation, days = np.exp(draws[:, :3]), np.tanh(draws[:, 3]), DAYS[:10]
+    parts = [sds[:, 0] ** 2, correlation * sds[:, 0] * sds[:, 1], sds[:, 1] ** 2, sds[:, 2] ** 2]
+    forms = [np.ones((10, 10)), np.add.outer(days, days), np.outer(days, days), np.eye(10)]
+    covariance = np.tensordot(parts, forms, (0, 0))
+    mean = draws[:, 4, None] + draws[:, 5, None] * days
+    errors = SLEEP["Reaction"].to_numpy().reshape(18, 10) - mean[:, None]
+    terms = -(errors @ np.linalg.inv(covariance) * errors).sum(axis=2) / 2
+    terms -= np.linalg.slogdet(2 * np.pi * covariance)[1][:, None] / 2
+    prior = (draws[:, :3] - sds**2 / 5000).sum(axis=1) + np.log1p(-(correlation**2))
+    whole = terms.sum(axis=1) + prior - wide.logpdf(draws).sum(axis=1)
+    return (special.logsumexp(whole) - special.logsumexp(whole[:, None] - terms, axis=0)).sum()
+
+
 @slow
 @pytest.mark.parametrize("centred", [True, False])
 def test_correlated_slopes_are_calibrated_and_a_new_subject_is_scored(centred):
@@ -97,7 +115,7 @@ def test_correlated_slopes_are_calibrated_and_a_new_subject_is_scored(centred):
     assert abs(fit.estimate["chol_corr[0, 1]"] - 0.07) < fit.se["chol_corr[0, 1]"] / 4  # lme4's
     assert pmc.check_calibration(idata, model)["agree"].all()
     found = pmc.loo(idata, model=model, progressbar=False)
-    assert (found.n_data_points, found.elpd) == pytest.approx((18, -890), abs=4)  # by 18 refits
+    assert (found.n_data_points, found.elpd) == (18, pytest.approx(elpd_by_refits(), abs=1.5))
 
 
 @slow
@@ -285,6 +303,16 @@ def test_informative_weights_give_the_design_based_mean():
     assert pmc.check_calibration(idata, model)["agree"].all()
     levels = (draws["a"] + draws["tau"] * draws["u"]).mean(["chain", "draw"])
     assert abs((levels - means).mean()) < 0.1  # each PSU's level keeps its meaning
+
+
+@slow
+def test_loo_scores_bear_the_sample_weights_as_they_stand():
+    rng, psu = np.random.default_rng(0), np.arange(160) // 4
+    y = rng.normal(rng.normal(size=40)[psu])
+    models = [calibrate(survey_model(y, psu, w), clusters=psu) for w in (None, np.full(160, 1.5))]
+    plain, heavy = (pmc.loo(sample(model), model=model, progressbar=False) for model in models)
+    # The score's own spread over the draws adds a little, which grows with the square of a weight.
+    assert heavy.elpd == pytest.approx(1.5 * plain.elpd, abs=3)
 
 
 def test_firms_intercepts_under_crossed_clusters():

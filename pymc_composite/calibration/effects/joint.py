@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import pytensor.tensor as pt
 from pymc.pytensorf import rewrite_pregrad
+from pytensor.gradient import NullTypeGradError
 
 from pymc_composite._support.symbolic import interpreted, unchecked
 from pymc_composite.engine import FlatModel, Kernel, repays_compiling, without_parameter_checks
@@ -51,6 +52,14 @@ class JointGraphs:
             None, self.flat.position, known_grads={terms: weights}, disconnected_inputs="ignore"
         )
         return Kernel([weights, *self._inputs], [terms, gradient])
+
+    @property
+    def has_gradient(self) -> bool:
+        """Whether every term can be differentiated."""
+        try:
+            return self.gradient is not None
+        except (NotImplementedError, NullTypeGradError):
+            return False
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from pymc_composite.calibration.effects.fit import EffectsFit
 from pymc_composite.calibration.effects.matrices import pseudo_inverse
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.result import Godambe
+from pymc_composite.distributions.same_data import data_digests
 from pymc_composite.engine import FlatModel, element_labels
 from pymc_composite.errors import listing
 
@@ -77,6 +78,7 @@ def tabulated_effects(fit: EffectsFit, likelihood: Likelihood) -> tuple[Godambe,
         doubts,
         fit.correction,
         (*labels[is_unchecked], *fit.uncalibrated),
+        _data=data_digests(model),
         _effects_df=(np.where(is_unchecked, np.nan, df), leverage),
     )
     return result, pd.Series(np.sqrt(variances(fit.widened)), labels)
