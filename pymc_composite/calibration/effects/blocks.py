@@ -9,6 +9,7 @@ columns for all of them at once.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -57,6 +58,13 @@ class Blocks:
             sources = _sources(pattern, colour)
         assert sources is not None
         return cls(columns, block, leaf, term_block, term_leaf, colour, pattern, sources)
+
+    @cached_property
+    def coarse_ranks(self) -> list[np.ndarray]:
+        """The coarsest effect of each block that has any above its leaves, the next, and so on."""
+        coarse = np.flatnonzero(self.leaf < 0)[::-1]
+        rank = rank_within(self.block[coarse])
+        return [coarse[rank == k] for k in range(rank.max(initial=-1) + 1)]
 
 
 def rank_within(groups: np.ndarray) -> np.ndarray:

@@ -1,7 +1,8 @@
 """The likelihood with the nested effects integrated out, unit by unit.
 
 Each block's integral is Laplace's approximation, which is exact for normal data. Each leaf's part
-of it is then corrected by adaptive Gauss-Hermite quadrature, with coarser effects at their mode.
+of it is then corrected by adaptive Gauss-Hermite quadrature. The coarser effects of a block get
+Laplace's approximation once more, of the density that is left when its leaves are integrated out.
 
 A unit gets its own term at the effects' mode, and an even share of the rest of its block's
 integral. Sums over whole blocks are therefore exact, and in a linear model the slopes of a unit's
@@ -29,6 +30,8 @@ _SMOOTH_SPAN, _KINKED_SPAN = 1e-3, 1.5
 # Nodes along each axis of a grid, by the leaf's dimension; and for larger leaves, in all.
 _NODES, _KINKED_NODES, _SOBOL_NODES = (15, 7, 4), (49, 15, 7), 256
 _MAX_NEWTON_STEPS = 40
+# The effects above the leaves of one block that are corrected. Each costs two quadratures more.
+MAX_COARSE = 6
 
 
 class _Curvature(NamedTuple):
@@ -107,12 +110,11 @@ class Marginal:
         terms = weighted(self.joint.terms(position), self.weights)
         weights = self.effect_weights
         volumes = -weights * np.log(found.pivots / weights / (2 * np.pi)) / 2
-        if by_quadrature or self.is_kinked:
-            corrections = self._leaf_corrections(position, found.entries, terms)
-            volumes[self._leaf_heads] += weights[self._leaf_heads] * corrections
         priors, count = slice(units.start), len(self._unit_counts)
         rest = np.bincount(blocks.block, volumes)
         rest += sums_within(blocks.term_block[priors], terms[priors], count)
+        if by_quadrature or self.is_kinked:
+            rest += self._block_corrections(position, found, terms)
         shares = np.append(rest / np.maximum(self._unit_counts, 1), 0)
         is_valid = np.isfinite(weighted(found.terms, self.weights).sum())
         return terms[units] + shares[blocks.term_block[units]] + (0 if is_valid else -np.inf)
@@ -189,6 +191,38 @@ class Marginal:
         options = {"SymmetricMode": True, "Equil": False}
         factors = sparse.linalg.splu(matrix, "NATURAL", diag_pivot_thresh=0, options=options)
         return factors, factors.U.diagonal()[factors.perm_c]
+
+    def _block_corrections(
+        self, position: np.ndarray, found: _Curvature, terms: np.ndarray
+    ) -> np.ndarray:
+        """Give what each block's integral has beyond Laplace's approximation at the joint mode."""
+        blocks, heads, weights = self.blocks, self._leaf_heads, self.effect_weights
+        assert blocks is not None
+
+        def height(there: np.ndarray, own: np.ndarray) -> np.ndarray:
+            leaves = weights[heads] * self._leaf_corrections(there, found.entries, own)
+            count = len(self._unit_counts)
+            return sums_within(blocks.block[heads], leaves, count) + sums_within(
+                blocks.term_block, own, count
+            )
+
+        middle = height(position, terms)
+        total = middle - sums_within(blocks.term_block, terms, len(middle))
+        for coarse in blocks.coarse_ranks[:MAX_COARSE]:
+            # A step of one sd in one coarse effect of each block, which the finer ones follow.
+            order, own = found.factors.perm_c, blocks.block[coarse]
+            step = np.zeros(len(order))
+            step[order[coarse]] = np.sqrt(found.pivots[coarse] * weights[coarse])
+            move = np.zeros(len(position))
+            move[blocks.columns] = found.factors.solve((found.factors.L @ step)[order])
+            above, below = (
+                (height(x, weighted(self.joint.terms(x), self.weights)) - middle)[own]
+                / weights[coarse]
+                for x in (position + move, position - move)
+            )
+            slope, curvature = (above - below) / 2, np.maximum(-above - below, 0.05)
+            total[own] += weights[coarse] * (slope**2 / curvature - np.log(curvature)) / 2
+        return total
 
     def _leaf_corrections(
         self, position: np.ndarray, entries: np.ndarray, terms: np.ndarray

@@ -12,6 +12,7 @@ from typing import Self
 import numpy as np
 from scipy import linalg, special
 
+from pymc_composite._support.memory import require_memory
 from pymc_composite.calibration.dependence import Dependence
 from pymc_composite.calibration.effects.marginal import Marginal
 from pymc_composite.calibration.effects.matrices import matrix_power
@@ -66,6 +67,14 @@ class Peak:
         """Climb by Laplace's approximation, and finish by Newton's method with quadrature."""
         columns = problem.joint.columns(names)
         count = len(problem.joint.columns([name for name in names if problem.is_scale(name)]))
+        shape = (
+            len(dependence.pooled(np.ones(problem.joint.unit_count))),
+            len(columns),
+            len(columns),
+        )
+        require_memory(
+            shape, "The Hessians", "Give plain `clusters`, or fewer parameters.", copies=6
+        )
         steps = np.where(np.arange(len(columns)) < count, _SCALE_STEP, _COEFFICIENT_STEP)
         steps = steps * (2 if marginal.is_kinked else 1)
         centre, axes = climbed(problem, marginal, columns, count, start)

@@ -8,7 +8,12 @@ import numpy as np
 from pymc_composite.calibration.dependence import Dependence
 from pymc_composite.calibration.effects.blocks import Blocks
 from pymc_composite.calibration.effects.joint import Joint, weighted
-from pymc_composite.calibration.effects.marginal import Conditional, Marginal, is_piecewise_linear
+from pymc_composite.calibration.effects.marginal import (
+    MAX_COARSE,
+    Conditional,
+    Marginal,
+    is_piecewise_linear,
+)
 from pymc_composite.calibration.effects.roles import Roles
 from pymc_composite.calibration.effects.weights import (
     ScaledWeights,
@@ -139,10 +144,16 @@ class EffectsProblem:
         """Check that the quadrature of the nested effects holds when its nodes are spread out."""
         near, wide = (self.sampled.departures(mode, reach) for reach in (1, 1.3))
         share = np.mean(~(abs(wide - near) < _MAX_DEPARTURE))
-        if share <= _MAX_DEPARTING:
-            return []
-        return [
-            f"{share:.0%} of the nested effects have a posterior far from normal, above "
-            f"{_MAX_DEPARTING:.0%}, so their integrals are rough. Check the calibrated draws with "
-            "`pmc.check_calibration`, or give the effects a normal prior."
-        ]
+        remedy = "Their integrals are rough: check the draws with `pmc.check_calibration`."
+        if share > _MAX_DEPARTING:
+            return [
+                f"{share:.0%} of the nested effects have a posterior far from normal, above "
+                f"{_MAX_DEPARTING:.0%}. {remedy}"
+            ]
+        count = len(self.blocks.coarse_ranks) if self.blocks else 0
+        if count > MAX_COARSE and not self.sampled.is_normal(mode):
+            return [
+                f"The data are not normal, and a cluster has {count} nested effects above its "
+                f"finest level, more than {MAX_COARSE}. {remedy}"
+            ]
+        return []

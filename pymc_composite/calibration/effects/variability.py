@@ -62,16 +62,17 @@ class Derivatives:
         # Along a ridge, as between σ and an effect for each row, H is a sum of shares that cancel.
         scales = self.hessians[:, : self.scale_count, : self.scale_count]
         squares, axes = np.linalg.eigh(np.tensordot(scales, scales, ((0, 2), (0, 2))))
-        ridges = np.pad(
-            axes[:, squares > _MOST_SQUARES], ((0, len(self.contrasts) - len(axes)), (0, 0))
-        )
-        lost = ridges @ ridges.T
+        ridges, lost = axes[:, squares > _MOST_SQUARES], np.zeros(self.hessians.shape[1:])
+        if not ridges.size:
+            return self._estimate(dependence, small_sample)
+        lost[: self.scale_count, : self.scale_count] = ridges @ ridges.T
         kept = np.eye(len(lost)) - lost
-        hessians = (
-            kept @ self.hessians @ kept + lost / len(self.scores) if ridges.size else self.hessians
+        others = replace(
+            self,
+            scores=self.scores @ kept,
+            hessians=kept @ self.hessians @ kept + lost / len(self.scores),
+            contrasts=checked(self.contrasts, lost),
         )
-        others = replace(self, scores=self.scores @ kept, hessians=hessians)
-        others = replace(others, contrasts=checked(self.contrasts, lost))
         found = others._estimate(dependence, small_sample)
         return replace(found, unchecked=found.unchecked + lost)
 
