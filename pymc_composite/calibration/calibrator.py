@@ -31,8 +31,9 @@ from pymc_composite.calibration.effects.problem import EffectsProblem
 from pymc_composite.calibration.effects.roles import (
     FEWEST_EFFECTS,
     ordinary_point,
-    refuse_tied_effects,
+    refuse_tied,
     sort_variables,
+    tied_effects,
 )
 from pymc_composite.calibration.effects.shared import calibrate_shared
 from pymc_composite.calibration.effects.stretch import EffectsAdjustment
@@ -110,6 +111,8 @@ class Calibrator:
 
         if route == "nested":
             assert problem is not None
+            if not problem.roles.parameters:
+                _refuse(cause, "No parameter is common to the clusters, so sample the plain model.")
             _refuse(cause, self._obstacle(dependence, method, count, needs_prior=False))
             return calibrate_nested(problem, dependence, self.small_sample, report)
         if route == "own sandwich":
@@ -156,7 +159,9 @@ class Calibrator:
         if key not in self._compiled:
             self._compiled[key] = Coordinates.of(joint, problem.point, roles)
         coordinates = self._compiled[key]
-        refuse_tied_effects(joint, problem.point, roles)
+        # To temper such effects' data would shift weight from the contrasts within clusters to
+        # those between them, and so move the estimates.
+        refuse_tied(tied_effects(joint, problem.point, roles))
 
         def posterior_of(adjustment: EffectsAdjustment) -> Density:
             return self.posterior.density(adjustment, joint.arguments)[0]

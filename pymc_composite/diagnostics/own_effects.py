@@ -21,7 +21,13 @@ from pymc_composite._support.symbolic import as_tensor, current_shape, is_discre
 from pymc_composite.calibration.effects.joint import Joint, JointGraphs
 from pymc_composite.calibration.effects.marginal import Marginal
 from pymc_composite.calibration.effects.problem import EffectsProblem
-from pymc_composite.calibration.effects.roles import FEWEST_EFFECTS, ordinary_point, sort_variables
+from pymc_composite.calibration.effects.roles import (
+    FEWEST_EFFECTS,
+    ordinary_point,
+    refuse_tied,
+    sort_variables,
+    tied_effects,
+)
 from pymc_composite.calibration.effects.weights import weight_reader
 from pymc_composite.calibration.record import Calibration, read_calibration
 from pymc_composite.clues.axes import replicate_axis
@@ -29,8 +35,8 @@ from pymc_composite.diagnostics.terms import Observed
 from pymc_composite.distributions.calibrated import CalibratedRV
 from pymc_composite.distributions.nested import NestedRV
 from pymc_composite.distributions.same_data import require_same_data
-from pymc_composite.engine import FlatModel, ModelParts, draws_of, flatten
-from pymc_composite.errors import warn
+from pymc_composite.engine import FlatModel, ModelParts, draws_of, flatten, improper_priors
+from pymc_composite.errors import listing, warn
 
 # A shorter vector is looked into only if it could hold an effect for half of the clusters.
 _SOME_EFFECTS = 8
@@ -68,8 +74,17 @@ def integrated_terms(
     positions = flat.unconstrain(dict(zip(flat.parts.free, draws, strict=True)))
     joint = Joint(graphs, [], len(codes), calls=2 * len(positions))
     point = ordinary_point(joint, positions[0])
-    if not (roles := sort_variables(joint, point, [codes])).nested:
+    roles = sort_variables(joint, point, [codes])
+    # Effects that other data inform are still known when the chosen data are left out.
+    informed = flat.parameters_of([name for name in flat.parts.observed if name not in axes])
+    refuse_tied([name for name in tied_effects(joint, point, roles) if name not in informed])
+    if not roles.nested:
         return None
+    if improper := [name for name in improper_priors(flat.parts.free) if name in roles.nested]:
+        raise ValueError(
+            f"{listing(improper)} has an effect for each cluster and an improper prior, which "
+            "says nothing of a new cluster. Give it a proper prior."
+        )
 
     shape = idata["posterior"].sizes["chain"], idata["posterior"].sizes["draw"], len(codes)
     require_memory(shape, "The result", "Thin the draws.", copies=2)

@@ -184,10 +184,10 @@ def _refuse_own_effects(idata: xr.DataTree, pareto_k: xr.DataArray) -> None:
     """Refuse draws that show the signs of an effect for each cluster, which takes the model."""
     posterior, count = idata["posterior"].data_vars, pareto_k.size
     effects = [name for name, draws in posterior.items() if count <= draws[0, 0].size]
-    if effects and (pareto_k > 0.7).any():
+    if effects and (high := int((pareto_k > 0.7).sum())) > count / 5:
         raise ValueError(
-            f"Pareto k is up to {pareto_k.max():.2f}, above 0.7, and {listing(effects)} may hold "
-            "an effect for each cluster, which its own data would give away. Pass `model=`, so "
+            f"Pareto k is above 0.7 for {high} of {count} clusters, and {listing(effects)} may "
+            "hold an effect for each, which its own data would give away. Pass `model=`, so "
             "that those are integrated out."
         )
 

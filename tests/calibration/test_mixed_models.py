@@ -1,5 +1,6 @@
 """Mixed models, against lme4 with clubSandwich, closed forms and quadrature."""
 
+import arviz as az
 import cloudpickle
 import numpy as np
 import pandas as pd
@@ -120,8 +121,6 @@ def test_correlated_slopes_are_calibrated_and_a_new_subject_is_scored(centred):
 
 @slow
 def test_loo_of_a_plain_fit_is_that_of_the_closed_form():
-    import arviz as az
-
     model = sleep_model(False)
     idata, y = sample(model), SLEEP["Reaction"].to_numpy().reshape(18, 10)
     draws = az.extract(idata, var_names=["b", "tau", "sigma"]).transpose("sample", ...)
@@ -389,8 +388,6 @@ def test_a_dummy_per_firm_keeps_its_width_and_the_slope_gets_its_sandwich():
 
 
 def test_a_coefficient_that_one_cluster_informs_is_a_doubt_and_never_agrees():
-    import arviz as az
-
     with pm.Model():
         mean = effects(18, mean=pm.Flat("a"), scale=50)[SUBJECT] + pm.Flat("b") * DAYS
         mean += pm.Flat("lone") * DAYS * (SUBJECT == 3)
@@ -473,18 +470,79 @@ def test_the_adjusted_density_integrates_to_the_plain_one_at_the_moved_parameter
     assert marginal(model, at[1:], at[0]) == pytest.approx(marginal(plain, moved[1:], moved[0]))
 
 
-@pytest.mark.parametrize("prior", ["zero sum", "random walk"])
+@pytest.mark.parametrize(
+    "prior", ["zero sum", "zero sum of known scale", "random walk", "potential"]
+)
 def test_effects_of_clusters_that_are_tied_together_are_refused(prior):
     with pm.Model():
         tau = pm.HalfNormal("tau", 50)
         if prior == "zero sum":
             u = pm.ZeroSumNormal("u", tau, shape=18)
-        else:
+        elif prior == "zero sum of known scale":
+            u = pm.ZeroSumNormal("u", 40, shape=18)
+        elif prior == "random walk":
             u = tau * pm.Normal("u", shape=18).cumsum()
+        else:
+            pm.Potential("centred", -((u := pm.Normal("u", 0, tau, shape=18)).sum() ** 2))
         mean = pm.Flat("a") + u[SUBJECT] + pm.Flat("b") * DAYS
         pm.Normal("y", mean, pm.HalfNormal("sigma", 50), observed=SLEEP["Reaction"])
-        with pytest.raises(ValueError, match=r"^'u' gives most clusters an effect of their own"):
+        message = r"^'u' gives most clusters an effect of their own"
+        with pytest.raises(ValueError, match=message):
+            calibrate(clusters=SUBJECT, potentials="prior" if prior == "potential" else None)
+        with pytest.raises(ValueError, match=message):
+            pmc.loo(draws_near_start(pm.modelcontext(None)), clusters=SUBJECT, progressbar=False)
+
+
+def draws_near_start(model):
+    start, rng = model.initial_point(), np.random.default_rng(0)
+    names = [rv.name for rv in model.free_RVs]
+    natural = model.compile_fn(
+        model.replace_rvs_by_values(model.free_RVs), inputs=model.value_vars, mode="FAST_COMPILE"
+    )
+    draws = [natural({k: rng.normal(x, 0.1, x.shape) for k, x in start.items()}) for _ in range(20)]
+    posterior = {name: np.array([[draw[i] for draw in draws]]) for i, name in enumerate(names)}
+    return az.from_dict(
+        {"posterior": posterior, "observed_data": {"y": SLEEP["Reaction"].to_numpy()}}
+    )
+
+
+def test_effects_alone_have_nothing_to_calibrate_and_flat_ones_nothing_to_predict():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Flat("u", shape=18)[SUBJECT], 30, observed=SLEEP["Reaction"])
+        with pytest.raises(ValueError, match="No parameter is common"):
             calibrate(clusters=SUBJECT)
+        with pytest.raises(ValueError, match="improper prior"):
+            pmc.loo(draws_near_start(model), clusters=SUBJECT, progressbar=False)
+
+
+@pytest.mark.parametrize("centred", [True, False])
+def test_the_units_of_the_outcome_change_nothing(centred):
+    def summary(unit):
+        with pm.Model():
+            level = effects(18, centred, pm.Normal("a", 0, 1000 * unit), 50 * unit)
+            mean = level[SUBJECT] + pm.Normal("b", 0, 100 * unit) * DAYS
+            pm.Normal("y", mean, pm.HalfNormal("s", 50 * unit), observed=unit * SLEEP["Reaction"])
+            return calibrate(clusters=SUBJECT).godambe.summary() / [unit, unit, unit, 1]
+
+    wanted = summary(1)
+    for unit in 1e-7, 1e4, 1e7:
+        np.testing.assert_allclose(summary(unit), wanted, rtol=0.02)
+
+
+def test_the_units_of_a_covariate_change_nothing():
+    rng, group = np.random.default_rng(0), np.arange(300) // 6
+    x = rng.normal(1, 0.5, 300)
+    y = rng.logistic(rng.normal(size=50)[group] + 2 * x - 2) > 0
+
+    def summary(unit):
+        with pm.Model():
+            mean = effects(50, mean=pm.Flat("a"))[group] + pm.Flat("b") * unit * x
+            pm.Bernoulli("y", logit_p=mean, observed=y)
+            table = calibrate(clusters=group).godambe.summary()
+        table.loc["b", ["estimate", "se", "naive_se"]] *= unit
+        return table
+
+    np.testing.assert_allclose(summary(5e5), summary(1), rtol=0.02)
 
 
 @pytest.mark.parametrize(

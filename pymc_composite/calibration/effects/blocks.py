@@ -121,9 +121,13 @@ def _member_read(
     before, read = joint.terms(point), np.zeros(joint.size, int)
 
     def changed(moved: np.ndarray) -> np.ndarray:
-        there = point.copy()
-        there[moved] += 0.01
-        return (joint.terms(there) != before) & counted
+        flags = np.zeros(joint.size, bool)
+        for step in 0.01, 1e3, 1e8:  # in large units, a short step is lost to rounding
+            there = point.copy()
+            there[moved] += step
+            after = joint.terms(there)
+            flags |= (after != before) & np.isfinite(after)
+        return flags & counted
 
     for digit in range(len(members).bit_length()):
         is_set = np.arange(len(members)) >> digit & 1 == 1

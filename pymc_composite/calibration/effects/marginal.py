@@ -81,10 +81,10 @@ class Marginal:
         height = self._by_block(self.joint.gradient(position, self.weights)[0])
         for _ in range(_MAX_NEWTON_STEPS // (8 if self.is_kinked else 1)):
             found = self._curvature(position, scales)
-            scales = (found.entries[self._diagonal] / self.effect_weights) ** -0.5
+            guess, scales = scales, (found.entries[self._diagonal] / self.effect_weights) ** -0.5
             step = found.factors.solve(found.gradient)
             gain = np.bincount(blocks.block, step * found.gradient)
-            if not gain.max() > 1e-8:
+            if not (gain.max() > 1e-8 or (scales > 50 * guess).any()):
                 break
             lengths = np.ones(len(gain))
             for _ in range(6 if self.is_kinked else 30):
@@ -317,7 +317,13 @@ def is_piecewise_linear(joint: Joint, point: np.ndarray, columns: np.ndarray) ->
     """Tell whether the data's terms have slopes but no curvature, as a quantile's do."""
     move = np.zeros(len(point))
     move[columns] = 1e-3 * np.random.default_rng(0).uniform(1, 2, len(columns))
-    below, here, above = (joint.terms(point + k * move)[joint.units] for k in (-1, 0, 1))
-    is_moved = above != below
+    here = joint.terms(point)[joint.units]
+    for _ in range(6):  # until the terms change by a thousandth, whatever the units
+        below, above = (joint.terms(point + k * move)[joint.units] for k in (-1, 1))
+        is_moved, changes = above != below, abs(above - below) / (1 + abs(here))
+        change = np.nanmedian(changes[is_moved]) if is_moved.any() else 1e-9
+        if not (change < 1e-4 or change > 1e-2):
+            break
+        move *= 1e-3 / change
     is_straight = abs(above + below - 2 * here) < 1e-14 * (1 + abs(here))
     return bool(is_moved.any() and is_straight[is_moved].mean() > 0.9)

@@ -55,8 +55,8 @@ def calibrate_nested(
     plain, lowest = sampled.averaged.covariance, _lowest_ratios(target, found, is_spread)
     unchecked = found.unchecked + target.undecided
     is_checked = ((frame @ unchecked) * frame).sum(axis=1) < (frame**2).sum(axis=1) / 2
-    parts = np.where(is_spread | _is_apart(target), owner, "")
-    parts = [is_checked & (parts == part) for part in np.unique(parts[is_checked])]
+    keys = np.where(is_spread | _is_apart(target), owner, "")
+    parts = [is_checked & (keys == key) for key in np.unique(keys[is_checked])]
 
     def stretch_to(variability: np.ndarray) -> np.ndarray:
         wanted = _raised(frame @ (variability + unchecked) @ frame.T, plain, lowest)

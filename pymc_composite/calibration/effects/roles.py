@@ -86,8 +86,12 @@ def sort_variables(joint: Joint, point: np.ndarray, groupings: Sequence[np.ndarr
 def ordinary_point(joint: Joint, start: np.ndarray) -> np.ndarray:
     """Give a point near `start` where no coefficient is 0, which would hide what it multiplies."""
     rng = np.random.default_rng(0)
-    for reach in 0.01, 1e-3, 1e-4, 0.1, 1:
-        if joint.has_density(point := start + reach * rng.normal(size=len(start))):
+    before = joint.terms(start)[joint.units]
+    for reach in 1e-2, 1e-4, 1e-6, 1e-8, 1e-10, 1e-12, 0.1, 1:
+        point = start + reach * rng.normal(size=len(start))
+        # With a covariate in large units, a small coefficient is enough to saturate a link.
+        change = np.mean(abs(joint.terms(point)[joint.units] - before) / (1 + abs(before)))
+        if not (reach < 0.1 and 0.5 < change < np.inf) and joint.has_density(point):
             return point
     raise ValueError(
         "The log density or its gradient is not finite around the initial point. A link such as "
@@ -110,28 +114,35 @@ def owners_of(joint: Joint, point: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return np.where(plain == 0, UNSEEN, np.where(is_confirmed, owners, SHARED))
 
 
-def refuse_tied_effects(joint: Joint, point: np.ndarray, roles: Roles) -> None:
-    """Refuse shared effects that can move one cluster alone, as if they were nested.
+def tied_effects(joint: Joint, point: np.ndarray, roles: Roles) -> list[str]:
+    """Name the effects that can move one cluster alone, as nested ones do, but are tied together.
 
-    They cannot be integrated out cluster by cluster. To temper the data instead would shift weight
-    from the contrasts within clusters to those between them, and so move the estimates.
+    They cannot be integrated out cluster by cluster.
     """
-    sizes = np.bincount(roles.clusters)
+    flat, sizes = joint.flat, np.bincount(roles.clusters)
     some = np.flatnonzero(sizes)[np.linspace(0, np.count_nonzero(sizes) - 1, 5).astype(int)]
     if np.median(sizes[some]) < 2:
-        return
-    for name in (
-        k for k in roles.shared if len(joint.flat.spans[k]) >= np.count_nonzero(sizes) / 2
-    ):
-        alone = [_moves_alone(joint, point, name, roles.clusters == code) for code in some]
-        if np.median(alone) > 0.75:
-            raise ValueError(
-                f"{listing([name])} gives most clusters an effect of their own, but ties those "
-                "effects together, as a sum to zero, a random walk or an effect for several "
-                "clusters does. The clusters are then not independent. Give the effects "
-                "independent priors, as `pm.Normal` does, or choose `clusters` that each hold "
-                "whole effects."
-            )
+        return []
+    held = flat.parameters_of([k for k in flat.parts.potentials if k not in joint.graphs.axes])
+    found = []
+    for name in roles.parameters:
+        size, is_joint = len(flat.spans[name]), joint.graphs.priors[name].size == 1
+        is_long = size >= max(np.count_nonzero(sizes) / 2, FEWEST_EFFECTS)
+        if is_long and (name in roles.shared or name in held or is_joint):
+            alone = [_moves_alone(joint, point, name, roles.clusters == code) for code in some]
+            found += [name] if np.median(alone) > 0.75 else []
+    return found
+
+
+def refuse_tied(names: Sequence[str]) -> None:
+    """Refuse any `tied_effects`."""
+    if names:
+        raise ValueError(
+            f"{listing(names)} gives most clusters an effect of their own, but ties those effects "
+            "together, as a sum to zero, a random walk, a potential or an effect for several "
+            "clusters does. The clusters are then not independent. Give the effects independent "
+            "priors, as `pm.Normal` does, or choose `clusters` that each hold whole effects."
+        )
 
 
 def _moves_alone(joint: Joint, point: np.ndarray, name: str, is_inside: np.ndarray) -> float:
