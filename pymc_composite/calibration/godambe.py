@@ -208,7 +208,7 @@ def tabulated(analysis: Analysis, doubts: Sequence[str]) -> Godambe:
         sandwich.magnitude,
         f"{spread.count:.0f} {spread.source}",
         tuple(doubts),
-        analysis.correction,
+        small_sample=analysis.correction,
         _total_weight=total_weight(likelihood, sandwich.position),
         _cluster_terms=spread.cluster_terms,
         _cluster_labels=spread.cluster_labels,

@@ -82,8 +82,6 @@ class Godambe:
     magnitude: float
     source: str
     doubts: tuple[str, ...]
-    small_sample: str | None = None
-    not_calibrated: tuple[str, ...] = ()
     # For comparisons: the weights summed over all terms, and each cluster's log-likelihood.
     _total_weight: float = field(default=np.nan, repr=False)
     _cluster_terms: np.ndarray | None = field(default=None, repr=False)
@@ -91,6 +89,8 @@ class Godambe:
     # A weighted checksum of the observations, where they can be seen, and each clue's weight.
     _checksum: float | None = field(default=None, repr=False)
     _weights: dict | None = field(default=None, repr=False)
+    small_sample: str | None = None
+    not_calibrated: tuple[str, ...] = ()
     # What the degrees of freedom and the profiles are computed from, when they are asked for.
     _analysis: Analysis | None = field(default=None, repr=False)
     _data: dict | None = field(default=None, repr=False)  # what the `pm.Data` held

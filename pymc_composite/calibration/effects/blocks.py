@@ -24,7 +24,7 @@ MAX_GRID_DIMENSION = 3
 
 
 @dataclass(frozen=True)
-class Blocks:
+class EffectBlocks:
     """The effects are in the order of elimination: leaves first, so that no entry fills in."""
 
     columns: np.ndarray  # the place of each effect in a position

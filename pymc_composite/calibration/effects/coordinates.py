@@ -17,7 +17,7 @@ from pymc_composite._support.symbolic import lowered, substitute
 from pymc_composite.calibration.effects.joint import Joint
 from pymc_composite.calibration.effects.matrices import pseudo_inverse
 from pymc_composite.calibration.effects.roles import Roles
-from pymc_composite.calibration.effects.stretch import Layout
+from pymc_composite.calibration.effects.stretch import AdjustedNames
 from pymc_composite.engine import Kernel, in_place_of
 
 
@@ -25,7 +25,7 @@ from pymc_composite.engine import Kernel, in_place_of
 class Coordinates:
     """What all the data sets of one model share."""
 
-    layout: Layout
+    layout: AdjustedNames
     function: Callable  # of a position and the data
 
     @classmethod
@@ -41,7 +41,7 @@ class Coordinates:
         while True:
             scaled = [k for k in roles.parameters if any(k in each for each in scales.values())]
             plain = [k for k in roles.parameters if k not in scales and k not in scaled]
-            layout = Layout(tuple(plain), tuple(roles.nested), tuple(scales), tuple(scaled))
+            layout = AdjustedNames(tuple(plain), tuple(roles.nested), tuple(scales), tuple(scaled))
             products = layout.products(variables, likelihood)
             found = cls(layout, _function(joint, layout, products))
             read = set(ancestors(products, blockers=parts.free.values()))
@@ -91,7 +91,7 @@ class Coordinates:
         return found
 
 
-def _function(joint: Joint, layout: Layout, products: list) -> Callable:
+def _function(joint: Joint, layout: AdjustedNames, products: list) -> Callable:
     flat = joint.flat
     natural = {rv: in_place_of(rv, flat.natural[name]) for name, rv in flat.parts.free.items()}
     parts = [flat.position[joint.columns(layout.parameters)]]

@@ -17,8 +17,8 @@ import numpy as np
 from scipy import linalg, special
 
 from pymc_composite.calibration.dependence import Dependence
+from pymc_composite.calibration.effects.local import AT_EDGE, LocalLikelihood
 from pymc_composite.calibration.effects.matrices import inverse_root, matrix_power
-from pymc_composite.calibration.effects.neighbourhood import AT_EDGE, Neighbourhood
 from pymc_composite.calibration.effects.variability import (
     checked,
     leverage_of,
@@ -37,7 +37,7 @@ _STEP = 0.3  # in posterior standard deviations
 
 
 class Quadratic(NamedTuple):
-    """The log posterior to second order, along the axes of a neighbourhood."""
+    """The log posterior to second order, along the axes of a `LocalLikelihood`."""
 
     curvature: np.ndarray  # of the likelihood
     prior: np.ndarray
@@ -77,7 +77,7 @@ class Directions:
     @classmethod
     def of(
         cls,
-        near: Neighbourhood,
+        near: LocalLikelihood,
         posterior: Quadratic,
         kinds: np.ndarray,
         dependence: Dependence,
@@ -208,7 +208,7 @@ def _steps(posterior: Quadratic, directions: np.ndarray) -> np.ndarray:
 
 
 def _moments(
-    near: Neighbourhood, posterior: Quadratic, directions: np.ndarray, dependence: Dependence
+    near: LocalLikelihood, posterior: Quadratic, directions: np.ndarray, dependence: Dependence
 ) -> _Moments:
     """Average over points that have the posterior's mean and, if enough, its covariance."""
     size, rng = len(directions), np.random.default_rng(0)
@@ -243,7 +243,7 @@ def _moments(
 
 
 def _leverage(
-    near: Neighbourhood,
+    near: LocalLikelihood,
     posterior: Quadratic,
     full: np.ndarray,
     kinds: np.ndarray,
@@ -258,7 +258,11 @@ def _leverage(
 
 
 def _levels_off(
-    near: Neighbourhood, posterior: Quadratic, full: np.ndarray, matrix: np.ndarray, typical: float
+    near: LocalLikelihood,
+    posterior: Quadratic,
+    full: np.ndarray,
+    matrix: np.ndarray,
+    typical: float,
 ) -> bool:
     """Where classes are separated all scores are near 0, which is no sign of precision."""
     ratios, turn = np.linalg.eigh(matrix)

@@ -19,7 +19,7 @@ from scipy import sparse, special, stats
 
 from pymc_composite.calibration.effects.blocks import (
     MAX_GRID_DIMENSION,
-    Blocks,
+    EffectBlocks,
     rank_within,
     sums_within,
 )
@@ -62,7 +62,7 @@ class Marginal:
     """
 
     joint: Joint
-    blocks: Blocks | None
+    blocks: EffectBlocks | None
     weights: np.ndarray
     effect_weights: np.ndarray
     is_kinked: bool

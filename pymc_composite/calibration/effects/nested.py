@@ -19,10 +19,10 @@ from pymc_composite.calibration.effects.matrices import matrix_power
 from pymc_composite.calibration.effects.peak import Peak
 from pymc_composite.calibration.effects.problem import EffectsProblem
 from pymc_composite.calibration.effects.search import tight_start
-from pymc_composite.calibration.effects.stretch import EffectsAdjustment, Layout
+from pymc_composite.calibration.effects.stretch import AdjustedNames, EffectsAdjustment
 from pymc_composite.calibration.effects.variability import (
+    CorrectedJ,
     Derivatives,
-    Estimate,
     lowest_ratio,
 )
 from pymc_composite.calibration.leverage import excess_pull
@@ -75,7 +75,7 @@ def calibrate_nested(
     regression = problem.in_model_order(sampled.near.regression) @ np.linalg.inv(sampled.near.axes)
     moves, inverse = np.vstack([identity, regression]), np.linalg.inv(stretch).T
     adjustment = EffectsAdjustment(
-        Layout(tuple(names), tuple(roles.nested)),
+        AdjustedNames(tuple(names), tuple(roles.nested)),
         power=np.array(1.0),
         multipliers=problem.multipliers,
         centre=peak,
@@ -116,7 +116,7 @@ def _is_apart(peak: Peak) -> np.ndarray:
     return np.append(explained < np.diag(covariance)[:count] / 4, np.zeros(len(cross), bool))
 
 
-def _lowest_ratios(peak: Peak, found: Estimate, is_spread: np.ndarray) -> np.ndarray:
+def _lowest_ratios(peak: Peak, found: CorrectedJ, is_spread: np.ndarray) -> np.ndarray:
     """Give the least share of its plain variance that each parameter is to keep."""
     frame, lowest = peak.frame, np.zeros(len(is_spread))
     directions = frame / np.linalg.norm(frame, axis=1, keepdims=True)

@@ -14,9 +14,9 @@ from scipy import linalg, special
 
 from pymc_composite._support.memory import require_memory
 from pymc_composite.calibration.dependence import Dependence
+from pymc_composite.calibration.effects.local import LocalLikelihood
 from pymc_composite.calibration.effects.marginal import Marginal
 from pymc_composite.calibration.effects.matrices import matrix_power
-from pymc_composite.calibration.effects.neighbourhood import Neighbourhood
 from pymc_composite.calibration.effects.problem import EffectsProblem
 from pymc_composite.calibration.effects.search import climbed
 
@@ -46,7 +46,7 @@ class Peak:
     """The marginal posterior's mode, with derivatives along axes that about whiten it."""
 
     problem: EffectsProblem
-    near: Neighbourhood
+    near: LocalLikelihood
     scale_count: int
     scores: np.ndarray  # (cluster or unit, axis)
     hessians: np.ndarray
@@ -79,7 +79,7 @@ class Peak:
         steps = steps * (2 if marginal.is_kinked else 1)
         centre, axes = climbed(problem, marginal, columns, count, start)
         for done in range(_MAX_ROUNDS):
-            near = Neighbourhood.of(marginal, centre, columns, axes)
+            near = LocalLikelihood.of(marginal, centre, columns, axes)
             scores, hessians = near.expansion(np.eye(len(columns)), steps, dependence.pooled)
             slopes, prior = problem.prior_derivatives(centre.position, columns, axes * steps)
             slopes, prior = slopes / steps, prior / np.outer(steps, steps)

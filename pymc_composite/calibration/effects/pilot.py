@@ -12,9 +12,9 @@ from pymc_composite._support.symbolic import is_discrete
 from pymc_composite.calibration.dependence import Dependence
 from pymc_composite.calibration.effects.coordinates import Coordinates
 from pymc_composite.calibration.effects.directions import Quadratic
+from pymc_composite.calibration.effects.local import LocalLikelihood
 from pymc_composite.calibration.effects.marginal import Marginal
 from pymc_composite.calibration.effects.matrices import inverse_root, matrix_power, pseudo_inverse
-from pymc_composite.calibration.effects.neighbourhood import Neighbourhood
 from pymc_composite.calibration.effects.problem import EffectsProblem
 from pymc_composite.engine import Chains
 
@@ -33,17 +33,17 @@ class Pilot:
     assumed: float
 
     @cached_property
-    def target(self) -> Neighbourhood:
+    def target(self) -> LocalLikelihood:
         """The likelihood whose sandwich is wanted."""
         return self._neighbourhood(self.problem.target)
 
     @cached_property
-    def sampled(self) -> Neighbourhood:
+    def sampled(self) -> LocalLikelihood:
         """The likelihood that the adjusted model reads, along the same axes."""
         marginal, target = self.problem.sampled, self.target
         if marginal is target.marginal:
             return target
-        near = Neighbourhood.of(
+        near = LocalLikelihood.of(
             marginal, marginal.mode(*target.centre[:2]), self.columns, target.axes
         )
         return self._with_marginal_variances(near)
@@ -112,7 +112,7 @@ class Pilot:
         turn = axes / spread[:, None]
         return slopes @ turn, turn.T @ matrix_power(curvature, 1) @ turn
 
-    def _neighbourhood(self, marginal: Marginal) -> Neighbourhood:
+    def _neighbourhood(self, marginal: Marginal) -> LocalLikelihood:
         """Take axes that each move one coordinate, by about its error given the others."""
         centre, columns = marginal.mode(self._mean), self.columns
         lengths = self.chains.rows[:, columns].std(axis=0)
@@ -121,16 +121,16 @@ class Pilot:
             lengths = np.minimum(
                 self.problem.step_lengths(centre.position, columns, lengths, weights), lengths
             )
-        near = Neighbourhood.of(marginal, centre, columns, np.diag(lengths))
+        near = LocalLikelihood.of(marginal, centre, columns, np.diag(lengths))
         for _ in range(2 if marginal.is_kinked else 0):
             # Wide differences are noisy, and along the posterior's own axes that does least harm.
             root = inverse_root(near.curvature / self.assumed + self.prior(near.axes)[1])
-            turned = Neighbourhood.of(marginal, centre, columns, near.axes @ root)
+            turned = LocalLikelihood.of(marginal, centre, columns, near.axes @ root)
             back = np.linalg.inv(root)
             near = replace(near, curvature=back.T @ turned.curvature @ back)
         return self._with_marginal_variances(near)
 
-    def _with_marginal_variances(self, near: Neighbourhood) -> Neighbourhood:
+    def _with_marginal_variances(self, near: LocalLikelihood) -> LocalLikelihood:
         """Beside nested effects, take the curvature of σ and τ from the marginal likelihood."""
         variances, curvature = self.is_variance, near.curvature.copy()
         if near.marginal.blocks is None or not variances.any():

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from pymc_composite.calibration.dependence import Dependence
-from pymc_composite.calibration.effects.blocks import Blocks
+from pymc_composite.calibration.effects.blocks import EffectBlocks
 from pymc_composite.calibration.effects.joint import Joint, weighted
 from pymc_composite.calibration.effects.marginal import (
     MAX_COARSE,
@@ -36,9 +36,9 @@ class EffectsProblem:
     unit_weights: UnitWeights
 
     @cached_property
-    def blocks(self) -> Blocks | None:
+    def blocks(self) -> EffectBlocks | None:
         """How the nested effects meet, if there are any."""
-        return Blocks.of(self.joint, self.point, self.roles) if self.roles.nested else None
+        return EffectBlocks.of(self.joint, self.point, self.roles) if self.roles.nested else None
 
     @cached_property
     def sampled(self) -> Marginal:

@@ -87,11 +87,17 @@ def ordinary_point(joint: Joint, start: np.ndarray) -> np.ndarray:
     """Give a point near `start` where no coefficient is 0, which would hide what it multiplies."""
     rng = np.random.default_rng(0)
     before = joint.terms(start)[joint.units]
-    for reach in 1e-2, 1e-4, 1e-6, 1e-8, 1e-10, 1e-12, 0.1, 1:
+    for reach in 1e-2, 1e-4, 1e-6, 1e-8, 1e-10, 1e-12:
         point = start + reach * rng.normal(size=len(start))
         # With a covariate in large units, a small coefficient is enough to saturate a link.
         change = np.mean(abs(joint.terms(point)[joint.units] - before) / (1 + abs(before)))
-        if not (reach < 0.1 and 0.5 < change < np.inf) and joint.has_density(point):
+        if not 0.5 < change < np.inf and joint.has_density(point):
+            return point
+    # A link such as 1 / x has no density until the intercept stands clear of the effects.
+    sizes = np.concatenate([np.full(len(span), len(span)) for span in joint.flat.spans.values()])
+    for reach in np.repeat([0.1, 1, 10], 16):
+        point = start + reach * rng.normal(size=len(start)) * np.where(sizes > 1, 1e-3, 1)
+        if joint.has_density(point):
             return point
     raise ValueError(
         "The log density or its gradient is not finite around the initial point. A link such as "

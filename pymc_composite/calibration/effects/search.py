@@ -6,9 +6,9 @@ import numpy as np
 from scipy import linalg
 
 from pymc_composite.calibration.effects.joint import weighted
+from pymc_composite.calibration.effects.local import LocalLikelihood
 from pymc_composite.calibration.effects.marginal import Conditional, Marginal
 from pymc_composite.calibration.effects.matrices import inverse_root
-from pymc_composite.calibration.effects.neighbourhood import Neighbourhood
 from pymc_composite.calibration.effects.problem import EffectsProblem
 from pymc_composite.calibration.effects.roles import sets_width
 from pymc_composite.engine import bfgs, slopes_along
@@ -21,7 +21,7 @@ class _Laplace:
     """The marginal posterior by Laplace's approximation, as a surface for the optimiser."""
 
     problem: EffectsProblem
-    near: Neighbourhood  # of the highest point so far, from which the effects are predicted
+    near: LocalLikelihood  # of the highest point so far, from which the effects are predicted
     highest: float = -np.inf
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
@@ -35,7 +35,7 @@ class _Laplace:
         marginal, columns, axes = self.near.marginal, self.near.columns, self.near.axes
         if not np.isfinite(height := self._height(centre := self.at(point))):
             return -np.inf, np.zeros(len(point))
-        near, origin = Neighbourhood.of(marginal, centre, columns, axes), np.zeros(len(point))
+        near, origin = LocalLikelihood.of(marginal, centre, columns, axes), np.zeros(len(point))
         slopes = slopes_along(
             lambda move: np.array(self._height(near.moved(move))),
             origin,
@@ -76,7 +76,7 @@ def climbed(
         point = centre.position[columns]
         lengths = problem.step_lengths(centre.position, columns, np.ones(len(columns)), weights)
         lengths[:count] = np.minimum(lengths[:count], 0.5)
-        near = Neighbourhood.of(marginal, centre, columns, np.diag(lengths))
+        near = LocalLikelihood.of(marginal, centre, columns, np.diag(lengths))
         prior = problem.prior_derivatives(centre.position, columns, near.axes)[1]
         # The scales keep their lengths, since the joint density says little of their marginal.
         root = inverse_root(np.nan_to_num(near.curvature + prior)[count:, count:])

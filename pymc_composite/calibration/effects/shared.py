@@ -21,8 +21,8 @@ from pymc_composite.calibration.dependence import Dependence
 from pymc_composite.calibration.effects.coordinates import Coordinates
 from pymc_composite.calibration.effects.directions import Directions
 from pymc_composite.calibration.effects.fit import EffectsFit
+from pymc_composite.calibration.effects.local import LocalLikelihood
 from pymc_composite.calibration.effects.matrices import inverse_root, matrix_power
-from pymc_composite.calibration.effects.neighbourhood import Neighbourhood
 from pymc_composite.calibration.effects.pilot import Pilot
 from pymc_composite.calibration.effects.problem import EffectsProblem
 from pymc_composite.calibration.effects.stretch import EffectsAdjustment
@@ -208,7 +208,7 @@ class _Stretch:
         """Do so for the likelihood that is sampled, whose curvature has this `inverse`."""
         sampled, target, peak = self.pilot.sampled, self.pilot.target, self._peak(basis)
 
-        def slope(near: Neighbourhood, k: int, at: np.ndarray) -> float:
+        def slope(near: LocalLikelihood, k: int, at: np.ndarray) -> float:
             ends = (near.terms(near.moved(at + step * basis[:, k])).sum() for step in (0.1, -0.1))
             return np.subtract(*ends) / 0.2
 
@@ -225,6 +225,6 @@ class _Stretch:
             slopes[k] = slope(sampled, k, read_at) + from_spread / self.common
         return inverse @ slopes
 
-    def _gradient(self, near: Neighbourhood) -> np.ndarray:
+    def _gradient(self, near: LocalLikelihood) -> np.ndarray:
         gradient = self.pilot.problem.joint.gradient(near.centre.position, near.marginal.weights)[1]
         return gradient[self.pilot.columns] @ near.axes

@@ -25,7 +25,7 @@ from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.engine import FlatModel, in_place_of
 
 
-class Layout(NamedTuple):
+class AdjustedNames(NamedTuple):
     """What an adjustment reads and moves, by name."""
 
     parameters: tuple[str, ...]  # those that are their own coordinates
@@ -72,7 +72,7 @@ class EffectsAdjustment(NamedTuple):
     an array or, to serve many data sets with one graph, a tensor.
     """
 
-    layout: Layout
+    layout: AdjustedNames
     power: Any
     multipliers: Any = None
     centre: Any = None

@@ -21,7 +21,7 @@ _MOST_SQUARES = 2  # of the shares of a scale's H, which come to under 1 if none
 
 
 @dataclass(frozen=True)
-class Estimate:
+class CorrectedJ:
     """J, apart from the directions that one cluster alone informs, which are `unchecked`."""
 
     matrix: np.ndarray
@@ -57,7 +57,7 @@ class Derivatives:
     scale_count: int
     contrasts: np.ndarray  # a row for each parameter
 
-    def sandwich(self, dependence: Dependence, small_sample: SmallSample | None) -> Estimate:
+    def sandwich(self, dependence: Dependence, small_sample: SmallSample | None) -> CorrectedJ:
         """Correct for the fit and widen to t intervals, unless `small_sample` is True or False."""
         # Along a ridge, as between σ and an effect for each row, H is a sum of shares that cancel.
         scales = self.hessians[:, : self.scale_count, : self.scale_count]
@@ -76,11 +76,11 @@ class Derivatives:
         found = others._estimate(dependence, small_sample)
         return replace(found, unchecked=found.unchecked + lost)
 
-    def _estimate(self, dependence: Dependence, small_sample: SmallSample | None) -> Estimate:
+    def _estimate(self, dependence: Dependence, small_sample: SmallSample | None) -> CorrectedJ:
         found, size = dependence.variability(self.scores), self.scores.shape[1]
         is_clustered, count = dependence.source == "clusters", found.count
         none = np.zeros((size, size))
-        plain = Estimate(found.matrix, found.matrix, none, None, np.inf, None, found)
+        plain = CorrectedJ(found.matrix, found.matrix, none, None, np.inf, None, found)
         if isinstance(small_sample, bool) and not is_clustered:
             return plain
         if isinstance(small_sample, bool):
@@ -93,10 +93,10 @@ class Derivatives:
             matrix = leverage.variability(self.scores)
             widened = leverage.widened(matrix, checked(self.contrasts, alone))
             frame = leverage, np.eye(size)
-            return Estimate(matrix, widened, alone, frame, count - 1, correction, found)
+            return CorrectedJ(matrix, widened, alone, frame, count - 1, correction, found)
         return self._by_expectation(dependence, found)
 
-    def _by_expectation(self, dependence: Dependence, found: Variability) -> Estimate:
+    def _by_expectation(self, dependence: Dependence, found: Variability) -> CorrectedJ:
         """Divide the design's sum of products by its expectation under the model.
 
         A unit of weight w and Hessian h has a score of variance wh, and those sum to V. Fitting
@@ -130,7 +130,7 @@ class Derivatives:
             widened = widened * (t_ratio(df) / t_ratio(found.count - 1)) ** 2
         matrix, widened, lost = (root @ x @ root for x in (matrix, widened, lost))
         frame = None if leverage is None else (leverage, root)
-        return Estimate(matrix, widened, lost, frame, df, None, found)
+        return CorrectedJ(matrix, widened, lost, frame, df, None, found)
 
 
 def checked(contrasts: np.ndarray, unchecked: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from pymc_composite._support.symbolic import interpreted
-from pymc_composite.calibration.effects.blocks import Blocks, sums_within
+from pymc_composite.calibration.effects.blocks import EffectBlocks, sums_within
 from pymc_composite.calibration.effects.joint import Joint, JointGraphs
 from pymc_composite.distributions.weighted import unweighted
 
@@ -58,7 +58,7 @@ def kish(weights: np.ndarray) -> float:
     return float(weights @ weights / weights.sum()) if weights.any() else 0.0
 
 
-def scaled_weights(joint: Joint, blocks: Blocks, sample: np.ndarray) -> ScaledWeights:
+def scaled_weights(joint: Joint, blocks: EffectBlocks, sample: np.ndarray) -> ScaledWeights:
     """Part each unit's sample weight into its share of its leaf, and the weight of that leaf."""
     counted = 1.0 * (sample > 0)
     overall = sample.sum() / counted.sum()

@@ -18,7 +18,7 @@ AT_EDGE = (
 
 
 @dataclass(frozen=True)
-class Neighbourhood:
+class LocalLikelihood:
     """A *move* is a step along each of the `axes`, which are directions of the `columns`."""
 
     marginal: Marginal
