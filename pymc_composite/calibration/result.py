@@ -83,9 +83,9 @@ class Godambe:
     source: str
     doubts: tuple[str, ...]
     # For comparisons: the weights summed over all terms, and each cluster's log-likelihood.
-    _total_weight: float = field(default=np.nan, repr=False)
-    _cluster_terms: np.ndarray | None = field(default=None, repr=False)
-    _cluster_labels: pd.Index | None = field(default=None, repr=False)
+    _total_weight: float = field(repr=False)
+    _cluster_terms: np.ndarray | None = field(repr=False)
+    _cluster_labels: pd.Index | None = field(repr=False)
     # A weighted checksum of the observations, where they can be seen, and each clue's weight.
     _checksum: float | None = field(default=None, repr=False)
     _weights: dict | None = field(default=None, repr=False)

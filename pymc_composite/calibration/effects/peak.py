@@ -20,8 +20,9 @@ from pymc_composite.calibration.effects.matrices import matrix_power
 from pymc_composite.calibration.effects.problem import EffectsProblem
 from pymc_composite.calibration.effects.search import climbed
 
-# Second differences span these many errors, and twice as many across kinks.
-_COEFFICIENT_STEP, _SCALE_STEP = 1.0, 0.25
+# Second differences span these many errors. A fit sits on kinks, which a short step would take for
+# curvature.
+_COEFFICIENT_STEP, _SCALE_STEP, _KINKED_STEP = 1.0, 0.25, 3.0
 # With less of the posterior's curvature from the likelihood, the prior alone decides a direction.
 _LEAST_SHARE = 0.02
 _MAX_ROUNDS = 8
@@ -76,7 +77,9 @@ class Peak:
             shape, "The Hessians", "Give plain `clusters`, or fewer parameters.", copies=6
         )
         steps = np.where(np.arange(len(columns)) < count, _SCALE_STEP, _COEFFICIENT_STEP)
-        steps = steps * (2 if marginal.is_kinked else 1)
+        if marginal.is_kinked:
+            is_spread = np.isin(columns, problem.joint.columns(problem.roles.spreads))
+            steps = np.where(is_spread, 2 * _SCALE_STEP, _KINKED_STEP)
         centre, axes = climbed(problem, marginal, columns, count, start)
         for done in range(_MAX_ROUNDS):
             near = LocalLikelihood.of(marginal, centre, columns, axes)
