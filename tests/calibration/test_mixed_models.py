@@ -154,7 +154,7 @@ def test_fatalities_keep_their_estimate_and_their_predictions():
         assert centre == pytest.approx(-0.05, abs=0.04)
     assert pmc.check_calibration(fits[1], model)["agree"].all()
     means = [x["mu"].mean(["chain", "draw"]) for x in (before, after)]
-    assert abs(means[0] - means[1]).max() < 0.03  # the rates have an sd of 0.57
+    assert (abs(means[0] - means[1]) < after["mu"].std(["chain", "draw"]) / 2).all()
 
     moved = fits[1].copy()
     moved["posterior"]["beertax"] = after["beertax"] + 0.27
