@@ -1,6 +1,7 @@
 """The four laws of calibration, over Bambi's families and response helpers.
 
-Name the kinds of effects, the models, or both. A figure above 1 breaks its law.
+Name the kinds of effects, the models, or both. "unsampled" leaves out the third law. A figure above
+1 breaks its law.
 """
 
 import logging
