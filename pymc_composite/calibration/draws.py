@@ -47,8 +47,9 @@ def check_calibration(
     DataFrame
         ``sd`` with its ``sd_mcse``, the sandwich's ``se``, and their ``ratio``. The draws'
         ``median``, the ``estimate``, and their ``shift`` in errors. They ``agree`` if the ratio is
-        within a factor of 1.25 and the shift within 0.5, give or take two Monte Carlo errors. A
-        parameter that could not be calibrated never agrees.
+        within a factor of 1.25 and the shift within 0.5, give or take Monte Carlo error and skew.
+        A parameter that could not be calibrated never agrees. For a positive parameter of a
+        calibrated model, the ratio is taken on the log scale.
 
     Warns
     -----
@@ -76,15 +77,21 @@ def check_calibration(
     chains = draws.reshape(idata["posterior"].sizes["chain"], -1, len(se))
     mcse = partial(array_stats.mcse, chains, chain_axis=0, draw_axis=1)
     table = pd.DataFrame({"sd": draws.std(axis=0, ddof=1), "sd_mcse": mcse(method="sd")}, se.index)
+    median = np.median(draws, axis=0)
     table["se"], table["ratio"] = se, table["sd"] / se
-    table["median"], table["estimate"] = np.median(draws, axis=0), fit.estimate
-    table["shift"] = (table["median"] - fit.estimate) / se
+    # Calibration widens a positive parameter's log, and a long tail would decide its own sd.
+    logs = {rv.name for rv, t in model.rvs_to_transforms.items() if getattr(t, "name", "") == "log"}
+    is_log = np.array([record is not None and k.partition("[")[0] in logs for k in se.index], bool)
+    table.loc[is_log, "ratio"] = np.log(draws[:, is_log]).std(axis=0) * (fit.estimate / se)[is_log]
+    table["median"], table["estimate"] = median, fit.estimate
+    table["shift"] = (median - fit.estimate) / se
     # Draws that never move have no Monte Carlo error, and agree only with an error of 0.
     limit = MAX_FACTOR * np.exp(
         2 * np.hypot(table["sd_mcse"] / table["sd"], fit.se_mcse / se).fillna(0)
     )
     is_wrong_width = (table["ratio"] > limit) | (table["ratio"] < 1 / limit)
-    noise = 2 * mcse(method="median") / se
+    # A skewed posterior's mode lies about twice as far from its median as its mean does.
+    noise = 2 * (mcse(method="median") + abs(draws.mean(axis=0) - median)) / se
     is_shifted = (abs(table["shift"]) > MAX_SHIFT + noise.fillna(0)) & (se > 0)
     is_unchecked = table.index.isin(fit.not_calibrated)
     table["agree"] = ~(is_wrong_width | is_shifted | is_unchecked)
