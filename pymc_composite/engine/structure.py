@@ -15,7 +15,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.scalar import ScalarType
-from pytensor.sparse import SparseTensorType
+from pytensor.tensor.type import DenseTensorType
 from pytensor.xtensor.type import XTensorType, as_xtensor
 
 # The constants in which one graph differs from an outline, by their position in it.
@@ -93,8 +93,7 @@ class Outline:
         return lifted
 
     def _describe_root(self, root: Variable) -> Hashable:
-        numeric = isinstance(root.type, pt.TensorType | XTensorType | ScalarType)
-        numeric &= not isinstance(root.type, SparseTensorType)
+        numeric = isinstance(root.type, DenseTensorType | XTensorType | ScalarType)
         if not (numeric and isinstance(root, Constant | SharedVariable)):
             return root.signature() if isinstance(root, Constant) else root.type
         data = root.data if isinstance(root, Constant) else root.get_value(borrow=True)
