@@ -4,6 +4,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
+from pymc_composite._support.places import sphere
 from pymc_composite.builders import (
     Neighbourhood,
     bivariate_normal_logcdf,
@@ -130,6 +131,7 @@ __all__ = [
     "replicate_log_likelihood",
     "simulation_study",
     "site_pairs",
+    "sphere",
     "vecchia_normal",
 ]
 
