@@ -1,19 +1,20 @@
 """Bambi models, which centre their predictors inside PyMC and undo that in their draws."""
 
-import copy
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
 from pytensor.graph.traversal import ancestors
 
+from pymc_composite._support.labels import row_labels
 from pymc_composite._support.rows import Rows
-from pymc_composite._support.upstream import bambi_centring, bambi_weights
-from pymc_composite.errors import listing, warn
+from pymc_composite._support.upstream import bambi_centring, bambi_copy, bambi_rows, bambi_weights
+from pymc_composite.errors import listing
 
 
 def is_bambi(model: Any) -> bool:
@@ -34,39 +35,55 @@ def pymc_model(model: Any) -> pm.Model:
 
 
 def built(model: Any) -> Any:
-    """Give a built copy of a Bambi model, whose PyMC model knows its centring and weights."""
-    model = copy.copy(model)
-    model.build()
-    model.backend.model.centring = bambi_centring(model)
-    model.backend.model.response_weights = bambi_weights(model)
-    return model
+    """Give a built copy of a Bambi model, whose PyMC model knows its centring and weights.
+
+    Whatever the user added to the PyMC model of one that was built already comes along.
+    """
+    new = bambi_copy(model)
+    new.build()
+    if model.built:
+        new.backend.model = cloudpickle.loads(cloudpickle.dumps(model.backend.model))
+    new.backend.model.centring = bambi_centring(new)
+    new.backend.model.response_weights = bambi_weights(new)
+    return new
 
 
 def named_columns(model: Any, given: Any) -> Any:
     """Give the columns that `given` names, or its own values, for the rows that Bambi kept."""
-    data = model.data
+    data, kept = model.data, bambi_rows(model)
     is_names = (
-        isinstance(given, list) and len(given) != len(data) and set(map(type, given)) == {str}
+        isinstance(given, list)
+        and len(given) not in (len(data), len(kept))
+        and set(map(type, given)) == {str}
     )
     if isinstance(given, str) or is_names:
         if absent := [name for name in (given if is_names else [given]) if name not in data]:
             raise ValueError(f"The data have no column {listing(absent)}: only {listing(data)}.")
-        given = data[given].reset_index(drop=True)
-    elif isinstance(given, pd.Series | pd.DataFrame) and len(given) == len(data):
-        given = Rows(len(data), "rows", data.index, True).take(given, "The column")
-        given = given.reset_index(drop=True)
-    else:
+        return data[given].iloc[_kept_rows(model)].reset_index(drop=True)
+    if given is None or isinstance(given, Mapping) or not isinstance(given, Sized):
         return given
-    return given[_complete_rows(model)].reset_index(drop=True)
+    rows, labels = _kept_rows(model), row_labels(given)
+    if labels is None and (np.diff(rows) < 0).any():
+        raise ValueError(
+            "The data were sorted in place after the Bambi model was made, so the order of an "
+            "array is in doubt. Name the column, or make the model again."
+        )
+    if len(given) == len(data) != len(kept):
+        table = Rows(len(data), "rows", data.index, True).take(given, "The column")
+        is_pandas = isinstance(table, pd.Series | pd.DataFrame)
+        return table.iloc[rows].reset_index(drop=True) if is_pandas else [table[i] for i in rows]
+    if labels is None:
+        return given
+    table = Rows(len(kept), "rows", kept.index, True).take(given, "The column")
+    return table if isinstance(table, np.ndarray) else table.reset_index(drop=True)
 
 
-def warn_if_centred(model: pm.Model) -> None:
-    """Warn of the PyMC model inside a Bambi model, given on its own."""
+def refuse_centred(model: pm.Model) -> None:
+    """Refuse the PyMC model inside a Bambi model, given on its own."""
     if _may_be_centred(model):
-        warn(
-            "This looks like the PyMC model inside a Bambi model. Bambi centres the predictors "
-            "there, so its intercept is not the one that Bambi reports. Pass the Bambi model "
-            "itself."
+        raise ValueError(
+            "This is the PyMC model inside a Bambi model. Bambi centres the predictors there, so "
+            "its intercept is not the one that Bambi reports. Pass the Bambi model itself."
         )
 
 
@@ -117,8 +134,17 @@ def _may_be_centred(model: pm.Model) -> bool:
     return "__obs__" in model.coords and has_intercept and not _is_ours(model)
 
 
-def _complete_rows(model: Any) -> Any:
-    from formulae import model_description
-
-    used = model_description(model.formula.main).var_names & set(model.data)
-    return model.data[list(used)].notna().all(axis=1).to_numpy()
+def _kept_rows(model: Any) -> np.ndarray:
+    """Find the model's rows in its table, which the user may since have changed in place."""
+    data, kept = model.data, bambi_rows(model)
+    if set(kept) <= set(data):
+        rows = np.flatnonzero(data[list(kept)].notna().all(axis=1))
+        if data.index.is_unique:
+            rows = data.index.get_indexer(kept.index)
+        found = data.iloc[rows] if (rows >= 0).all() else data
+        if found[list(kept)].reset_index(drop=True).equals(kept.reset_index(drop=True)):
+            return rows
+    raise ValueError(
+        "The data were changed in place after the Bambi model was made, so their rows no longer "
+        "match its own. Make the model again."
+    )

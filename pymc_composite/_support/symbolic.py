@@ -145,6 +145,13 @@ def fixed_value(variable: Variable) -> np.ndarray | None:
     return None
 
 
+def known_value(variable: Variable) -> np.ndarray | None:
+    """Evaluate an expression of constants and `pm.Data`; give None if it has any other input."""
+    if all(isinstance(root, Constant | SharedVariable) for root in graph_inputs([variable])):
+        return current_value(variable)
+    return None
+
+
 def current_shape(variable: pt.TensorVariable) -> tuple[int, ...]:
     """Give the shape of `variable` under the present data, without drawing it if possible."""
     if None not in variable.type.shape:

@@ -3,12 +3,13 @@
 Each has a test in `tests/_support/test_upstream.py`, which fails if its library changes.
 """
 
+import copy
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import nutpie
@@ -19,11 +20,14 @@ from pymc.distributions.mixture import _HurdleRV
 from pymc.distributions.multivariate import _LKJCholeskyCovRV
 from pymc.distributions.shape_utils import _change_dist_size
 from pymc.distributions.transforms import _default_transform
-from pymc.logprob.abstract import _logprob
+from pymc.logprob.abstract import MeasurableOp, ValuedRV, _logprob
+from pymc.logprob.rewriting import early_measurable_ir_rewrites_db
 from pymc.printing import str_for_dist
 from pytensor.gradient import DisconnectedGrad
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.op import Op
 from pytensor.graph.replace import _vectorize_node
+from pytensor.graph.rewriting.basic import node_rewriter
 
 from pymc_composite._support.contiguous import ContiguousCopy
 
@@ -42,6 +46,40 @@ class StopGradient(DisconnectedGrad):
 stop_gradient = StopGradient()
 for _identity in StopGradient, ContiguousCopy:
     _vectorize_node.register(_identity, lambda op, node, x: op.make_node(x))
+
+
+class _Refused(MeasurableOp, Op):
+    """Stands for a variable whose log density is an error. PyTensor only logs a rewrite's own."""
+
+    __props__ = ("message",)
+
+    def __init__(self, message: str) -> None:
+        self.message = message
+
+    def perform(self, *arguments: Any) -> NoReturn:
+        raise ValueError(self.message)
+
+
+register_logprob(_Refused, lambda op, *inputs, **options: op.perform())
+
+
+def refuse_when_scored(
+    op_classes: Sequence[type], fault: Callable[[Apply, list[list[Variable]]], str | None]
+) -> None:
+    """Have PyMC raise any `fault` whenever it derives the log density of such a variable's model.
+
+    `fault` gets that variable's node, and every variable of the model with its value. Every sampler
+    comes this way before it starts, whatever was done to the model.
+    """
+
+    @node_rewriter(list(op_classes))
+    def look(graph: Any, node: Apply) -> list[Variable] | None:
+        valued = [x.inputs for x in graph.apply_nodes if isinstance(x.op, ValuedRV)]
+        if (message := fault(node, valued)) is None:
+            return None
+        return Apply(_Refused(message), node.inputs, [x.type() for x in node.outputs]).outputs
+
+    early_measurable_ir_rewrites_db.register(f"pymc_composite{fault.__name__}", look, "basic")
 
 
 def default_transform(rv: Variable) -> Any:
@@ -92,6 +130,24 @@ def bambi_centring(model: Any) -> dict[str, dict[str, np.ndarray]]:
         for part in model.conditional_parameters.values()
         if model.center_predictors and part.intercept_term
     }
+
+
+def bambi_copy(model: Any) -> Any:
+    """Copy a Bambi model with its components and terms, which hold its aliases and priors."""
+    new = copy.copy(model)
+    new._components = {name: copy.copy(part) for name, part in model._components.items()}
+    new._response_component = response = copy.copy(model._response_component)
+    response.term = copy.copy(response.term)
+    for part in (*new._components.values(), response):
+        part.spec = new
+    for part in new.conditional_parameters.values():
+        part.terms = {name: copy.copy(term) for name, term in part.terms.items()}
+    return new
+
+
+def bambi_rows(model: Any) -> Any:
+    """Give the table that a Bambi model was made from: its formula's columns, and the rows kept."""
+    return model.conditional_parameters[model.family.likelihood.parent].design.data
 
 
 def bambi_weights(model: Any) -> dict[str, np.ndarray]:

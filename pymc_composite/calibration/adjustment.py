@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import cloudpickle
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
 from pytensor.compile.sharedvalue import SharedVariable
@@ -118,11 +119,13 @@ def adjusted_model(
         plain, scored = (change_dist_size(d, (), expand=True) for d in (plain, scored))
         if variable in effect_moves:
             base = new.rvs_to_transforms[variable]
-            _redefine(variable, NestedRV.under(base).rv_op(plain, scored, *effect_moves[variable]))
+            move, offset = effect_moves[variable]
+            nested = NestedRV.under(base).rv_op(plain, scored, carrying(move, records), offset)
+            _redefine(variable, nested)
             del new.values_to_rvs[new.rvs_to_values[variable]]
             new.create_value_var(variable, default_transform=None, transform=Moved(base))
         else:
-            fitted = current_value(new.rvs_to_values[variable]) if records else np.empty(0)
+            fitted = _private_copy(new.rvs_to_values[variable]) if records else np.empty(0)
             power = powers[variable.name]
             _redefine(variable, CalibratedRV.rv_op(plain, scored, power, holds, fitted))
     return new
@@ -146,13 +149,20 @@ def _data_are_unchanged(graphs: list[Variable], model: pm.Model) -> pt.TensorVar
     for root in (x for x in graph_inputs(graphs) if x not in model.dim_lengths.values()):
         if isinstance(root, SharedVariable) and root.name and hasattr(root, "dtype"):
             now = as_tensor(root)
-            then = np.array(current_value(now))
-            if then.ndim:
+            then = _private_copy(now)
+            if now.ndim:
                 # Indices that wrap around give a fixed shape, as JAX needs, whatever the size.
-                flags.append(pt.eq(now.size, then.size))
-                now, then = now.ravel()[np.arange(then.size) % now.size], then.ravel()
-            flags.append((pt.eq(now, then) | np.isnan(then)).all())
+                size = then.get_value(borrow=True).size
+                flags.append(pt.eq(now.size, size))
+                now, then = now.ravel()[pt.arange(size) % now.size], then.ravel()
+            flags.append((pt.eq(now, then) | pt.isnan(then)).all())
     return reduce(pt.and_, flags)
+
+
+def _private_copy(data: Variable) -> SharedVariable:
+    """Keep the present value of `data`. Numba would write a constant into its cache on disk."""
+    value = np.array(current_value(data))
+    return pytensor.shared(value, shape=value.shape)
 
 
 def _redefine(variable: Variable, value: Variable) -> None:

@@ -1,6 +1,7 @@
 """From a likelihood and its dependence to the sandwich, with its degrees of freedom."""
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,23 +16,31 @@ from pymc_composite._support.types import Seed
 from pymc_composite.calibration.dependence import Dependence, SmallSample
 from pymc_composite.calibration.kinks import Spread, across_kinks, hides_kinks, span_for
 from pymc_composite.calibration.leverage import (
-    AMPLE_DF,
     POWERS,
     Leverage,
+    RoughLeverage,
+    enlarged,
     excess_pull,
-    rough_df,
+    pieced_together,
     t_ratio,
 )
 from pymc_composite.calibration.likelihood import Arguments, Likelihood
 from pymc_composite.calibration.sandwich import Sandwich
+from pymc_composite.calibration.unit_weights import kish
 from pymc_composite.calibration.units import Units
 from pymc_composite.calibration.variability import Variability, by_simulation
 from pymc_composite.engine import Maximum, find_maximum
 from pymc_composite.errors import listing
 
 FEW_DF = 10
-# The clusters' Hessians are measured without being asked for only up to this many numbers.
-_AFFORDABLE_CELLS = 5 * 10**7
+# By default, intervals that a correction would widen by less than this are left as they are.
+_NEGLIGIBLE = 1.01
+# Under strata the plain errors are those that surveys publish, so they stand unless well short
+# of the jackknife's. That, and not CR2, makes up for degrees of freedom that are the design's.
+_NEGLIGIBLE_IN_STRATA = 1.1
+# The clusters' Hessians are measured unasked if they hold at most so many numbers, and if they
+# take at most so many evaluations of a term or else some parameter has few degrees of freedom.
+_AFFORDABLE_CELLS, _AFFORDABLE_TERMS, _SCARCE_DF = 10**7, 5 * 10**8, 15
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,7 @@ class Analysis:
     best: Maximum
     is_kinked: bool
     variability: Variability  # before any correction for leverage
-    correction: str | None = None
+    small_sample: SmallSample | None
 
     @property
     def likelihood(self) -> Likelihood:
@@ -51,23 +60,42 @@ class Analysis:
         return self.units.likelihood
 
     @cached_property
+    def correction(self) -> str | None:
+        """The correction for leverage: that which was asked for, or CR2 wherever it matters."""
+        if isinstance(self.small_sample, str):
+            return self.small_sample
+        if self.small_sample is not None or self.dependence.source not in ("clusters", "strata"):
+            return None
+        if self.dependence.source == "clusters":
+            return "CR2" if self._rough.widening > _NEGLIGIBLE else None
+        if self._rough.shortfall.max() < _NEGLIGIBLE**2 - 1 or not self.leverage:
+            return None
+        plain, corrected = (
+            ((self.contrasts @ x) * self.contrasts).sum(axis=1)
+            for x in (self.variability.matrix, self._corrected)
+        )
+        return "CR3" if (corrected > _NEGLIGIBLE_IN_STRATA**2 * plain).any() else None
+
+    @property
+    def uses_df(self) -> bool:
+        """Whether intervals and tests take Student's t, and not the normal law."""
+        by_design = self.small_sample is None and np.isfinite(self.variability.df or np.inf)
+        return bool(self.correction or by_design)
+
+    @cached_property
     def sandwich(self) -> Sandwich:
         """H and J, after any correction."""
-        variability = self.variability
-        if self.correction is not None:
-            scores = self._member @ self.units.scores(self.best).slopes
-            variability = replace(variability, matrix=self.leverage.variability(scores))
-        return Sandwich(self.best.position, self.best.frame, variability)
+        return self._with(self._corrected if self.correction else self.variability.matrix)
 
     @cached_property
     def widened(self) -> Sandwich:
-        """The sandwich whose normal intervals of 95% are this one's t intervals."""
-        variability = self.sandwich.variability
-        if variability.df is None:
-            matrix = self.leverage.widened(variability.matrix, self.contrasts, self._df_shares)
-        else:
-            matrix = t_ratio(variability.df) ** 2 * variability.matrix
-        return replace(self.sandwich, variability=replace(variability, matrix=matrix))
+        """The sandwich whose normal intervals of 95% are this one's intervals."""
+        matrix = self.sandwich.variability.matrix
+        if not self.uses_df:
+            return self.sandwich
+        if self.own_leverage:
+            return self._with(self.own_leverage.widened(matrix, self.contrasts, self._df_shares))
+        return self._with(enlarged(matrix, self.contrasts, t_ratio(self.df) ** 2))
 
     @cached_property
     def contrasts(self) -> np.ndarray:
@@ -76,38 +104,54 @@ class Analysis:
         return self.likelihood.natural_frame(best.position, best.frame, self.units.arguments)
 
     @cached_property
-    def leverage(self) -> Leverage:
-        """Each cluster's Hessian."""
-        size, power = len(self.best.position), POWERS[self.correction or "CR2"]
-        shape, remedy = (self._member.shape[0], size, size), "So many need no correction."
-        require_memory(shape, "The clusters' Hessians", remedy, copies=5)
-        return Leverage.measured(self._bends, size, power)
+    def leverage(self) -> Leverage | None:
+        """Each cluster's Hessian. It is None under other designs, and where it is too dear."""
+        if self.dependence.source not in ("clusters", "strata"):
+            return None
+        size = len(self.best.position)
+        is_jackknife = self.small_sample == "CR3" or self.dependence.source == "strata"
+        power = POWERS["CR3" if is_jackknife else "CR2"]
+        shape = (self._member.shape[0], size, size)
+        if isinstance(self.small_sample, str):
+            require_memory(shape, "The clusters' Hessians", "Leave `small_sample` out.", copies=8)
+        elif not self._is_affordable(shape):
+            return None
+        hessians, *variances = self._apart(pieced_together(self._bends, size))
+        return Leverage.of(hessians, power, *variances)
+
+    @property
+    def own_leverage(self) -> Leverage | None:
+        """The leverage, if that and not the design gives the degrees of freedom."""
+        return self.leverage if self.variability.df is None else None
 
     @cached_property
     def df(self) -> np.ndarray:
         """The degrees of freedom of each natural value."""
         if self.variability.df is not None:
             return np.full(len(self.contrasts), float(self.variability.df))
-        return self.leverage.df(self.contrasts)
-
-    @cached_property
-    def screened_df(self) -> np.ndarray:
-        """`df`, or a quick estimate of it where that is beyond all doubt or all means."""
-        if self.variability.df is not None or self.correction is not None:
-            return self.df
-        lengths = np.linalg.norm(self.contrasts, axis=1, keepdims=True)
-        varies, rough = lengths[:, 0] > 0, np.full(len(lengths), np.inf)
-        rough[varies] = rough_df(self._bends(self.contrasts[varies] / lengths[varies]))
-        return rough if rough.min() > 2 * AMPLE_DF or not self.is_affordable else self.df
+        df = self.leverage.df(self.contrasts) if self.leverage else self._rough.df
+        return np.maximum(df * self._df_shares, 1)
 
     @property
-    def is_affordable(self) -> bool:
-        """Whether the exact degrees of freedom are quick to find."""
-        cells = sum(self.units.counts.values()) * len(self.best.position) ** 2
-        return self.variability.df is not None or cells <= _AFFORDABLE_CELLS
+    def fewest_df(self) -> float:
+        """The least that any value has, or a quick estimate of that where it is ample."""
+        if self.variability.df is not None:
+            return self.variability.df
+        is_ample = self._rough.df.min() > 4 * FEW_DF
+        return float((self._rough.df if is_ample else self.df / self._df_shares).min())
 
-    def bias_of_scales(self, stretch: np.ndarray) -> np.ndarray:
-        """Give how far a posterior under `stretch` falls short in σ and its like.
+    @property
+    def log_shifts(self) -> np.ndarray:
+        """How far the log of each value of σ's kind falls short. It is NaN for the other values."""
+        at, arguments = self.best.position, self.units.arguments
+        shifts, is_scale = np.full(len(self.contrasts), np.nan), self._df_shares < 1
+        if is_scale.any():
+            ends = self.likelihood.natural(np.array([at, at + self.bias_of_scales()]), arguments)
+            shifts[is_scale] = np.log(ends[1, is_scale] / ends[0, is_scale])
+        return shifts
+
+    def bias_of_scales(self, stretch: np.ndarray | None = None) -> np.ndarray:
+        """Find how far the maximum, or a posterior under `stretch`, falls short in σ and its like.
 
         Fitting the means takes as much from the residuals as they have effective parameters, which
         few clusters make many. This gives that back, as REML does (Cox and Reid 1987).
@@ -128,11 +172,12 @@ class Analysis:
             gradient = 50 * (total - 2 * len(moves) * density.with_gradient(at)[1]) @ frame
             return frame @ (gradient - means @ (means.T @ gradient))
 
-        shift = drift(self.sandwich.variability.matrix) - np.linalg.solve(
-            stretch, drift(np.eye(len(at)))
-        )
+        shift = drift(self.sandwich.variability.matrix)
+        if stretch is not None:
+            shift -= np.linalg.solve(stretch, drift(np.eye(len(at))))
         # An expansion says nothing from further off than a standard error.
-        errors = np.linalg.norm(np.linalg.solve(frame @ self.widened.spread, shift))
+        spread = (self.sandwich if stretch is None else self.widened).spread
+        errors = np.linalg.norm(np.linalg.solve(frame @ spread, shift))
         return shift / max(errors, 1) if np.isfinite(errors) else np.zeros(len(at))
 
     @property
@@ -144,36 +189,64 @@ class Analysis:
         root, slopes = frame @ self.widened.spread, np.where(self.likelihood.is_positive, slopes, 0)
         return excess_pull(root @ root.T, frame @ frame.T, np.nan_to_num(slopes))
 
-    def under_cr2(self) -> "Analysis":
-        """Give the same under CR2, whose leverage the degrees of freedom have measured already."""
-        new = replace(self, correction="CR2")
-        vars(new).update(
-            {k: v for k, v in vars(self).items() if k in ("leverage", "df", "contrasts")}
-        )
-        return new
-
     def doubts(self) -> list[str]:
         """List reasons not to trust the errors as they stand."""
-        source, count = self.variability.source, self.variability.count
-        doubts, few = list(self.variability.doubts), self.screened_df < FEW_DF - 1e-6
-        if few.any():
-            scarce = f", below {AMPLE_DF}" if count < AMPLE_DF else ""
-            remedy = (
-                "Use `.interval()` or `pmc.calibrate`, and not two errors each way."
-                if self.correction
-                else "Use `pmc.calibrate`, which widens them, or `godambe(small_sample='CR2')`."
-                if source == "clusters"
-                else "Use `pmc.calibrate`, which widens them, or `godambe(simulate=...)`."
-            )
+        doubts = list(self.variability.doubts)
+        if not self.uses_df and self.fewest_df < FEW_DF - 1e-6:
             doubts.append(
-                f"J rests on {count:.0f} independent {source}{scarce}, and the errors of "
-                f"{listing(self.likelihood.labels[few])} have as few as "
-                f"{self.screened_df.min():.1f} degrees of freedom, below {FEW_DF}. They are noisy, "
-                f"and normal intervals are too narrow. {remedy}"
+                f"J rests on {self.variability.count:.0f} independent {self.variability.source}, "
+                f"and the errors of {listing(self.likelihood.labels[self.df < FEW_DF])} have as "
+                f"few as {self.df.min():.1f} degrees of freedom, below {FEW_DF}. So the plain "
+                "sandwich's intervals are too narrow. Leave `small_sample` out."
             )
         return doubts
 
-    @property
+    def _with(self, matrix: np.ndarray) -> Sandwich:
+        variability = replace(self.variability, matrix=matrix)
+        return Sandwich(self.best.position, self.best.frame, variability)
+
+    @cached_property
+    def _corrected(self) -> np.ndarray:
+        """J, from scores that are corrected for their leverage."""
+        found, leverage = self.units.scores(self.best), self.leverage
+        if leverage is None:
+            factors = 1 / (1 - self._rough.shortfall)
+            return enlarged(self.variability.matrix, self.contrasts, factors)
+        scores = leverage.corrected(self._member @ found.slopes)
+        if self.dependence.source == "clusters":
+            return scores.T @ scores
+        assert self.dependence.estimator is not None
+        # One unit stands for each cluster. The strata's own factors allow for fitting a mean.
+        slopes = np.zeros_like(found.slopes)
+        slopes[np.unique(np.asarray(self.dependence.codes), return_index=True)[1]] = scores
+        matrix = self.dependence.estimator(replace(found, slopes=slopes)).matrix
+        return matrix * (1 - 1 / self.variability.count) ** 2
+
+    @cached_property
+    def _rough(self) -> RoughLeverage:
+        return RoughLeverage.measured(lambda along: self._bends(along)[-1], self.contrasts)
+
+    def _is_affordable(self, shape: tuple[int, int, int]) -> bool:
+        terms = sum(map(math.prod, self.units.shapes.values())) * shape[1] ** 2
+        return math.prod(shape) <= _AFFORDABLE_CELLS and (
+            terms <= _AFFORDABLE_TERMS or self._rough.df.min() < _SCARCE_DF
+        )
+
+    def _apart(self, hessians: np.ndarray) -> np.ndarray:
+        """Drop each cluster's cross derivatives between σ and the coefficients.
+
+        They have a mean of 0 and much noise. Without them, a normal regression's CR2 is that of
+        least squares.
+        """
+        is_scale = self.likelihood.is_positive
+        if is_scale.all() or not is_scale.any():
+            return hessians
+        means = linalg.null_space(self.best.frame[is_scale])
+        among_means = means @ means.T
+        among_scales = np.eye(len(means)) - among_means
+        return among_means @ hessians @ among_means + among_scales @ hessians @ among_scales
+
+    @cached_property
     def _df_shares(self) -> np.ndarray:
         """Halve the degrees of freedom of σ and its like.
 
@@ -182,7 +255,8 @@ class Analysis:
         """
         is_scale, axes = self.likelihood.is_positive, np.eye(len(self.best.position))
         slopes = self.likelihood.natural_frame(self.best.position, axes, self.units.arguments)
-        return np.where(slopes[:, ~is_scale].any(axis=1) | is_scale.all(), 1, 0.5)
+        is_other = slopes[:, ~is_scale].any(axis=1) | ~slopes.any(axis=1)
+        return np.where(is_other | is_scale.all(), 1, 0.5)
 
     @cached_property
     def _member(self) -> Any:
@@ -190,14 +264,22 @@ class Analysis:
         return membership(self.dependence.codes)
 
     def _bends(self, directions: np.ndarray) -> np.ndarray:
+        """Measure each cluster's curvature along each direction and, if it differs, its V_g."""
+        weights = self.units.weights.sample
+        factors = np.ones((1, len(weights)))
+        if np.ptp(weights[weights > 0]) > 1e-9 * weights.max():
+            factors = np.vstack([factors, weights / kish(weights)])
         at, frame, step = self.best.differences
         steps = np.full(len(directions), 10 * step)
         if self.is_kinked:  # so far that each cluster has several kinks within reach
             variances = ((directions @ self.variability.matrix) * directions).sum(axis=1)
             steps = 2 * span_for(self.variability.count) * np.sqrt(variances)
+            steps /= (directions**2).sum(axis=1)
         terms, top = self.units.terms, 2 * self.units.terms(at)
-        moves = steps[:, None] * directions @ frame.T
-        falls = [self._member @ (top - terms(at + move) - terms(at - move)) for move in moves]
+        falls = [
+            self._member @ (factors * (top - terms(at + move) - terms(at - move))).T
+            for move in steps[:, None] * directions @ frame.T
+        ]
         return np.transpose(falls) / steps**2
 
 
@@ -205,7 +287,7 @@ class Analysis:
 def analyse(
     units: Units,
     dependence: Dependence,
-    small_sample: SmallSample | None = False,
+    small_sample: SmallSample | None,
     *,
     searches: float = 1,
     random_seed: Seed = None,
@@ -243,8 +325,7 @@ def analyse(
         variability = by_simulation(likelihood.changing(first), at, data_sets, count, report)
     if fault := Sandwich(best.position, best.frame, variability).fault(likelihood.names_of):
         return fault
-    correction = small_sample if isinstance(small_sample, str) else None
-    return Analysis(units, dependence, best, is_kinked, variability, correction)
+    return Analysis(units, dependence, best, is_kinked, variability, small_sample)
 
 
 def _naive_spread(best: Maximum) -> np.ndarray:

@@ -4,27 +4,22 @@ from typing import Any, NoReturn
 
 import pymc as pm
 
-from pymc_composite._support.bambi import (
-    built,
-    is_bambi,
-    named_columns,
-    pymc_model,
-    warn_if_centred,
-)
+from pymc_composite._support.bambi import built, is_bambi, named_columns, pymc_model
 from pymc_composite.calibration.groupings import Crossed
 
 
 def read_model(model: Any, options: dict[str, Any]) -> tuple[pm.Model, dict[str, Any]]:
     """Give the PyMC model, and the options of `godambe` as they apply to it."""
     if not is_bambi(model):
-        warn_if_centred(model := pymc_model(model))
-        return model, options
+        return pymc_model(model), options
     columns = {k: named_columns(model, options.get(k)) for k in ("clusters", "strata", "locations")}
     if isinstance(crossed := options.get("clusters"), Crossed):
         columns["clusters"] = Crossed(*(named_columns(model, way) for way in crossed.groupings))
-    # Bambi's potentials are constraints on the parameters.
-    roles = options.get("potentials") or ("prior" if model.potentials else None)
-    return pymc_model(model), options | columns | {"potentials": roles}
+    # Bambi's own potentials are constraints on the parameters. Any others need the user's word.
+    inner = pymc_model(model)
+    are_own = model.potentials and len(inner.potentials) == len(model.potentials)
+    roles = options.get("potentials") or ("prior" if are_own else None)
+    return inner, options | columns | {"potentials": roles}
 
 
 def with_pymc_model(model: Any, calibrated: Any) -> Any:

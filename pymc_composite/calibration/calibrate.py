@@ -24,7 +24,7 @@ from pymc_composite.calibration.godambe import (
 )
 from pymc_composite.calibration.groupings import Crossed
 from pymc_composite.calibration.likelihood import Likelihood
-from pymc_composite.calibration.record import Calibration
+from pymc_composite.calibration.record import Calibration, Maximised
 from pymc_composite.calibration.result import Godambe
 from pymc_composite.distributions.record import CLUSTERS, CURVATURE, MAGNITUDE
 from pymc_composite.errors import listing, warn
@@ -66,10 +66,9 @@ def calibrate(
     clusters, strata, locations, bandwidth, neighbours, window, grid, simulate, simulations
         What J is estimated from, as for `godambe`.
     small_sample : {None, False, True, "CR2", "CR3"}, default None
-        If a parameter has under 20 degrees of freedom, or the model has nested effects, None
-        corrects by CR2 and widens the posterior until its 95% intervals are Student's t. ``"CR2"``
-        and ``"CR3"`` always do so. False and True take the sandwich as it stands, and are refused
-        for a model that needs pilots.
+        As for `godambe`. Wherever its intervals are Student's t, the posterior is widened until its
+        95% intervals are those. False and True take the sandwich as it stands, and are refused for
+        a model that needs pilots.
     potentials, initvals, progressbar : optional
         As for `godambe`.
     random_seed : int or Generator, optional
@@ -145,14 +144,15 @@ def _record(
     observed = frozenset(rv.name for rv in likelihood.model.observed_RVs)
     if isinstance(fit, EffectsFit):
         result, sd = tabulated_effects(fit, likelihood)
-        record = Calibration(result, sd, observed, fit.adjustment)
-        return record, record.marker(CURVATURE, np.append(fit.magnitude, sd / result.naive_se))
-    analysis, adjustment = fit.analysis, fit.adjustment
-    result = tabulated(
-        analysis, analysis.variability.doubts if fit.is_widened else analysis.doubts()
+        record = Calibration(result, sd, observed, adjustment=fit.adjustment)
+        return record, record.marker(CURVATURE, np.append(1 / fit.magnitude, sd / result.naive_se))
+    analysis, adjustment, wanted = fit.analysis, fit.adjustment, fit.analysis.widened
+    result = tabulated(analysis)
+    sd = pd.Series(np.linalg.norm(analysis.contrasts @ wanted.spread, axis=1), result.se.index)
+    maximum = Maximised(
+        tuple(likelihood.names), wanted.position, wanted.frame, analysis.contrasts, wanted.magnitude
     )
-    errors = np.linalg.norm(analysis.contrasts @ fit.sandwich.spread, axis=1)
-    record = Calibration(result, pd.Series(errors, result.se.index), observed)
+    record = Calibration(result, sd, observed, maximum)
     if fit.method == "magnitude":
         return record, record.marker(MAGNITUDE, adjustment.power)
     return record, record.marker(CURVATURE, adjustment.stretch)

@@ -37,11 +37,9 @@ from pymc_composite.calibration.effects.roles import (
 )
 from pymc_composite.calibration.effects.shared import calibrate_shared
 from pymc_composite.calibration.effects.stretch import EffectsAdjustment
-from pymc_composite.calibration.effects.weights import weight_reader
 from pymc_composite.calibration.leverage import AMPLE_DF
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.posterior import AdjustedPosterior
-from pymc_composite.calibration.sandwich import Sandwich
 from pymc_composite.calibration.units import Units
 from pymc_composite.engine import MAX_PARAMETERS, Density, finite_start, resolve_seed
 from pymc_composite.errors import listing
@@ -59,18 +57,12 @@ class SandwichFit:
 
     analysis: Analysis
     method: str
-    is_widened: bool  # so that its intervals are those of Student's t
-
-    @property
-    def sandwich(self) -> Sandwich:
-        """That which the posterior is to have."""
-        return self.analysis.widened if self.is_widened else self.analysis.sandwich
 
     @property
     def adjustment(self) -> Adjustment:
         """What to do to the likelihood."""
-        adjustment = Adjustment.of(self.method, self.sandwich)
-        if not self.is_widened or adjustment.stretch is None:
+        adjustment = Adjustment.of(self.method, self.analysis.widened)
+        if not self.analysis.uses_df or adjustment.stretch is None:
             return adjustment
         shift = self.analysis.bias_of_scales(adjustment.stretch) - self.analysis.pull_on_scales
         return adjustment._replace(shift=shift)
@@ -139,16 +131,14 @@ class Calibrator:
         analysis = analyse(units, dependence, self.small_sample, **options)
         if isinstance(analysis, str):
             return analysis
-        if self.small_sample in (True, False):
-            return SandwichFit(analysis, method, is_widened=False)
-        if analysis.screened_df.min() >= AMPLE_DF - 1e-6:
-            return SandwichFit(analysis, method, is_widened=analysis.correction is not None)
         # Effects that few clusters inform each would get wild errors, and their prior with them.
-        if not obstacle and (self.likelihood.is_hierarchical or not analysis.is_affordable):
+        if (
+            not obstacle
+            and self.likelihood.is_hierarchical
+            and analysis.fewest_df < AMPLE_DF - 1e-6
+        ):
             return "Some parameters rest on few clusters each."
-        if dependence.source == "clusters" and analysis.correction is None:
-            analysis = analysis.under_cr2()
-        return SandwichFit(analysis, method, is_widened=True)
+        return SandwichFit(analysis, method)
 
     def _with_prior(
         self, problem: EffectsProblem, dependence: Dependence, random_seed: Seed, report: Report
@@ -173,9 +163,8 @@ class Calibrator:
     def _problem(self, units: Units, dependence: Dependence) -> EffectsProblem:
         likelihood, key = self.likelihood, tuple(units.axes.items())
         if key not in self._compiled:
-            graphs = JointGraphs(likelihood.flat, units.axes, likelihood.data.current)
-            self._compiled[key] = graphs, weight_reader(graphs, likelihood.model)
-        (graphs, read_weights), arguments = self._compiled[key], likelihood.given(units.arguments)
+            self._compiled[key] = JointGraphs(likelihood.flat, units.axes, likelihood.data.current)
+        graphs, arguments = self._compiled[key], likelihood.given(units.arguments)
         if not graphs.has_gradient:
             raise ValueError(
                 "The log density has no gradient. Write it from functions that have one."
@@ -194,7 +183,7 @@ class Calibrator:
                 f"{listing(named)} comes from `pymc.dims`, whose log density cannot be adjusted. "
                 "Declare these effects with PyMC's plain distributions."
             )
-        return EffectsProblem(joint, point, roles, read_weights(arguments, units.counts))
+        return EffectsProblem(joint, point, roles, units.weights)
 
     def _obstacle(
         self, dependence: Dependence, method: str, count: float, needs_prior: bool = True

@@ -10,10 +10,10 @@ from pymc_composite._support.arrays import as_floats
 from pymc_composite._support.labels import aligned, same_labels
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.result import Godambe
+from pymc_composite.calibration.units import Units
 from pymc_composite.clues.axes import along_clue_axis
 from pymc_composite.clues.given_logp import is_given_logp
-from pymc_composite.distributions.record import read_records
-from pymc_composite.errors import listing, warn
+from pymc_composite.errors import listing
 
 
 def compare_clic(fits: Mapping[str, Godambe]) -> pd.DataFrame:
@@ -31,9 +31,9 @@ def compare_clic(fits: Mapping[str, Godambe]) -> pd.DataFrame:
         error over the clusters, or NaN if the fits do not share clusters. Clusters are paired by
         label where both fits have the same labels, and otherwise by position.
 
-    Warns
-    -----
-    CompositeWarning
+    Raises
+    ------
+    ValueError
         If the fits do not score the same observations under the same weights.
 
     References
@@ -53,23 +53,19 @@ def compare_clic(fits: Mapping[str, Godambe]) -> pd.DataFrame:
     """
     if not (isinstance(fits, Mapping) and fits) or {type(f) for f in fits.values()} != {Godambe}:
         raise TypeError("Give a mapping from each model's name to its result from `pmc.godambe`.")
-    if mixed := [name for name, fit in fits.items() if fit._effects_df]:
+    if mixed := [name for name, fit in fits.items() if fit._has_effects]:
         raise ValueError(
             f"{listing(mixed)} has random effects or needs its prior, and so has no CLIC. Compare "
             "the fits with `pmc.loo`."
         )
-    totals = {name: float(fit._total_weight) for name, fit in fits.items()}
     first = next(iter(fits))
-    if not np.allclose(list(totals.values()), max(totals.values())):
-        warn(
-            f"The fits' weights, summed over their terms, differ: {totals}. CLIC compares only "
-            "likelihoods of the same clues, with the same gaps, under the same weights."
-        )
-    elif unlike := [name for name, fit in fits.items() if not _scores_alike(fit, fits[first])]:
-        warn(
-            f"The fits {listing([first, *unlike])} score different observations, or give them "
-            "different weights. CLIC compares only likelihoods of the same clues, in the same "
-            "units, under the same weights."
+    if unlike := [name for name, fit in fits.items() if not _scores_alike(fit, fits[first])]:
+        totals = {name: round(float(fits[name]._total_weight), 6) for name in (first, *unlike)}
+        raise ValueError(
+            f"The fits {listing(totals)} score different observations, or give them different "
+            f"weights. Their terms weigh {totals} in all. CLIC compares only likelihoods of the "
+            "same clues, in the same units, under the same weights. If a covariate has gaps, leave "
+            "those rows out of every model."
         )
     best, rows = min(fits.values(), key=lambda fit: fit.clic), {}
     for name, fit in fits.items():
@@ -89,7 +85,7 @@ def _scores_alike(one: Godambe, other: Godambe) -> bool:
     if ours.keys() == theirs.keys() and not np.allclose([ours[k] - theirs[k] for k in ours], 0):
         return False
     if one._checksum is None or other._checksum is None:
-        return True
+        return bool(np.isclose(one._total_weight, other._total_weight))
     return bool(abs(one._checksum - other._checksum) <= 1e-9 * one._total_weight)
 
 
@@ -105,23 +101,25 @@ def _difference_se(fit: Godambe, best: Godambe) -> float:
 
 def total_weight(likelihood: Likelihood, position: np.ndarray) -> float:
     """Count the terms that are not missing, each at its variable's mean positive weight."""
-    pools = read_records(likelihood.model)
-    weights = {name: pool.weights_of(name) for pool in pools for name in pool.clue_axes}
+    weights = {name: pool.weights_of(name) for pool in likelihood.pools for name in pool.clue_axes}
     means = {name: w.sum() / max(np.count_nonzero(w), 1) for name, w in weights.items()}
     terms = likelihood.terms_at(position)
     return sum(means.get(name, 1.0) * np.count_nonzero(terms[name]) for name in terms)
 
 
-def checksum(likelihood: Likelihood) -> float | None:
-    """Sum a hash of each observation times its weight, so that order and layout do not matter."""
-    model, total = likelihood.model, 0.0
-    pools = {name: pool for pool in read_records(model) for name in pool.clue_axes}
-    observations = find_observations(model)
-    for name, axis in likelihood.clue_axes.items():
+def checksum(units: Units) -> float | None:
+    """Sum a hash of each observation times its weights, so that order and layout do not matter."""
+    model, total = units.likelihood.model, 0.0
+    pools = {name: pool for pool in units.likelihood.pools for name in pool.clue_axes}
+    observations, by_unit = find_observations(model), units.split(units.weights.sample)
+    for name, axis in units.likelihood.clue_axes.items():
         if name not in observations or is_given_logp(model[name]):
             return None
         values = as_floats(observations[name], name) + 0.0
         hashes = pd.util.hash_array(values.ravel()).reshape(values.shape) / 2**64
         weights = pools[name].weights_of(name).to_numpy() if name in pools else np.ones(1)
-        total += (along_clue_axis(weights, values.ndim, axis) * hashes)[~np.isnan(values)].sum()
+        hashes *= along_clue_axis(weights, values.ndim, axis)
+        if len(np.unique(by_unit[name])) > 1:
+            hashes *= along_clue_axis(by_unit[name], values.ndim, units.axes[name])
+        total += hashes[~np.isnan(values)].sum()
     return total

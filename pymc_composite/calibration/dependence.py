@@ -118,10 +118,10 @@ def _clustered(
     if is_crossed:
         ways = [units.codes(way, "A grouping of `Crossed`")[0] for way in clusters.groupings]
         return Dependence("Crossed", groupings.by_crossed(ways, scaled), np.array(ways))
-    codes, labels = groupings.cluster_codes(units, clusters)
+    codes, labels = units.codes(clusters)
     if strata is None:
         return Dependence("clusters", groupings.by_cluster(codes, labels, scaled), codes)
-    layers, names = units.codes(strata, "`strata`")
+    layers, names = units.codes(strata, "`strata`", combine=True)
     # Surveys number their clusters afresh in each stratum.
     codes = groupings.intersection(layers, codes)
     return Dependence("strata", groupings.by_strata(codes, layers, names), codes)

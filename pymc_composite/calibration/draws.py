@@ -8,14 +8,16 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 from arviz_stats.base import array_stats
+from scipy import special
 
 from pymc_composite._support.bambi import pymc_model, uncentred
 from pymc_composite._support.types import Clusters
+from pymc_composite.calibration.analysis import Analysis
 from pymc_composite.calibration.godambe import examine
+from pymc_composite.calibration.own_record import OwnRecord
 from pymc_composite.calibration.record import read_calibration
 from pymc_composite.distributions.calibrated import calibration_of
 from pymc_composite.distributions.record import OPEN_FACED, constants_of
-from pymc_composite.distributions.same_data import require_same_data
 from pymc_composite.engine import draws_of, element_labels, label_draws, read_chains, with_chains
 from pymc_composite.errors import listing, warn
 
@@ -23,6 +25,9 @@ from pymc_composite.errors import listing, warn
 MAX_FACTOR = 1.25
 # At this many errors off centre, it covers 92% of the time.
 MAX_SHIFT = 0.5
+# How far the open-faced sandwich may depart from the calibrated posterior: in sds, and in width.
+_MAX_PULL, _MAX_NARROWING = 1 / 3, 1.12
+_CALIBRATE = "Use `pmc.calibrate`, which leaves the prior alone."
 _KEPT_GROUPS = ("sample_stats", "observed_data", "prior", "prior_predictive")
 
 
@@ -38,7 +43,7 @@ def check_calibration(
         Posterior draws.
     model : Model, optional
         The model that was sampled, by default the enclosing one. A calibrated one brings its own
-        sandwich errors.
+        sandwich errors. Draws that an earlier release calibrated are held to their own record.
     clusters, **options
         As for `godambe`.
 
@@ -66,14 +71,17 @@ def check_calibration(
     [True]
     """
     given, model = model, pymc_model(model)
-    require_same_data(idata, model)
+    own = OwnRecord.of(idata, model)
     if (record := read_calibration(model)) is None:
         fit = examine(given, clusters=clusters, **options)[1]
     elif clusters is None and set(options) <= {"progressbar"}:
         fit = record.godambe
     else:
         raise ValueError("A calibrated model has its own sandwich errors. Leave out the options.")
-    se, draws = fit.se if record is None else record.sd, _draws_of(fit.se.index, idata, model)
+    se = fit.se if record is None else record.sd
+    if record and own and calibration_of(idata):
+        se = own.sd(record)
+    draws = _draws_of(fit.se.index, idata, model)
     chains = draws.reshape(idata["posterior"].sizes["chain"], -1, len(se))
     mcse = partial(array_stats.mcse, chains, chain_axis=0, draw_axis=1)
     table = pd.DataFrame({"sd": draws.std(axis=0, ddof=1), "sd_mcse": mcse(method="sd")}, se.index)
@@ -103,7 +111,7 @@ def check_calibration(
             f"The posterior sd of {listing(off.index)} is {span} times the sandwich error, beyond "
             f"a factor of {MAX_FACTOR}. Unless an informative prior explains that, the intervals "
             "do not cover as they claim"
-            + (": use `pmc.calibrate(method='curvature')`." if not fit._effects_df else ".")
+            + (": use `pmc.calibrate(method='curvature')`." if not fit._has_effects else ".")
         )
     if len(off := abs(table.loc[is_shifted, "shift"])):
         doubts.append(
@@ -146,7 +154,7 @@ def open_faced_sandwich(
     """Stretch draws about their mean so that they have the sandwich's covariance.
 
     Nothing is sampled again. The map is linear in unconstrained space, so every value stays valid.
-    It stretches the prior along with the likelihood, and so suits only weak priors.
+    It stretches the prior along with the likelihood, so a prior that would matter is refused.
 
     Parameters
     ----------
@@ -162,10 +170,11 @@ def open_faced_sandwich(
     DataTree
         With deterministics computed anew, and without groups that were derived from the old draws.
 
-    Warns
-    -----
-    CompositeWarning
-        If the draws do not have the likelihood's own spread, as the method takes them to.
+    Raises
+    ------
+    ValueError
+        If the prior is informative or hierarchical, or if the draws do not have the likelihood's
+        own spread. `calibrate` serves then.
 
     References
     ----------
@@ -185,13 +194,14 @@ def open_faced_sandwich(
     model = pm.modelcontext(model).root
     if isinstance(idata, xr.DataTree) and calibration_of(idata):
         raise ValueError("These draws are calibrated already. Pass those of the plain model.")
+    OwnRecord.of(idata, model)  # refuses another model's draws
     analysis, _ = examine(model, clusters=clusters, **options)
     likelihood = analysis.likelihood
-    sandwich = analysis.widened if analysis.correction else analysis.sandwich
-    require_same_data(idata, model)
+    sandwich = analysis.widened
     rows = read_chains(idata, model, likelihood.flat).rows[:, likelihood.active]
     centre = rows.mean(axis=0)
-    _warn_of_other_spread(np.linalg.solve(sandwich.frame, (rows - centre).T))
+    _require_likelihoods_spread(np.linalg.solve(sandwich.frame, (rows - centre).T))
+    _require_weak_prior(analysis, rows)
     moved = likelihood.constrain(centre + (rows - centre) @ sandwich.open_faced_map.T)
 
     old = idata["posterior"].to_dataset()
@@ -210,14 +220,38 @@ def open_faced_sandwich(
     return xr.DataTree.from_dict({"posterior": posterior, "constant_data": constants, **groups})
 
 
-def _warn_of_other_spread(whitened: np.ndarray) -> None:
+def _require_likelihoods_spread(whitened: np.ndarray) -> None:
     count = whitened.shape[1]
     ratios = np.linalg.svdvals(whitened) / np.sqrt(count - 1)
     worst = ratios[abs(np.log(ratios)).argmax()]
     if abs(np.log(worst)) > np.log(MAX_FACTOR) + 2 * np.sqrt(len(ratios) / count):
-        warn(
+        raise ValueError(
             f"In one direction the draws spread {worst:.2g} times as far as the likelihood's "
             f"curvature says, beyond a factor of {MAX_FACTOR}. The prior is informative or the "
-            "posterior far from normal, so the corrected draws will be off too. Use "
-            "`pmc.calibrate`, which leaves the prior alone."
+            f"posterior far from normal, so the corrected draws would be off too. {_CALIBRATE}"
+        )
+
+
+@np.errstate(all="ignore")
+def _require_weak_prior(analysis: Analysis, rows: np.ndarray) -> None:
+    """Compare the corrected draws with the calibrated posterior, by importance sampling.
+
+    Draws that are stretched about the maximum follow the adjusted likelihood, times the prior at
+    the place that they came from. So the ratio of the prior at both places weighs them exactly.
+    """
+    likelihood, peak = analysis.likelihood, analysis.best.position
+    stretch = analysis.widened.open_faced_map
+    if likelihood.is_hierarchical:
+        raise ValueError(f"A hierarchical prior cannot be corrected afterwards. {_CALIBRATE}")
+    corrected = rows.mean(axis=0) + (rows - rows.mean(axis=0)) @ stretch.T
+    exact, log_prior = peak + (rows - peak) @ stretch.T, likelihood.density().log_prior
+    weights = special.softmax(log_prior(exact) - log_prior(rows))
+    mean = weights @ exact
+    sd = np.sqrt(weights @ (exact - mean) ** 2)
+    shift, ratio = abs(corrected.mean(axis=0) - mean) / sd, corrected.std(axis=0) / sd
+    if (off := ~((shift < _MAX_PULL) & (abs(np.log(ratio)) < np.log(_MAX_NARROWING)))).any():
+        raise ValueError(
+            f"The prior of {likelihood.names_of(off)} is too strong beside the sandwich's errors: "
+            "stretching it along with the likelihood would give the wrong centre or width. "
+            f"{_CALIBRATE}"
         )

@@ -18,9 +18,8 @@ from pymc_composite.calibration.comparison import checksum, total_weight
 from pymc_composite.calibration.dependence import Dependence, SmallSample, read_dependence
 from pymc_composite.calibration.groupings import Crossed
 from pymc_composite.calibration.likelihood import Likelihood
-from pymc_composite.calibration.result import Godambe
+from pymc_composite.calibration.result import Degrees, Godambe
 from pymc_composite.calibration.units import Units
-from pymc_composite.distributions.record import read_records
 from pymc_composite.distributions.same_data import data_digests
 from pymc_composite.engine import MAX_PARAMETERS
 from pymc_composite.errors import warn
@@ -45,7 +44,7 @@ def godambe(
     grid: tuple[int, ...] | None = None,
     simulate: Simulate | None = None,
     simulations: int = 1000,
-    small_sample: SmallSample = False,
+    small_sample: SmallSample | None = None,
     potentials: Potentials = None,
     initvals: Initvals = None,
     random_seed: Seed = None,
@@ -67,7 +66,8 @@ def godambe(
     clusters : sequence, Series, mapping or Crossed, optional
         A label for each unit; units with different labels are independent. By default each
         replicate is a cluster. If the variables have different rows, map each name to its labels.
-        A Series is aligned with a labelled `Clue` or with coords, and otherwise goes by position.
+        A Series is aligned with a labelled `Clue` or with coords. Without those it goes by
+        position, and is refused if its index is not in order.
     strata : sequence or Series, optional
         The stratum of each unit, in a survey whose clusters were drawn within strata.
     locations : array_like, Series or DataFrame, optional
@@ -87,10 +87,13 @@ def godambe(
         model's `pm.Data`, by name, drawn with their true dependence.
     simulations : int, default 1000
         How many data sets to simulate.
-    small_sample : {False, True, "CR2", "CR3"}, default False
-        True multiplies J by n / (n - 1), for n clusters. ``"CR2"`` corrects each cluster for its
-        leverage, and ``"CR3"``, the jackknife, does so twice over. With these two, intervals and
-        tests use each parameter's degrees of freedom.
+    small_sample : {None, False, True, "CR2", "CR3"}, default None
+        None corrects each cluster for its leverage, by CR2, wherever that and Student's t change an
+        interval by more than 1%. Under any other dependence it takes the design's degrees of
+        freedom, and under `strata` the jackknife's errors if they are over 10% larger.
+        ``"CR2"`` always corrects, and ``"CR3"``, the jackknife, does so twice over. False
+        gives the plain sandwich with normal intervals, and True multiplies that J by n / (n - 1),
+        for n clusters.
     potentials : {"prior", "likelihood"} or mapping, optional
         What each `pm.Potential` is. Needed if the model has any.
     initvals : mapping, optional
@@ -112,7 +115,8 @@ def godambe(
     Warns
     -----
     CompositeWarning
-        If a parameter has under 10 degrees of freedom.
+        If a crossed J had to be made positive, or if the plain sandwich is asked for and a
+        parameter has under 10 degrees of freedom.
 
     Examples
     --------
@@ -122,7 +126,7 @@ def godambe(
     >>> with pm.Model():
     ...     _ = pm.Normal("z", pm.Flat("mu"), 1, observed=z)
     ...     fit = pmc.godambe(progressbar=False)
-    >>> bool(np.isclose(fit.se["mu"], z.std() / np.sqrt(50)))
+    >>> bool(np.isclose(fit.se["mu"], z[:, 0].std(ddof=1) / np.sqrt(50)))
     True
     """
     return examine(
@@ -147,7 +151,7 @@ def godambe(
 def examine(
     model: Any,
     *,
-    small_sample: SmallSample = False,
+    small_sample: SmallSample | None = None,
     random_seed: Seed = None,
     progressbar: bool = True,
     **options: Any,
@@ -158,7 +162,7 @@ def examine(
         analysis = analyse(units, dependence, small_sample, random_seed=random_seed, report=report)
         if isinstance(analysis, str):
             raise ValueError(f"{analysis} {_WITH_THE_PRIOR}")
-        result = tabulated(analysis, analysis.doubts())
+        result = tabulated(analysis)
     if result.doubts:
         warn(" ".join(result.doubts))
     return analysis, result
@@ -178,7 +182,7 @@ def read_options(
     return units, read_dependence(units, small_sample, **options)
 
 
-def tabulated(analysis: Analysis, doubts: Sequence[str]) -> Godambe:
+def tabulated(analysis: Analysis) -> Godambe:
     """Put everything on the parameters' natural scale."""
     likelihood, sandwich, forward = analysis.likelihood, analysis.sandwich, analysis.contrasts
     labels, spread = likelihood.labels, sandwich.variability
@@ -195,6 +199,9 @@ def tabulated(analysis: Analysis, doubts: Sequence[str]) -> Godambe:
     if spread.jackknife is not None:
         errors = np.sqrt(((forward @ spread.jackknife) * forward).sum(axis=-1))
         mcse = errors.std(axis=0) * np.sqrt(len(errors) - 1)
+    degrees = None
+    if analysis.uses_df:
+        degrees = Degrees(analysis.df, analysis.own_leverage, forward, analysis.log_shifts)
     return Godambe(
         pd.Series(likelihood.natural(sandwich.position[None])[0], labels),
         pd.Series(np.linalg.norm(forward @ sandwich.spread, axis=1), labels),
@@ -207,13 +214,14 @@ def tabulated(analysis: Analysis, doubts: Sequence[str]) -> Godambe:
         sandwich.penalty,
         sandwich.magnitude,
         f"{spread.count:.0f} {spread.source}",
-        tuple(doubts),
+        tuple(analysis.doubts()),
         small_sample=analysis.correction,
         _total_weight=total_weight(likelihood, sandwich.position),
         _cluster_terms=spread.cluster_terms,
         _cluster_labels=spread.cluster_labels,
-        _checksum=checksum(likelihood),
-        _weights={k: w for pool in read_records(likelihood.model) for k, w in pool.weights.items()},
+        _checksum=checksum(analysis.units),
+        _weights={k: w for pool in likelihood.pools for k, w in pool.weights.items()},
         _analysis=analysis,
+        _degrees=degrees,
         _data=data_digests(likelihood.model),
     )

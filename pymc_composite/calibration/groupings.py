@@ -3,16 +3,14 @@
 import itertools
 from collections.abc import Hashable, Iterable
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pymc_composite._support.rows import membership
-from pymc_composite._support.tables import as_pandas
-from pymc_composite.calibration.units import Scores, Units
+from pymc_composite.calibration.units import Scores
 from pymc_composite.calibration.variability import Estimator, Variability
-from pymc_composite.errors import listing, warn
+from pymc_composite.errors import listing
 
 # The work doubles with each.
 _MAX_CROSSED = 6
@@ -55,24 +53,6 @@ class Crossed:
 
     def __repr__(self) -> str:
         return f"Crossed({len(self.groupings)} groupings)"
-
-
-def cluster_codes(units: Units, clusters: Any) -> tuple[np.ndarray, pd.Index | None]:
-    """Read plain clusters, and warn of a table whose columns were perhaps meant to be crossed."""
-    codes, labels = units.codes(clusters)
-    table = as_pandas(clusters)
-    is_table = isinstance(table, pd.MultiIndex) or getattr(table, "ndim", 1) == 2
-    if (
-        is_table
-        and labels is not None
-        and all(len(set(c)) < len(labels) for c in zip(*labels, strict=True))
-    ):
-        warn(
-            "`clusters` has several columns, and each combination of them is taken for an "
-            "independent cluster. If rows that share any one label are dependent, pass "
-            "`pmc.Crossed(first, second)`. If combinations are meant, pass a list of tuples."
-        )
-    return codes, labels
 
 
 def by_cluster(codes: np.ndarray, labels: pd.Index | None, scaled: bool) -> Estimator:
@@ -130,7 +110,11 @@ def by_strata(codes: np.ndarray, strata: np.ndarray, names: pd.Index | None) -> 
         scores = membership(codes) @ found.slopes
         scores -= (membership(stratum_of) @ scores / sizes[:, None])[stratum_of]
         matrix = scores.T @ (scores * (sizes / (sizes - 1))[stratum_of, None])
-        return Variability(matrix, "clusters in strata", len(scores), df=len(scores) - len(sizes))
+        # It gives no degree of freedom, though, and nor does a stratum with no data.
+        has_data = membership(codes) @ abs(found.terms) > 0
+        count = int(has_data.sum())
+        df = max(count - len(np.unique(stratum_of[has_data])), 1)
+        return Variability(matrix, "clusters in strata", count, df=df)
 
     return estimate
 

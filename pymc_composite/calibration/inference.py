@@ -24,7 +24,7 @@ class HypothesisTest:
     df : int
         The number of parameters tested.
     p_value : float
-        From that χ² or, under CR2 and CR3, from an F law with `denominator_df`.
+        From an F law with `denominator_df`, or from that χ² if those are infinite.
     denominator_df : float
         Infinite for the χ².
     method : str
@@ -54,7 +54,7 @@ class HypothesisTest:
             return cls(statistic, count, float(stats.chi2.sf(statistic, count)), df, method)
         if (left := df - count + 1) <= 0:
             raise ValueError(
-                f"The clusters leave {df:.1f} degrees of freedom, too few to test {count} "
+                f"The design leaves {df:.1f} degrees of freedom, too few to test {count} "
                 "parameters at once. Test fewer."
             )
         p_value = float(stats.f.sf(statistic * left / df / count, count, left))

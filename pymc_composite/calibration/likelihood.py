@@ -11,13 +11,14 @@ import pytensor.tensor as pt
 from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import ancestors
 
-from pymc_composite._support.bambi import uncentred
+from pymc_composite._support.bambi import refuse_centred, uncentred
 from pymc_composite._support.symbolic import interpreted, is_discrete, substitute, unchecked
 from pymc_composite._support.types import Initvals, Potentials
 from pymc_composite.calibration.changing_data import ChangingData
 from pymc_composite.calibration.kinks import branches
+from pymc_composite.calibration.unit_weights import WeightReader, weight_reader
 from pymc_composite.distributions.calibrated import refuse_calibrated
-from pymc_composite.distributions.record import jointly_scored, read_records
+from pymc_composite.distributions.record import PoolRecord, jointly_scored, read_records
 from pymc_composite.engine import (
     MAX_PARAMETERS,
     Density,
@@ -53,6 +54,7 @@ class Likelihood:
         limit: int | None = MAX_PARAMETERS,
     ) -> None:
         refuse_calibrated(model, "Use the model that it was made from.")
+        refuse_centred(model)
         if shared := jointly_scored(model):
             raise ValueError(
                 f"{listing(sorted(shared))} has one θ for all the data, and so no likelihood that "
@@ -77,10 +79,20 @@ class Likelihood:
         self.terms = dict(zip(counted, self._own([flat.terms[k] for k in counted]), strict=True))
 
     @cached_property
+    def pools(self) -> list[PoolRecord]:
+        """The record of each of the model's pools."""
+        return read_records(self.model)
+
+    @cached_property
     def clue_axes(self) -> dict[str, int | None]:
         """The axis of each array of terms that lists clues."""
-        known = {k: axis for pool in read_records(self.model) for k, axis in pool.clue_axes.items()}
+        known = {k: axis for pool in self.pools for k, axis in pool.clue_axes.items()}
         return {name: known.get(name) for name in self.terms}
+
+    @cached_property
+    def read_weights(self) -> WeightReader:
+        """The function from the data, and each variable's number of units, to their weights."""
+        return weight_reader(self.flat, self.terms, self.model)
 
     @cached_property
     def labels(self) -> pd.Index:

@@ -13,6 +13,7 @@ from pymc_composite._support.rows import membership
 from pymc_composite._support.tables import as_pandas
 from pymc_composite.calibration.units import Scores, Units
 from pymc_composite.calibration.variability import Estimator, Variability
+from pymc_composite.errors import listing
 
 MAX_CLOSE_PAIRS = 2 * 10**9
 _PAIRS_AT_ONCE = 4 * 10**6
@@ -36,6 +37,7 @@ def by_window(units: Units, window: Any, grid: Any) -> Estimator:
         _refuse_scattered_sites(units, int(lags[0]))
         if (days := _steps_by_date(units.shared_rows.labels)) is not None:
             return by_distance(days[:, None] / (lags + 1))
+    _refuse_shuffled(units)
     lags = np.minimum(lags, shape)
 
     def estimate(found: Scores) -> Variability:
@@ -121,11 +123,9 @@ def _in_bandwidths(locations: Any, bandwidth: Any) -> np.ndarray:
                 f"`bandwidth` is {width!r}. Give a `pd.Timedelta` for dates, and a number for "
                 "`locations` that are numbers. Convert dates held as text with `pd.to_datetime`."
             )
-        if not (
-            width > np.timedelta64(0)
-            if is_duration
-            else 0 < as_floats(width, "`bandwidth`") < np.inf
-        ):
+        width = pd.Timedelta(width) if is_duration else width
+        length = width.total_seconds() if is_duration else as_floats(width, "`bandwidth`")
+        if not 0 < length < np.inf:
             raise ValueError(f"`bandwidth` is {width!r}. Give a positive one.")
         offsets = as_floats(column, "`locations`") if times is None else times - times.min()
         columns.append(np.asarray(offsets / width, dtype=float))
@@ -139,6 +139,8 @@ def _as_times(values: Any) -> pd.Index | None:
     if values is None:
         return None
     index = pd.Index(values, tupleize_cols=False)
+    if isinstance(index, pd.CategoricalIndex):  # as Bambi holds a column of dates
+        index = pd.Index(list(index), tupleize_cols=False)
     if isinstance(index, pd.PeriodIndex):
         return index.to_timestamp()
     if index.inferred_type in ("datetime64", "datetime", "date"):
@@ -169,6 +171,24 @@ def _geometry(units: Units) -> Any:
     model = units.likelihood.model
     known = (getattr(model[name].tag, "geometry", None) for name in units.counts)
     return None if units.are_replicates else next(filter(None, known), None)
+
+
+def _refuse_shuffled(units: Units) -> None:
+    """Refuse units whose labels have an order, and are not in it."""
+    labels = units.shared_rows.labels
+    if labels is None or labels.is_monotonic_increasing or labels.is_monotonic_decreasing:
+        return
+    if labels.inferred_type == "string":  # which has an order only if it spells numbers or dates
+        numbers = pd.to_numeric(labels, errors="coerce")
+        times = pd.to_datetime(labels, errors="coerce", format="ISO8601", utc=True)
+        labels = times if numbers.hasnans else numbers
+        if labels.hasnans or labels.is_monotonic_increasing or labels.is_monotonic_decreasing:
+            return
+    raise ValueError(
+        f"`window` runs along the {units.kind}, whose labels are not in order: {listing(labels)}. "
+        "If those are their times, sort the data by them, or pass them as `locations` with a "
+        "`bandwidth`. If the rows are in order already, use `.reset_index(drop=True)`."
+    )
 
 
 def _refuse_scattered_sites(units: Units, window: int) -> None:

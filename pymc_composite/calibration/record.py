@@ -13,12 +13,24 @@ from pymc_composite.distributions.calibrated import calibration_of
 
 
 @dataclass(frozen=True)
+class Maximised:
+    """The maximum of a likelihood that has a sandwich of its own, in unconstrained space."""
+
+    names: tuple[str, ...]  # of the variables, in the order of the coordinates
+    position: np.ndarray
+    frame: np.ndarray  # in which H is the identity
+    contrasts: np.ndarray  # the derivatives of each natural value along its axes
+    magnitude: float  # the power that would give the posterior its width on average
+
+
+@dataclass(frozen=True)
 class Calibration:
     """What was done to a model, and the posterior that it should now have."""
 
     godambe: Godambe
     sd: pd.Series  # that the draws should have: the sandwich's error, widened for few clusters
     observed: frozenset[str]  # the model's observed variables, when it was calibrated
+    maximum: Maximised | None = None
     # Where the data are read, for a model with effects.
     adjustment: EffectsAdjustment | None = None
 

@@ -20,6 +20,23 @@ from pymc_composite.calibration.leverage import Leverage
 from pymc_composite.errors import listing
 
 
+@dataclass(frozen=True)
+class Degrees:
+    """The degrees of freedom of each parameter, and the means to find those of several."""
+
+    each: np.ndarray
+    leverage: Leverage | None
+    contrasts: np.ndarray  # a row for each parameter, in the frame of the `leverage`
+    # For σ and its like, whose intervals are taken on the log scale: the bias there. Else NaN.
+    log_shifts: np.ndarray | None = None
+
+    def joint(self, rows: np.ndarray) -> float:
+        """Find those of a joint test: Tipton and Pustejovsky's, or else the fewest of any."""
+        if self.leverage is None or len(rows) == 1 or not self.contrasts[rows].any(axis=1).all():
+            return float(self.each[rows].min())
+        return float(self.leverage.joint_df(self.contrasts[rows]))
+
+
 @dataclass(frozen=True, eq=False)
 class Godambe:
     """The maximum composite likelihood estimate, with errors that allow for the dependence.
@@ -94,16 +111,15 @@ class Godambe:
     # What the degrees of freedom and the profiles are computed from, when they are asked for.
     _analysis: Analysis | None = field(default=None, repr=False)
     _data: dict | None = field(default=None, repr=False)  # what the `pm.Data` held
-    # With effects: the degrees of freedom, and any leverage with each parameter's contrast in it.
-    _effects_df: tuple[np.ndarray, tuple[Leverage, np.ndarray] | None] | None = field(
-        default=None, repr=False
-    )
+    _degrees: Degrees | None = field(default=None, repr=False)  # None for the normal law
+    _has_effects: bool = field(default=False, repr=False)
 
     @cached_property
     def df(self) -> pd.Series:
         """Each parameter's degrees of freedom: Satterthwaite's for clusters, else the design's."""
-        df = self._effects_df[0] if self._effects_df else self._live.df
-        return pd.Series(df, self.estimate.index)
+        return pd.Series(
+            self._degrees.each if self._degrees else self._live.df, self.estimate.index
+        )
 
     def interval(self, prob: float | None = None, method: str = "wald") -> pd.DataFrame:
         """Give a confidence interval for each parameter.
@@ -114,8 +130,10 @@ class Godambe:
             Its coverage. The default is ArviZ's.
         method : {"wald", "profile"}, default "wald"
             The estimate give or take a multiple of `se`, or the values that the adjusted
-            likelihood ratio accepts, which follow any skew. Both use `df` under CR2 and CR3,
-            and for a model with effects, which has only the first.
+            likelihood ratio accepts, which follow any skew. Both take Student's t with `df`,
+            wherever `summary` shows that. The first is then taken on the log scale for σ and its
+            like, about a value that allows for the fitted means, as `calibrate` does. A model with
+            effects has only the plain form of the first.
 
         Returns
         -------
@@ -132,10 +150,14 @@ class Godambe:
         """
         prob = interval_probability(prob, "prob")
         self._require_method(method, "profile")
-        df = self.df.to_numpy() if self._uses_df else np.full(len(self.se), np.inf)
+        df = self._degrees.each if self._degrees else np.full(len(self.se), np.inf)
         quantiles = np.outer(stats.t.ppf((1 + prob) / 2, df), [-1, 1])
         errors = self.se.to_numpy()
         limits = self.estimate.to_numpy()[:, None] + errors[:, None] * quantiles
+        if self._degrees and (shifts := self._degrees.log_shifts) is not None:
+            logs, centres = ~np.isnan(shifts), self.estimate.to_numpy()[:, None]
+            steps = shifts[logs, None] + errors[logs, None] / centres[logs] * quantiles[logs]
+            limits[logs] = centres[logs] * np.exp(steps)
         for row in np.flatnonzero(errors) if method == "profile" else ():
             profile = ProfileLikelihood(self._live, np.array([row]))
             limits[row] = [profile.limit(errors[row], quantile) for quantile in quantiles[row]]
@@ -169,7 +191,7 @@ class Godambe:
         ...     round(pmc.godambe(progressbar=False).test({"rate": 0.5}).p_value, 3)
         0.023
         """
-        method = method or ("wald" if self._effects_df else "likelihood_ratio")
+        method = method or ("wald" if self._has_effects else "likelihood_ratio")
         self._require_method(method, "likelihood_ratio")
         wanted = self._by_element(values)
         if unchecked := [label for label in wanted.index if label in self.not_calibrated]:
@@ -196,7 +218,8 @@ class Godambe:
                 f"The likelihood cannot be maximised with {listing(wanted.index)} at these values. "
                 "Give values strictly inside the range of the parameters."
             )
-        test = HypothesisTest.of(float(statistic), len(rows), self._joint_df(rows), method)
+        df = self._degrees.joint(rows) if self._degrees else np.inf
+        test = HypothesisTest.of(float(statistic), len(rows), df, method)
         return replace(test, doubts=self.doubts)
 
     @property
@@ -212,12 +235,12 @@ class Godambe:
     def summary(self) -> pd.DataFrame:
         """Tabulate the estimate and its errors."""
         columns = {"estimate": self.estimate, "se": self.se, "naive_se": self.naive_se}
-        columns |= {"df": self.df} if self._uses_df else {}
+        columns |= {"df": self.df} if self._degrees else {}
         return pd.DataFrame(columns | ({"se_mcse": self.se_mcse} if self.se_mcse.any() else {}))
 
     def __repr__(self) -> str:
         line = f"magnitude {self.magnitude:.4g}, J from {self.source}"
-        if not self._effects_df:
+        if not self._has_effects:
             line = f"log-likelihood {self.log_likelihood:.2f}, CLIC {self.clic:.2f}, {line}"
         line += f", by {self.small_sample}" if self.small_sample else ""
         left = [f"not calibrated: {listing(self.not_calibrated)}"] if self.not_calibrated else []
@@ -225,7 +248,7 @@ class Godambe:
 
     def __getstate__(self) -> dict[str, Any]:
         # The model and its compiled functions are not things to store.
-        known = {"df": self.df} if self._analysis and self._analysis.is_affordable else {}
+        known = {"df": self.df} if self._analysis else {}
         return vars(self) | known | {"_analysis": None}
 
     @property
@@ -237,23 +260,10 @@ class Godambe:
             )
         return self._analysis
 
-    @property
-    def _uses_df(self) -> bool:
-        return bool(self.small_sample or self._effects_df)
-
-    def _joint_df(self, rows: np.ndarray) -> float:
-        if self._effects_df is None:
-            live = self._live if self.small_sample else None
-            return float(live.leverage.joint_df(live.contrasts[rows])) if live else np.inf
-        df, leverage = self._effects_df
-        if leverage is None or len(rows) == 1 or not leverage[1][rows].any(axis=1).all():
-            return float(df[rows].min())
-        return float(leverage[0].joint_df(leverage[1][rows]))
-
     def _require_method(self, method: str, other: str) -> None:
         if method not in ("wald", other):
             raise ValueError(f"`method` is {method!r}. Choose 'wald' or {other!r}.")
-        if method == other and self._effects_df:
+        if method == other and self._has_effects:
             raise ValueError(
                 f"A model with effects has no {other!r} method. Use 'wald', or the quantiles of "
                 "the calibrated draws, which follow any skew."

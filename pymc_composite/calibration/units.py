@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +12,9 @@ import pandas as pd
 from pymc_composite._support.labels import as_index, is_serial, same_labels
 from pymc_composite._support.rows import Rows, group_codes
 from pymc_composite.calibration.likelihood import Arguments, Likelihood
+from pymc_composite.calibration.unit_weights import UnitWeights
 from pymc_composite.clues.axes import replicate_axis
+from pymc_composite.distributions.record import refuse_counts
 from pymc_composite.engine import Maximum, slopes_along
 from pymc_composite.errors import listing
 
@@ -53,6 +56,11 @@ class Units:
     def counts(self) -> dict[str, int]:
         """The number of units of each variable."""
         return {k: 1 if axis is None else self.shapes[k][axis] for k, axis in self.axes.items()}
+
+    @cached_property
+    def weights(self) -> UnitWeights:
+        """The weights of every unit of each variable in turn."""
+        return self.likelihood.read_weights(self.likelihood.given(self.arguments), self.counts)
 
     def terms(self, position: np.ndarray) -> np.ndarray:
         """Give the log-likelihood of every unit of each variable in turn."""
@@ -99,8 +107,13 @@ class Units:
         each = list(map(self.rows, self.counts))
         return next((rows for rows in each if rows.labels is not None), each[0])
 
-    def codes(self, groups: Any, what: str = "`clusters`") -> tuple[np.ndarray, pd.Index | None]:
-        """Give the group of every unit of each variable in turn, and any labels of the codes."""
+    def codes(
+        self, groups: Any, what: str = "`clusters`", combine: bool = False
+    ) -> tuple[np.ndarray, pd.Index | None]:
+        """Give the group of every unit of each variable in turn, and any labels of the codes.
+
+        A table of several columns is refused, unless they are to be combined.
+        """
         if groups is None and not self.are_replicates:
             raise ValueError(
                 "There is one replicate, and so one cluster, from which J cannot be estimated. Say "
@@ -108,13 +121,15 @@ class Units:
                 "`clusters`, or pass `simulate`."
             )
         if groups is None:
+            refuse_counts(self.likelihood.model, self.counts)
             return np.tile(np.arange(self.count), len(self.counts)), self.shared_rows.labels
         if not isinstance(groups, Mapping):
-            codes, labels = group_codes([self.shared_rows.take(groups, what)], what)
+            codes, labels = group_codes([self.shared_rows.take(groups, what)], what, combine)
             return np.tile(codes, len(self.counts)), labels
         if set(groups) != set(self.counts):
             raise ValueError(f"As a mapping, {what} needs the keys {listing(self.counts)}.")
-        return group_codes([self.rows(k).take(groups[k], what) for k in self.counts], what)
+        columns = [self.rows(name).take(groups[name], what) for name in self.counts]
+        return group_codes(columns, what, combine)
 
     def split(self, values: np.ndarray) -> dict[str, np.ndarray]:
         """Give each variable its own part of values that run over all of them in turn."""

@@ -15,7 +15,7 @@ from pymc_composite.calibration.units import Scores, Units
 from pymc_composite.engine import Maximum, curvature
 
 _BATCHES = 25
-_MAX_SCORE_BIAS = 5
+_MAX_SCORE_BIAS = 0.25  # in sds, beyond five Monte Carlo errors
 
 
 @dataclass(frozen=True)
@@ -90,11 +90,12 @@ def by_simulation(
         mean = curvatures[np.arange(_BATCHES) != left_out].sum(axis=0) / kept.sum()
         return np.atleast_2d(np.cov(np.linalg.solve(mean, scores[kept].T)))
 
-    bias = np.max(abs(scores.mean(axis=0)) / scores.std(axis=0)) * np.sqrt(count)
+    bias = np.max(abs(scores.mean(axis=0)) / scores.std(axis=0))
+    if bias > (most := max(_MAX_SCORE_BIAS, 5 / count**0.5)):
+        raise ValueError(
+            f"The mean of the simulated scores lies {bias:.2g} of their sds from 0, above "
+            f"{most:.2g}. Make `simulate` draw from the model's clues, at the parameters that it "
+            "is given."
+        )
     jackknife = np.array([without(b) for b in range(_BATCHES)])
-    off_centre = (
-        f"The simulated scores lie {bias:.1f} errors from 0, above {_MAX_SCORE_BIAS}. Make "
-        "`simulate` draw from the model's clues at the parameters it is given."
-    )
-    doubts = (off_centre,) if bias > _MAX_SCORE_BIAS else ()
-    return Variability(without(-1), "simulations", count, None, None, jackknife, np.inf, doubts)
+    return Variability(without(-1), "simulations", count, jackknife=jackknife, df=np.inf)

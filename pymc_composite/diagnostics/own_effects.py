@@ -28,14 +28,13 @@ from pymc_composite.calibration.effects.roles import (
     sort_variables,
     tied_effects,
 )
-from pymc_composite.calibration.effects.weights import weight_reader
+from pymc_composite.calibration.own_record import OwnRecord, uncalibrated
 from pymc_composite.calibration.record import Calibration, read_calibration
+from pymc_composite.calibration.unit_weights import weight_reader
 from pymc_composite.clues.axes import replicate_axis
 from pymc_composite.diagnostics.terms import Observed
-from pymc_composite.distributions.calibrated import CalibratedRV
-from pymc_composite.distributions.nested import NestedRV
-from pymc_composite.distributions.same_data import require_same_data
-from pymc_composite.engine import FlatModel, ModelParts, draws_of, flatten, improper_priors
+from pymc_composite.distributions.same_data import positions_of, require_same_data
+from pymc_composite.engine import improper_priors
 from pymc_composite.errors import listing, warn
 
 # A shorter vector is looked into only if it could hold an effect for half of the clusters.
@@ -62,7 +61,7 @@ def integrated_terms(
     if longest < FEWEST_EFFECTS or any(map(is_discrete, model.free_RVs)):
         return None
     require_same_data(idata, model)
-    flat = _plain(model)
+    flat = uncalibrated(model)
     axes = {v.name: replicate_axis(flat.terms[v.name].ndim, v.clue_axis) for v in variables}
     counts = {k: 1 if x is None else idata["observed_data"][k].shape[x] for k, x in axes.items()}
     codes, labels = clusters_of(list(counts.values()))
@@ -70,8 +69,7 @@ def integrated_terms(
         return None
     if not (graphs := JointGraphs(flat, axes, [])).has_gradient:
         return None
-    draws = draws_of(idata, model, model.free_RVs)
-    positions = flat.unconstrain(dict(zip(flat.parts.free, draws, strict=True)))
+    positions = positions_of(idata, model, flat)
     joint = Joint(graphs, [], len(codes), calls=2 * len(positions))
     point = ordinary_point(joint, positions[0])
     roles = sort_variables(joint, point, [codes])
@@ -86,15 +84,16 @@ def integrated_terms(
             "says nothing of a new cluster. Give it a proper prior."
         )
 
+    own = OwnRecord.of(idata, model)
     shape = idata["posterior"].sizes["chain"], idata["posterior"].sizes["draw"], len(codes)
     require_memory(shape, "The result", "Thin the draws.", copies=2)
-    problem = EffectsProblem(joint, point, roles, weight_reader(graphs, model)([], counts))
+    problem = EffectsProblem(joint, point, roles, weight_reader(flat, axes, model)([], counts))
     if doubts := problem.doubts(problem.sampled.mode(positions[0])):
         warn(" ".join(doubts))
     weights = problem.target.weights.copy()
     weights[joint.units] /= np.repeat([v.pool_weight for v in variables], list(counts.values()))
     scored = replace(problem.target, weights=weights)
-    fitted, positions, power = _as_fitted(read_calibration(model), problem, positions)
+    fitted, positions, power = _as_fitted(read_calibration(model), own, problem, positions)
 
     with staged_progress(progressbar) as report:
         ratios = scores = _at_each(scored, positions, lambda done: report("Scoring", done))
@@ -109,24 +108,11 @@ def integrated_terms(
     return np.split(ratios, ends, axis=-1), np.split(scores, ends, axis=-1)
 
 
-def _plain(model: pm.Model) -> FlatModel:
-    """Flatten a model, with any calibration taken off."""
-    parts = ModelParts.of(model)
-    for name in [name for name, rv in parts.free.items() if isinstance(rv.owner.op, NestedRV)]:
-        rv, plain = parts.free[name], parts.free[name].owner.inputs[0]
-        transforms = parts.transforms | {name: rv.owner.op.base}
-        # The variable would drop out of the parts if it were replaced under its own name.
-        parts = replace(parts, free=parts.free | {name: plain}, transforms=transforms)
-        parts = parts.replaced({rv: plain})
-    observed = {
-        name: rv.owner.inputs[0] if isinstance(rv.owner.op, CalibratedRV) else rv
-        for name, rv in parts.observed.items()
-    }
-    return flatten(replace(parts, observed=observed, deterministics={}).frozen(), limit=None)
-
-
 def _as_fitted(
-    record: Calibration | None, problem: EffectsProblem, positions: np.ndarray
+    record: Calibration | None,
+    own: OwnRecord | None,
+    problem: EffectsProblem,
+    positions: np.ndarray,
 ) -> tuple[Marginal, np.ndarray, float]:
     """Give the marginal likelihood that was fitted, where it was read, and its power.
 
@@ -136,6 +122,8 @@ def _as_fitted(
     """
     joint, nested = problem.joint, problem.roles.nested
     power, adjustment = (record.godambe.magnitude, record.adjustment) if record else (1.0, None)
+    if own is not None:
+        power, adjustment = own.average_power, None
     if adjustment is None or not adjustment.layout.nested:
         return replace(problem.sampled, weights=joint.weights(power, nested)), positions, 1.0
     layout = adjustment.layout

@@ -10,15 +10,22 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from pymc_composite._support.bambi import is_bambi, named_columns
-from pymc_composite._support.labels import row_labels, storable_labels
+from pymc_composite._support.bambi import is_bambi, named_columns, pymc_model
+from pymc_composite._support.labels import storable_labels
 from pymc_composite._support.rows import Rows, group_codes, membership
+from pymc_composite._support.symbolic import is_discrete
 from pymc_composite._support.types import Clusters
 from pymc_composite.clues.axes import replicate_axis
 from pymc_composite.diagnostics.own_effects import integrated_terms
 from pymc_composite.diagnostics.terms import Observed, select_observed, summed_terms
 from pymc_composite.distributions.calibrated import calibration_of
-from pymc_composite.distributions.record import CLUSTERS, OPEN_FACED, constants_of
+from pymc_composite.distributions.record import (
+    CLUSTERS,
+    OPEN_FACED,
+    constants_of,
+    refuse_counts,
+    single_fields,
+)
 from pymc_composite.engine import with_chains
 from pymc_composite.errors import listing
 
@@ -133,6 +140,10 @@ def loo(
     variables = select_observed(idata, var_names)
     clusters = _recorded_clusters(idata, variables) if clusters is None else clusters
     variables = _sharing_replicates(idata, var_names, labelled=isinstance(clusters, Mapping))
+    model = model or pm.Model.get_context(error_if_none=False)
+    _refuse_single_fields(idata, model, variables)
+    if clusters is None:
+        refuse_counts(idata, [v.name for v in variables])
     total = partial(
         _total if clusters is None else partial(_by_cluster, clusters), idata, variables
     )
@@ -150,7 +161,6 @@ def loo(
         model=model,
         progressbar=progressbar,
     )
-    model = model or pm.Model.get_context(error_if_none=False)
     codes = partial(_cluster_codes, clusters, idata, variables)
     if model is not None and (
         terms := integrated_terms(idata, model, variables, codes, progressbar)
@@ -173,22 +183,34 @@ def loo(
     efficiency = _relative_efficiency(fitted)
     log_weights, pareto_k = _smoothed_ratios(fitted, efficiency)
     if model is None:
-        _refuse_own_effects(idata, pareto_k)
+        _refuse_own_effects(idata, pareto_k, "Pass `model=`, so that those are integrated out.")
+    elif any(map(is_discrete, pymc_model(model).free_RVs)):
+        remedy = "To have those integrated out, sum out the discrete variables with `pm.Mixture`."
+        _refuse_own_effects(idata, pareto_k, remedy)
     scored = xr.DataTree.from_dict({"log_likelihood": scores.to_dataset(name="replicates")})
     return az.loo(
         scored, pointwise=pointwise, reff=efficiency, log_weights=log_weights, pareto_k=pareto_k
     )
 
 
-def _refuse_own_effects(idata: xr.DataTree, pareto_k: xr.DataArray) -> None:
-    """Refuse draws that show the signs of an effect for each cluster, which takes the model."""
+def _refuse_single_fields(idata: xr.DataTree, model: Any, variables: Sequence[Observed]) -> None:
+    known = single_fields(idata) | (single_fields(model) if isinstance(model, pm.Model) else set())
+    if fields := [v.name for v in variables if v.name in known]:
+        raise ValueError(
+            f"{listing(fields)} is one field, so it has no replicate to leave out: each site's "
+            "value also enters its neighbours' terms. Fit it with some sites set to NaN, and score "
+            "those with `pmc.krige`."
+        )
+
+
+def _refuse_own_effects(idata: xr.DataTree, pareto_k: xr.DataArray, remedy: str) -> None:
+    """Refuse draws that show the signs of an effect for each cluster, left as it was sampled."""
     posterior, count = idata["posterior"].data_vars, pareto_k.size
     effects = [name for name, draws in posterior.items() if count <= draws[0, 0].size]
     if effects and (high := int((pareto_k > 0.7).sum())) > count / 5:
         raise ValueError(
             f"Pareto k is above 0.7 for {high} of {count} clusters, and {listing(effects)} may "
-            "hold an effect for each, which its own data would give away. Pass `model=`, so "
-            "that those are integrated out."
+            f"hold an effect for each, which its own data would give away. {remedy}"
         )
 
 
@@ -303,15 +325,5 @@ def _cluster_codes(
         dim = _replicate_dim(idata, v)
         rows = Rows(count, f"replicates of {v.name!r}", idata["observed_data"].indexes.get(dim))
         given = clusters[v.name] if isinstance(clusters, Mapping) else clusters
-        if (
-            rows.labels is None
-            and (own := row_labels(given)) is not None
-            and not own.is_monotonic_increasing
-        ):
-            raise ValueError(
-                f"`clusters` has an unsorted index, and the draws hold no labels for the "
-                f"{rows.description}. "
-                "Pass `.to_numpy()` if it is in the order of the observations."
-            )
         columns.append(rows.take(given, "`clusters`"))
     return group_codes(columns, "`clusters`")

@@ -12,6 +12,7 @@ from pymc.logprob.utils import replace_rvs_by_values
 
 from pymc_composite._support.bambi import is_from_bambi, pymc_model
 from pymc_composite._support.symbolic import as_tensor
+from pymc_composite.calibration.own_record import OwnRecord
 from pymc_composite.clues.axes import by_replicate_and_clue
 from pymc_composite.distributions.calibrated import CalibratedRV, calibration_of
 from pymc_composite.distributions.record import (
@@ -21,7 +22,6 @@ from pymc_composite.distributions.record import (
     jointly_scored,
     read_records,
 )
-from pymc_composite.distributions.same_data import require_same_data
 from pymc_composite.distributions.weighted import WeightedRV, weighted_logp
 from pymc_composite.engine import evaluate_draws
 from pymc_composite.errors import listing
@@ -107,10 +107,13 @@ def summed_terms(
             "undoing a curvature adjustment."
         )
     model = pymc_model(model)
-    require_same_data(idata, model)
+    # A model that was calibrated anew lends its plain terms to the adjustment of the draws.
+    power = 1.0
+    if (own := OwnRecord.of(idata, model)) and own.is_whole and not plain:
+        idata, power, plain = own.as_read(idata, model), own.power, True
     inputs = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
     tables = [(_terms(model, v.name, inputs, weighted, plain), v.clue_axis) for v in variables]
-    outputs = [by_replicate_and_clue(*table).sum(axis=axis) for table in tables]
+    outputs = [power * by_replicate_and_clue(*table).sum(axis=axis) for table in tables]
     return evaluate_draws(idata, model, inputs, outputs, progressbar)
 
 

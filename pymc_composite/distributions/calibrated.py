@@ -8,15 +8,23 @@ import pytensor.tensor as pt
 import xarray as xr
 from pymc.distributions.distribution import SymbolicRandomVariable, support_point
 from pymc.distributions.shape_utils import change_dist_size
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant
+from pytensor.graph.traversal import graph_inputs
 from pytensor.raise_op import CheckAndRaise
 
+from pymc_composite._support.symbolic import known_value
 from pymc_composite._support.upstream import (
+    refuse_when_scored,
     register_logprob,
     register_resize,
     register_support_point,
 )
+from pymc_composite.distributions.nested import NestedRV
 from pymc_composite.distributions.record import CURVATURE, MAGNITUDE, OPEN_FACED, constants_of
 from pymc_composite.distributions.scored import has_same_data
+from pymc_composite.distributions.weighted import WeightedRV
+from pymc_composite.errors import listing
 
 _STALE = "The data have changed since the model was calibrated. Calibrate it again."
 
@@ -45,7 +53,9 @@ class CalibratedRV(SymbolicRandomVariable):
 @register_logprob(CalibratedRV)
 def _calibrated_logprob(op: Any, values: Any, plain: Any, scored: Any, *rest: Any, **_: Any) -> Any:
     power, holds, fitted = rest
-    if fitted.type.shape != (0,) and not has_same_data(values[0], fitted):
+    # The check at run time would do, but nutpie and JAX lose its message.
+    is_same = fitted.type.shape == (0,) or has_same_data(values[0], fitted)
+    if not is_same or known_value(holds) == np.False_:
         raise ValueError(_STALE)
     return checked_power(power, holds) * pm.logp(scored, values[0])
 
@@ -59,6 +69,31 @@ def _resize_calibrated(op: Any, rv: Any, new_size: Any, expand: bool = False) ->
 @register_support_point(CalibratedRV)
 def _calibrated_support_point(op: Any, rv: Any, plain: Any, *rest: Any) -> Any:
     return support_point(plain)
+
+
+def other_observed(marker: pt.TensorConstant, observed: set[str]) -> str | None:
+    """Say so if these are not the observed variables that the record `marker` was made for."""
+    if others := sorted(observed ^ marker.tag.calibration.observed):
+        return (
+            f"The observed variable {listing(others)} came or went after the model was "
+            "calibrated. Change the plain model first, and calibrate that."
+        )
+    return None
+
+
+def _fault_in_model(node: Any, valued: list[list[Any]]) -> str | None:
+    def is_observed(rv: Any, value: Any) -> bool:
+        # A free variable's value is an input with a name.
+        is_free = not isinstance(value, Constant | SharedVariable) and value.name is not None
+        return isinstance(rv.owner.op, CalibratedRV | WeightedRV) or not is_free
+
+    # The power, or the move of nested effects, carries the record.
+    markers = [x for x in graph_inputs([node.inputs[2]]) if x.name in (MAGNITUDE, CURVATURE)]
+    observed = {rv.name for rv, value in valued if is_observed(rv, value)}
+    return other_observed(markers[0], observed) if markers else None
+
+
+refuse_when_scored([CalibratedRV, NestedRV], _fault_in_model)
 
 
 def checked_power(power: Any, holds: Any) -> pt.TensorVariable:

@@ -88,23 +88,47 @@ def pool_weights(
     )
 
 
-def replicate_weights(given: Any, clues: Sequence[BoundClue]) -> pt.TensorVariable:
-    """Read `sample_weight`, and put it in the order of the replicates that the clues share."""
-    what, rule = "`sample_weight`", "finite, not negative and not all zero"
+@dataclass(frozen=True)
+class ReplicateWeighting:
+    """What multiplies the terms of each replicate."""
+
+    values: pt.TensorVariable
+    mean: float | None  # by which sample weights were divided; None for counts
+
+
+def replicate_weights(
+    sample_weight: Any, counts: Any, clues: Sequence[BoundClue]
+) -> ReplicateWeighting | None:
+    """Read either, and put it in the order of the replicates that the clues share."""
+    if sample_weight is not None and counts is not None:
+        raise ValueError("Give `sample_weight` or `counts`, and not both.")
+    if (given := sample_weight if counts is None else counts) is None:
+        return None
+    what = "`sample_weight`" if counts is None else "`counts`"
+    rule, has_data = "finite, not negative and not all zero", np.False_
     if isinstance(given, Variable):
         refuse_random_weights(given, "The sample weights")
     values = current_value(as_tensor(given)) if isinstance(given, Variable) else given
     for clue in clues:
-        count = len(by_replicate_and_clue(clue.present, clue.clue_axis))
-        rows = Rows(count, f"replicates of {clue.name!r}", clue.replicates, own_labels=True)
-        ordered = as_floats(rows.take(values, what, "a weight"), what)
-    if ordered.ndim != 1 or not ((ordered >= 0).all() and 0 < ordered.sum() < np.inf):
+        present = by_replicate_and_clue(clue.present, clue.clue_axis).any(axis=1)
+        rows = Rows(len(present), f"replicates of {clue.name!r}", clue.replicates, own_labels=True)
+        ordered, has_data = as_floats(rows.take(values, what, "a weight"), what), has_data | present
+    if ordered.ndim != 1 or not ((ordered >= 0).all() and 0 < ordered @ has_data < np.inf):
         raise ValueError(f"{what} must be one number for each replicate: {rule}.")
+    if counts is not None and (ordered != ordered.round()).any():
+        raise ValueError("`counts` must be whole numbers. Pass a survey's as `sample_weight`.")
+
+    # Rows outside a subpopulation, and those with no data, are no part of the sample's size.
+    mean = float(ordered[(ordered > 0) & has_data].mean()) if counts is None else None
     if not isinstance(given, Variable):
-        return pt.constant(ordered)
+        return ReplicateWeighting(pt.constant(ordered / (mean or 1)), mean)
     tensor = as_tensor(given)
     valid = pt.all(tensor >= 0) & (tensor.sum() > 0) & (tensor.sum() < np.inf)
-    return CheckAndRaise(ValueError, f"{what} must be {rule}.")(tensor, valid)
+    tensor = CheckAndRaise(ValueError, f"{what} must be {rule}.")(tensor, valid)
+    if counts is None:
+        counted = tensor if has_data.all() else tensor * has_data
+        tensor = tensor * (counted > 0).sum() / counted.sum()
+    return ReplicateWeighting(tensor, mean)
 
 
 def refuse_random_weights(weights: Variable, what: str) -> None:

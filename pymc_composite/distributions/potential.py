@@ -26,6 +26,7 @@ from pymc_composite.clues import BoundClue, Clue, bind_clues, clue_index
 from pymc_composite.clues.axes import along_clue_axis, by_replicate_and_clue, replicate_axis
 from pymc_composite.distributions.pool_weights import (
     PoolWeights,
+    ReplicateWeighting,
     pool_weights,
     refuse_random_weights,
     replicate_weights,
@@ -58,8 +59,10 @@ class CompositePotential:
     normalize : bool, optional
         None demands weights that sum to 1, True rescales them, and False keeps them.
     sample_weight : array_like, Series or pm.Data, optional
-        One weight per replicate, as in a survey, which multiplies all of its terms as it stands.
-        The posterior is then as narrow as if these were counts, until it is calibrated.
+        One weight per replicate, as in a survey, which multiplies all of its terms. Those above 0
+        are scaled to a mean of 1, so the posterior knows the size of the sample.
+    counts : array_like, Series or pm.Data, optional
+        In place of that, how often each replicate occurred. These are not scaled.
 
     Returns
     -------
@@ -92,6 +95,7 @@ class CompositePotential:
         *,
         normalize: bool | None = None,
         sample_weight: TensorLike | None = None,
+        counts: TensorLike | None = None,
     ) -> Any:
         """Register the clues with the enclosing model."""
         model = pm.modelcontext(None)
@@ -104,7 +108,7 @@ class CompositePotential:
         require_counted_data(bound, resolved.current, f"Pool {name!r}")
         require_free_names(model, bound, reserved_names(model.name_for(name)))
         hint_at_clue_axis(bound)
-        by_row = None if sample_weight is None else replicate_weights(sample_weight, bound)
+        by_row = replicate_weights(sample_weight, counts, bound)
         variables = register_pool(model, name, bound, resolved, by_row)
         return variables[clues.name] if isinstance(clues, Clue) else variables
 
@@ -153,11 +157,15 @@ class CompositePotential:
 
 
 def register_pool(
-    model: pm.Model, name: str, clues: Sequence[BoundClue], weights: PoolWeights, by_row: Any = None
+    model: pm.Model,
+    name: str,
+    clues: Sequence[BoundClue],
+    weights: PoolWeights,
+    by_row: ReplicateWeighting | None = None,
 ) -> dict[str, pt.TensorVariable]:
     """Add clues that have been checked to the model, with the record of their pool."""
     by_clue = clue_index(clues).split(weights.values)
-    record = new_record(model, model.name_for(name), clues, weights)
+    record = new_record(model, model.name_for(name), clues, weights, by_row)
     variables = {
         c.name: weighted_variable(c, carrying(by_clue[c.name], record.variables), by_row, model)
         for c in clues
@@ -170,7 +178,7 @@ def register_pool(
 
 
 def weighted_variable(
-    clue: BoundClue, weights: Any, by_row: Any, model: pm.Model
+    clue: BoundClue, weights: Any, by_row: ReplicateWeighting | None, model: pm.Model
 ) -> pt.TensorVariable:
     """Make the unregistered variable of a clue, given the weights of its members and rows."""
     ndim = clue.present.ndim
@@ -186,7 +194,7 @@ def weighted_variable(
     dist = change_dist_size(clue.dist, lengths)
     if by_row is not None:
         rows = replicate_axis(ndim, clue.clue_axis)
-        dist = WeightedRV.rv_op(dist, along_clue_axis(by_row, ndim, rows))
+        dist = WeightedRV.rv_op(dist, along_clue_axis(by_row.values, ndim, rows))
     return WeightedRV.rv_op(dist, along_clue_axis(weights, ndim, clue.clue_axis))
 
 

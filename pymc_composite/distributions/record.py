@@ -6,12 +6,14 @@ A pool ``p`` writes these constants, which samplers copy to the ``constant_data`
 - ``p_variable_of_clue`` over ``p_clue``: which of those variables holds each clue;
 - ``p_weights`` over ``p_clue``, for fixed weights;
 - ``p_weight_position`` over ``(p_weight_data, p_clue)`` and ``p_weights_rescaled``, for weights
-  that are one `pm.Data`: its name, where each clue's weight stands in it, and `normalize`.
+  that are one `pm.Data`: its name, where each clue's weight stands in it, and `normalize`;
+- ``p_sample_weight_mean``, by which any sample weights were divided, or ``p_counted`` for `counts`;
+- ``p_one_field`` over ``p_variable``, if one holds a single field whose terms are sites.
 
 Weights that are any other expression of data are the deterministic ``p_weights``.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,8 +27,10 @@ from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constant
 from pytensor.graph.basic import Variable
 
 from pymc_composite._support.symbolic import current_value
+from pymc_composite.builders.variable import SitesRV
 from pymc_composite.clues import BoundClue, clue_index
-from pymc_composite.distributions.pool_weights import PoolWeights
+from pymc_composite.distributions.pool_weights import PoolWeights, ReplicateWeighting
+from pymc_composite.errors import listing
 
 # What a calibration records: its power, its map, or a mark on draws that were corrected.
 MAGNITUDE, CURVATURE = "calibration_magnitude", "calibration_curvature"
@@ -36,8 +40,12 @@ OPEN_FACED = "calibration_open_faced"
 CLUSTERS = "calibration_clusters::"
 # After the name of a `SuperCompositeEvidence` with one θ: a dim that lists its observed variables.
 JOINTLY_SCORED = "_observed_variable"
+SAMPLE_WEIGHT_MEAN, COUNTED, ONE_FIELD = "sample_weight_mean", "counted", "one_field"
 
 _SUFFIXES = (
+    SAMPLE_WEIGHT_MEAN,
+    COUNTED,
+    ONE_FIELD,
     "clue",
     "variable",
     "clue_axis",
@@ -94,7 +102,11 @@ class NewRecord:
 
 
 def new_record(
-    model: pm.Model, pool: str, clues: Sequence[BoundClue], weights: PoolWeights
+    model: pm.Model,
+    pool: str,
+    clues: Sequence[BoundClue],
+    weights: PoolWeights,
+    by_row: ReplicateWeighting | None = None,
 ) -> NewRecord:
     """Describe `pool`, a name that already bears the model's prefix."""
     constants, derived = {}, None
@@ -109,6 +121,11 @@ def new_record(
     constant("clue_axis", [-1 if c.clue_axis is None else c.clue_axis for c in clues], "variable")
     sizes = [len(span) for span in index.spans.values()]
     constant("variable_of_clue", np.repeat(np.arange(len(clues)), sizes), "clue")
+    if by_row is not None:
+        constant(*((COUNTED, 1) if by_row.mean is None else (SAMPLE_WEIGHT_MEAN, by_row.mean)))
+    is_one_field = [isinstance(c.dist.owner.op, SitesRV) and c.dist.ndim == 1 for c in clues]
+    if any(is_one_field):
+        constant(ONE_FIELD, np.array(is_one_field, int), "variable")
     if isinstance(weights.values, np.ndarray):
         constant("weights", weights.values, "clue")
     elif weights.source is not None:
@@ -157,6 +174,34 @@ def jointly_scored(source: xr.DataTree | pm.Model) -> set[str]:
     return {
         name for dim, names in coords.items() if str(dim).endswith(JOINTLY_SCORED) for name in names
     }
+
+
+def counted_variables(source: xr.DataTree | pm.Model) -> set[str]:
+    """Name the observed variables whose rows each stand for several, by `counts`."""
+    return _marked(source, COUNTED)
+
+
+def single_fields(source: xr.DataTree | pm.Model) -> set[str]:
+    """Name the observed variables whose terms are sites, each given its neighbours."""
+    return _marked(source, ONE_FIELD)
+
+
+def refuse_counts(source: xr.DataTree | pm.Model, names: Iterable[str]) -> None:
+    """Refuse to take a row for one independent replicate, if it stands for several."""
+    if counted := sorted(counted_variables(source).intersection(names)):
+        raise ValueError(
+            f"Each row of {listing(counted)} stands for several, by `counts`, and would be taken "
+            "for one cluster. Pass `clusters` or, if the copies are independent, repeat the rows."
+        )
+
+
+def _marked(source: xr.DataTree | pm.Model, suffix: str) -> set[str]:
+    constants, found = constants_of(source), set()
+    for key in map(str, constants.data_vars):
+        if (dim := key.removesuffix(suffix) + "variable") in constants.coords:
+            flags = constants[key].broadcast_like(constants[dim]).to_numpy()
+            found |= set(map(str, constants[dim].to_numpy()[flags == 1]))
+    return found
 
 
 def _read_weights(source: xr.DataTree | pm.Model, constants: xr.Dataset, pool: str) -> np.ndarray:

@@ -5,11 +5,9 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable
-from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Constant, Variable
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.basic import Variable
 
-from pymc_composite._support.symbolic import current_value
+from pymc_composite._support.symbolic import known_value
 from pymc_composite._support.upstream import (
     register_logprob,
     register_resize,
@@ -57,7 +55,7 @@ def _scored_support_point(op: Any, rv: Any, draws: Any, logp: Any, observed: Any
 
 def has_same_data(value: Variable, fitted: Variable) -> bool:
     """Tell whether `pm.observe` has not put other data in place. Free inputs pass unseen."""
-    if not all(isinstance(x, Constant | SharedVariable) for x in graph_inputs([value, fitted])):
+    now, then = known_value(value), known_value(fitted)
+    if now is None or then is None:
         return True
-    now, then = current_value(value), current_value(fitted)
     return now.shape == then.shape and np.array_equal(now, then, equal_nan=True)

@@ -9,6 +9,8 @@ from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.distribution import SymbolicRandomVariable, support_point
 from pymc.distributions.shape_utils import change_dist_size
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import Switch
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.random.op import RandomVariable
@@ -17,6 +19,7 @@ from pymc_composite._support.symbolic import (
     current_value,
     fixed_value,
     is_discrete,
+    known_value,
     random_ancestors,
 )
 from pymc_composite._support.upstream import (
@@ -62,6 +65,8 @@ class WeightedRV(SymbolicRandomVariable):
 
 @register_logprob(WeightedRV)
 def _weighted_logprob(op: WeightedRV, values: Any, dist: Any, weights: Any, **kwargs: Any) -> Any:
+    if any(isinstance(x.owner and x.owner.op, CheckAndRaise) for x in ancestors([weights])):
+        known_value(weights)  # runs the checks of `pm.Data`, whose messages nutpie and JAX lose
     return weighted_logp(dist, values[0], weights, op.ndim_supp)
 
 

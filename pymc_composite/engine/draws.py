@@ -23,7 +23,7 @@ from pymc_composite.engine.flat import FlatModel
 from pymc_composite.engine.kernel import Kernel, repays_compiling
 from pymc_composite.engine.program import without_parameter_checks
 from pymc_composite.engine.structure import Outline
-from pymc_composite.errors import listing, warn
+from pymc_composite.errors import listing
 
 _MIN_DRAWS, _MIN_CHAIN = 128, 16
 _SAMPLE_DIMS = ("chain", "draw")
@@ -127,16 +127,6 @@ def draws_of(
         raise ValueError(
             f"The draws lack {listing(absent)}. Pass the model that was sampled, and keep all its "
             "free variables in `pm.sample(var_names=...)`."
-        )
-    # A model nested in the sampled one has the same data, and finds all its variables here.
-    known = {*model.root.named_vars, *(value.name for value in model.root.value_vars)}
-    # Fits of format version 1 also hold the sampler's own coordinates of ψ.
-    if foreign := [
-        k for k in posterior.data_vars if k not in known and not str(k).endswith("_whitened")
-    ]:
-        warn(
-            f"The draws hold {listing(foreign)}, which the model does not. Unless you added that "
-            "after sampling, they are another model's: pass the one that was sampled."
         )
     return [_values(posterior[rv.name], model, rv) for rv in variables]
 

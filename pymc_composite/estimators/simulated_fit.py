@@ -119,7 +119,7 @@ class SimulatedFit:
             if isinstance(analysis, str):
                 raise ValueError(analysis)
             best, spread = analysis.best, analysis.sandwich.spread
-            df = analysis.df if analysis.correction else df
+            df = analysis.df if analysis.uses_df else df
         else:
             best, _ = maximum_of(likelihood, self.arguments, calibrator.searches)
             if fault := best.fault(likelihood.names_of):

@@ -57,8 +57,8 @@ def simulation_study(
     sizes : int or sequence of int
         The sample sizes.
     estimators : str or sequence of str, default "sandwich"
-        ``"maximum_likelihood"`` and ``"sandwich"`` are that estimate with normal intervals, from
-        naive and from sandwich errors. ``"map"`` has no interval. ``"posterior"`` is the posterior
+        ``"maximum_likelihood"`` and ``"sandwich"`` are that estimate with naive intervals,
+        and with those of `godambe`. ``"map"`` has no interval. ``"posterior"`` is the posterior
         mean with its equal-tailed interval, and ``"magnitude"`` and ``"curvature"`` are the same
         after `calibrate`.
     clusters, strata : str, optional
@@ -67,7 +67,7 @@ def simulation_study(
     window : int, optional
         As for `godambe`, in place of clusters.
     small_sample : optional
-        As for `calibrate`. The ``"sandwich"`` is corrected only if this says how.
+        As for `godambe` and `calibrate`.
     repeats : int, default 200
         The data sets at each size, which all the estimators share.
     ci_prob : float, optional

@@ -1,5 +1,7 @@
 """Bambi models, in and out."""
 
+import datetime as dt
+
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -32,8 +34,15 @@ def by_hand(data):
 def test_the_intercept_is_the_one_that_bambi_reports_and_dropped_rows_drop():
     data = DATA.assign(age=DATA["age"].mask(DATA["y"] > 9)).sample(240, random_state=0)
     model = bmb.Model("y ~ age", data, dropna=True)
-    for clusters in "child", data["child"].sort_index():
-        fit = pmc.godambe(model, clusters=clusters, progressbar=False)
+    complete = data.dropna()["child"]
+    forms = (
+        data["child"].sort_index(),
+        complete.sort_index(),
+        data["child"].to_numpy(),
+        list(complete),
+    )
+    for clusters in "child", *forms:
+        fit = pmc.godambe(model, clusters=clusters, small_sample=False, progressbar=False)
         found = fit.summary().loc[["Intercept", "age"], ["estimate", "se"]]
         np.testing.assert_allclose(found.T, by_hand(data.dropna()), rtol=1e-5)
     assert not model.built
@@ -41,17 +50,62 @@ def test_the_intercept_is_the_one_that_bambi_reports_and_dropped_rows_drop():
         pmc.godambe(model, clusters="kid")
 
 
-def test_the_model_inside_is_a_doubt():
+def test_a_table_that_is_sorted_in_place_afterwards():
+    data = DATA.astype({"child": int})
+    model = bmb.Model("y ~ age", data)
+    data.sort_values("y", inplace=True)
+    for clusters in "child", data["child"]:
+        fit = pmc.godambe(model, clusters=clusters, small_sample=False, progressbar=False)
+        np.testing.assert_allclose(fit.se[["Intercept", "age"]], by_hand(DATA)[1], rtol=1e-5)
+    with pytest.raises(ValueError, match="sorted in place"):
+        pmc.godambe(model, clusters=data["child"].to_numpy())
+    data.reset_index(drop=True, inplace=True)
+    with pytest.raises(ValueError, match="changed in place"):
+        pmc.godambe(model, clusters="child")
+
+
+def test_a_column_of_dates():
+    days = [dt.date(2020, 1, 1) + dt.timedelta(days=int(k)) for k in 3 * CHILD]
+    model = bmb.Model("y ~ age", DATA.assign(day=days))
+    fit = pmc.godambe(model, locations="day", bandwidth=dt.timedelta(days=2), progressbar=False)
+    np.testing.assert_allclose(fit.se[["Intercept", "age"]], by_hand(DATA)[1], rtol=1e-5)
+
+
+@pytest.mark.parametrize("function", [pmc.calibrate, pmc.godambe, pmc.maximum_likelihood])
+def test_the_model_inside_is_refused(function):
     model = bmb.Model("y ~ age", DATA)
     model.build()
-    with pytest.warns(pmc.CompositeWarning, match="Pass the Bambi model itself"):
-        pmc.calibrate(model.backend.model, clusters=CHILD, progressbar=False)
+    with pytest.raises(ValueError, match="Pass the Bambi model itself"):
+        function(model.backend.model)
+
+
+def test_a_potential_that_was_added_inside_is_kept():
+    model = bmb.Model("y ~ age", DATA)
+    model.build()
+    with model.backend.model as inner:
+        pm.Potential("shrink", -50 * inner["age"] ** 2)
+    with pytest.raises(ValueError, match="could be prior or likelihood"):
+        pmc.calibrate(model, clusters="child")
+    new = pmc.calibrate(model, clusters="child", potentials="prior", progressbar=False)
+    assert [x.name for x in new.backend.model.potentials] == ["shrink"]
+    assert model.backend.model is inner
+
+
+def test_aliases_and_priors_that_are_set_afterwards_leave_the_calibrated_model_alone():
+    plain = bmb.Model("y ~ age", DATA)
+    model = pmc.calibrate(plain, clusters="child", progressbar=False)
+    before = str(model)
+    plain.set_alias({"age": "years", "sigma": "noise", "y": "outcome"})
+    plain.set_priors({"age": bmb.Prior("Normal", mu=0, sigma=0.01)})
+    assert str(model) == before != str(plain)
+    assert model.response_term.alias is None
 
 
 @pytest.mark.slow
 def test_a_calibrated_model_fits_predicts_and_leaves_out_children():
     plain = bmb.Model("y ~ age", DATA)
     model = pmc.calibrate(plain, clusters="child", small_sample=False, progressbar=False)
+    plain.set_alias({"age": "years"})
     idata, (estimate, se) = model.fit(**FIT), by_hand(DATA)
     draws = idata["posterior"]["Intercept"]
     assert (draws.mean(), draws.std()) == pytest.approx((estimate[0], se[0]), abs=0.15 * se[0])

@@ -17,7 +17,8 @@ VARIANCE = ((Z - Z.mean()).sum(axis=1) ** 2).sum() / Z.size**2
 
 
 def calibrate(model=None, **options):
-    return pmc.calibrate(model, progressbar=False, **options)
+    """To the plain sandwich. `test_few_clusters.py` has its corrections."""
+    return pmc.calibrate(model, progressbar=False, small_sample=False, **options)
 
 
 def two_parameters():
@@ -141,7 +142,7 @@ def test_constrained_parameters_hyperpriors_potentials_and_censoring():
 
 def test_the_open_faced_sandwich_corrects_existing_draws(plain):
     model, idata = plain
-    wider = pmc.open_faced_sandwich(idata, model, progressbar=False)
+    wider = pmc.open_faced_sandwich(idata, model, small_sample=False, progressbar=False)
     posterior = wider["posterior"]
     assert_moments(posterior["mu"], Z.mean(), VARIANCE)
     np.testing.assert_allclose(posterior["ratio"], posterior["mu"] / posterior["sd"])
@@ -153,9 +154,26 @@ def test_the_open_faced_sandwich_corrects_existing_draws(plain):
         pmc.open_faced_sandwich(wider, model)
 
 
-def test_the_open_faced_sandwich_warns_of_an_informative_prior():
-    with pm.Model():
-        pm.Normal("z", pm.Normal("mu", 1, 0.02), 1, observed=Z)
-        draws = np.random.default_rng(0).normal(1, (2500 + Z.size) ** -0.5, (2, 500))
-        with pytest.warns(pmc.CompositeWarning, match="prior is informative"):
-            pmc.open_faced_sandwich(az.from_dict({"posterior": {"mu": draws}}), progressbar=False)
+def conjugate(prior_mean, prior_sd, copies):
+    """Exact draws of a mean, from data that are given so many times."""
+    z = np.tile(Z[:, :1], copies)
+    with pm.Model() as model:
+        pm.Normal("z", pm.Normal("mu", prior_mean, prior_sd), Z[:, 0].std(), observed=z)
+    precision = z.size / Z[:, 0].var() + prior_sd**-2
+    mean = (z.sum() / Z[:, 0].var() + prior_mean / prior_sd**2) / precision
+    draws = np.random.default_rng(0).normal(mean, precision**-0.5, (2, 1000))
+    return az.from_dict({"posterior": {"mu": draws}}), model
+
+
+# In the last two the prior is weak beside the copies, and strong beside the sandwich.
+@pytest.mark.parametrize("case", [(1, 0.02, 4), (1, 0.12, 25), (-3, 0.6, 25)])
+def test_the_open_faced_sandwich_refuses_a_prior_that_matters(case):
+    with pytest.raises(ValueError, match=r"prior .*`pmc\.calibrate`"):
+        pmc.open_faced_sandwich(*conjugate(*case), progressbar=False)
+
+
+def test_the_open_faced_sandwich_takes_a_mild_prior():
+    wider = pmc.open_faced_sandwich(*conjugate(0, 2, 25), small_sample=False, progressbar=False)
+    precision = 80 / Z[:, 0].var() + 1 / 4
+    mean = Z[:, 0].sum() / Z[:, 0].var() / precision
+    assert_moments(wider["posterior"]["mu"], mean, 1 / precision)

@@ -14,13 +14,14 @@ ERRORS = Z - Z.mean()
 
 
 def godambe(model=None, **options):
-    return pmc.godambe(model, progressbar=False, **options)
+    """The plain sandwich. `test_few_clusters.py` has its corrections."""
+    return pmc.godambe(model, progressbar=False, **{"small_sample": False} | options)
 
 
-def mean_model(z=Z, weight=1.0, clue_axis=1):
+def mean_model(z=Z, weight=1.0, clue_axis=1, **options):
     with pm.Model() as model:
         clue = pmc.Clue("z", pm.Normal.dist(pm.Normal("mu"), 1), z, clue_axis=clue_axis)
-        pmc.CompositePotential("pool", clue, weights=weight, normalize=False)
+        pmc.CompositePotential("pool", clue, weights=weight, normalize=False, **options)
     return model
 
 
@@ -118,7 +119,7 @@ def test_one_realisation_by_simulation():
         clue = pmc.Clue("z", pm.Normal.dist(pm.Flat("mu"), 1), data, clue_axis=0)
         pmc.CompositePotential("pool", clue)
         fit = godambe(simulate=simulate, random_seed=0)
-        with pytest.warns(pmc.CompositeWarning, match="errors from 0"):
+        with pytest.raises(ValueError, match="of their sds from 0"):
             godambe(simulate=lambda _, rng: simulate({"mu": 0}, rng), random_seed=0)
         with pytest.raises(ValueError, match=r"pm.Data"):
             godambe(simulate=lambda *_: {"z": Z.ravel()})
@@ -156,8 +157,8 @@ def test_bad_options(options, message):
         godambe(mean_model(), **options)
 
 
-def test_few_clusters_are_a_doubt():
-    with pytest.warns(pmc.CompositeWarning, match="6 independent clusters, below 20"):
+def test_few_clusters_are_a_doubt_about_the_plain_sandwich():
+    with pytest.warns(pmc.CompositeWarning, match="6 independent clusters.*Leave `small_sample`"):
         assert not godambe(mean_model(), clusters=np.arange(60) // 10).reliable
 
 
@@ -186,41 +187,70 @@ def test_faults_are_named(message):
         godambe(model)
 
 
+def spread_model(z=Z, sigma=1.0):
+    with pm.Model() as model:
+        clue = pmc.Clue("z", pm.Normal.dist(pm.Normal("mu"), sigma), z, clue_axis=1)
+        pmc.CompositePotential("pool", clue, weights=1, normalize=False)
+    return model
+
+
+# Between the log-likelihoods of each row under an sd of 1 and of 2, but for a constant.
+GAPS = (1 - 1 / 4) * (ERRORS**2).sum(axis=1)
+
+
 def test_clic_table():
-    fits = {"shifted": godambe(mean_model(Z * 1.1)), "plain": godambe(mean_model())}
-    with pytest.warns(pmc.CompositeWarning, match="different observations"):
-        table = pmc.compare_clic(fits)
-    assert list(table.index) == ["plain", "shifted"]
-    assert table["difference"].tolist() == [0, fits["shifted"].clic - fits["plain"].clic]
-    gaps = (1.1**2 - 1) * (ERRORS**2).sum(axis=1)
-    assert table.loc["shifted", "difference_se"] == pytest.approx(gaps.std(ddof=1) * 60**0.5)
-    with pytest.warns(pmc.CompositeWarning, match="same weights"):
-        pmc.compare_clic(fits | {"light": godambe(mean_model(weight=0.25))})
-    with pytest.warns(pmc.CompositeWarning, match="same gaps"):
-        pmc.compare_clic(fits | {"gaps": godambe(mean_model(np.where(Z > 2, np.nan, Z)))})
+    fits = {"wide": godambe(spread_model(sigma=2)), "plain": godambe(spread_model())}
+    table = pmc.compare_clic(fits)
+    assert list(table.index) == ["plain", "wide"]
+    assert table["difference"].tolist() == [0, fits["wide"].clic - fits["plain"].clic]
+    assert table.loc["wide", "difference_se"] == pytest.approx(GAPS.std(ddof=1) * 60**0.5)
 
 
-def test_clic_warns_of_other_weights_and_not_of_another_layout():
-    """Case 41."""
-    first, second = (godambe(mean_model(Z[:, :2], weight)) for weight in ([1, 0], [0, 1]))
-    with pytest.warns(pmc.CompositeWarning, match="different weights"):
-        pmc.compare_clic({"first": first, "second": second})
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda: mean_model(Z * 1.1),
+        lambda: mean_model(weight=0.25),
+        lambda: mean_model(weight=[2, 0, 1, 1]),
+        lambda: mean_model(np.where(Z > 2, np.nan, Z)),
+        lambda: mean_model(sample_weight=1 + np.arange(60) % 2),
+    ],
+)
+def test_clic_refuses_other_observations_or_weights(other):
+    with pytest.raises(ValueError, match="different observations, or give them different weights"):
+        pmc.compare_clic({"plain": godambe(mean_model()), "other": godambe(other())})
+
+
+def test_a_covariate_of_noise_cannot_win_by_its_gaps():
+    noise = np.where(np.arange(60) < 12, np.nan, np.random.default_rng(3).normal(size=60))
+    with pm.Model() as model, pytest.warns(pmc.CompositeWarning, match="drop out"):  # noqa: PT031
+        dist = pm.Normal.dist(pm.Flat("mu") + pm.Flat("b") * noise)
+        pmc.CompositePotential("pool", pmc.Clue("z", dist, Z[:, 0]))
+    fits = {"plain": godambe(mean_model(Z[:, :1])), "noise": godambe(model)}
+    with pytest.raises(ValueError, match="If a covariate has gaps"):
+        pmc.compare_clic(fits)
+
+
+def test_clic_takes_the_same_observations_in_another_layout():
     with pm.Model() as long:
         pm.StudentT("y", 5, pm.Normal("mu"), observed=Z[::-1].T.ravel())
-    assert len(pmc.compare_clic({"wide": godambe(mean_model()), "long": godambe(long)})) == 2
+    with pm.Model() as rows:
+        pm.MvNormal("y", pm.Normal("mu") * np.ones(4), np.eye(4), observed=Z)
+    fits = {"wide": mean_model(), "long": long, "rows": rows}
+    table = pmc.compare_clic({name: godambe(model) for name, model in fits.items()})
+    assert table.loc["rows", "clic"] == pytest.approx(table.loc["wide", "clic"])
 
 
 @pytest.mark.parametrize("size", [1, 2])
 def test_clic_pairs_clusters_by_label(size):
     frame, wards = pd.DataFrame(Z), pd.Series(np.arange(60) // size)
-    shuffled = (1.1 * frame).sample(60, random_state=0)
-    fits = {
-        name: godambe(mean_model(z), clusters=wards if size > 1 else None)
-        for name, z in {"plain": frame, "shifted": shuffled}.items()
+    models = {
+        "plain": spread_model(frame),
+        "wide": spread_model(frame.sample(60, random_state=0), 2),
     }
-    gaps = np.bincount(wards, (1.1**2 - 1) * (ERRORS**2).sum(axis=1))
-    with pytest.warns(pmc.CompositeWarning, match="different observations"):
-        error = pmc.compare_clic(fits).loc["shifted", "difference_se"]
+    fits = {k: godambe(x, clusters=wards if size > 1 else None) for k, x in models.items()}
+    gaps = np.bincount(wards, GAPS)
+    error = pmc.compare_clic(fits).loc["wide", "difference_se"]
     assert error == pytest.approx(gaps.std(ddof=1) * len(gaps) ** 0.5)
 
 
@@ -230,6 +260,10 @@ def test_rows_that_labels_cannot_place_are_refused():
         pm.Normal("z", pm.Flat("mu"), observed=table["z"], dims="row")
         with pytest.raises(ValueError, match="shuffled index"):
             godambe(clusters=table["ward"])
+    with pytest.raises(ValueError, match=r"unsorted index.*no such labels"):
+        godambe(mean_model(), clusters=table["ward"])
+    with pytest.raises(ValueError, match=r"unsorted index.*no such labels"):
+        mean_model(sample_weight=table["ward"])
     with pm.Model():
         mu = pm.Flat("mu")
         for name, z in {"a": table["z"], "b": table["z"][::-1]}.items():

@@ -75,9 +75,10 @@ def test_the_adjusted_likelihood_ratio_and_its_interval():
 
     test = fit.test({"ratio": 1.5})
     assert (test.statistic, test.df) == pytest.approx((statistic(1.5), 1), rel=1e-5)
-    assert test.p_value == pytest.approx(stats.chi2.sf(statistic(1.5), 1), rel=1e-4)
+    law = stats.f(1, fit.df["ratio"])
+    assert test.p_value == pytest.approx(law.sf(statistic(1.5)), rel=1e-4)
     limits = fit.interval(0.95, method="profile").loc["ratio"]
-    assert list(map(statistic, limits)) == pytest.approx([stats.chi2.ppf(0.95, 1)] * 2, rel=1e-3)
+    assert list(map(statistic, limits)) == pytest.approx([law.ppf(0.95)] * 2, rel=1e-3)
     with pytest.raises(ValueError, match="strictly inside"):
         fit.test({"ratio": -1})
     with pytest.raises(ValueError, match="among 'rate', 'ratio'"):

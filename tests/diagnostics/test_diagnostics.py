@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import pymc_composite as pmc
+from pymc_composite.distributions.record import constants_of
 from tests.helpers import sample
 
 RNG = np.random.default_rng(0)
@@ -114,7 +115,7 @@ def test_loo_skips_a_replicate_with_no_data_and_refuses_other_data():
 
 
 @pytest.mark.slow
-def test_draws_go_by_label_and_those_of_a_larger_model_are_doubted():
+def test_draws_go_by_label_and_those_of_a_larger_model_are_refused():
     z, mu = np.array([[1.0, 5.0], [2.0, 7.0]]), np.random.default_rng(0).normal(size=(1, 4, 2))
     with pm.Model(coords={"site": ["a", "b"]}) as model:
         pm.Normal("z", pm.Normal("mu", dims="site"), observed=z)
@@ -127,8 +128,42 @@ def test_draws_go_by_label_and_those_of_a_larger_model_are_doubted():
     assert_allclose(result, stats.norm.logpdf(z, mu[..., None, :]).sum(axis=-1))
 
     idata["posterior"]["slope"] = idata["posterior"]["mu"]
-    with pytest.warns(pmc.CompositeWarning, match="'slope', which the model does not"):
+    with pytest.raises(ValueError, match="'slope', which the model does not"):
         pmc.replicate_log_likelihood(idata, model=model, progressbar=False)
+
+
+def line(x, family=pm.Normal):
+    with pm.Model() as model:
+        family("z", pm.Normal("a") + pm.Normal("b") * x, pm.HalfNormal("scale"), observed=Z[:, 0])
+    return model
+
+
+@pytest.mark.parametrize("sampler", ["nutpie", "pymc", "numpyro"])
+@pytest.mark.slow
+def test_draws_of_another_model_with_the_same_names_are_refused(sampler):
+    model = line(Z[:, 2])
+    idata = sample(model, nuts_sampler=sampler, draws=400).sel(draw=slice(50, None, 2))
+    idata["posterior"]["sum"] = idata["posterior"]["a"] + idata["posterior"]["b"]
+    assert pmc.replicate_log_likelihood(idata, model=model, progressbar=False).shape[-1] == 20
+    del idata["posterior"]["sum"]
+    for other in line(Z[::-1, 2]), line(Z[:, 2], pm.Laplace):
+        for function in pmc.loo, pmc.check_calibration, pmc.open_faced_sandwich:
+            with pytest.raises(ValueError, match="not this model's"):
+                function(idata, model=other, progressbar=False)
+
+
+def test_one_field_has_no_replicate_to_leave_out():
+    with pm.Model() as model:
+        cov, places = pm.gp.cov.Matern32(1, 3), np.arange(20.0)
+        clue = pmc.vecchia_normal("z", Z[:, 0], locations=places, mu=pm.Normal("mu"), cov=cov)
+        pmc.CompositePotential("pool", clue)
+    groups = {"posterior": {"mu": np.zeros((2, 50))}, "observed_data": {"z": Z[:, 0]}}
+    with pytest.raises(ValueError, match=r"one field.*`pmc\.krige`"):
+        pmc.loo(az.from_dict(groups), model=model)
+    recorded = az.from_dict(groups)
+    recorded["constant_data"] = constants_of(model)
+    with pytest.raises(ValueError, match="one field"):
+        pmc.loo(recorded)
 
 
 def test_a_log_density_is_refused_once_its_data_have_changed():

@@ -10,6 +10,8 @@ from pymc.model.fgraph import clone_model
 from pymc.model.transform.basic import prune_vars_detached_from_observed
 from pymc.model.transform.conditioning import remove_value_transforms
 from pymc.model.transform.optimization import freeze_dims_and_data, freeze_model
+from pytensor.graph.basic import Constant
+from pytensor.graph.traversal import graph_inputs
 from scipy import stats
 
 import pymc_composite as pmc
@@ -19,7 +21,8 @@ from tests.helpers import QUICK, assert_moments, log_likelihood, sample
 RNG = np.random.default_rng(0)
 # The clues lie along the first axis, where a model that had lost its record would see replicates.
 Z = RNG.normal(1, 1, 40) + RNG.normal(0, 0.2, (25, 40))
-SE = Z.mean(axis=0).std() / np.sqrt(40)
+SE = Z.mean(axis=0).std(ddof=1) / np.sqrt(40)
+SD = SE * stats.t.ppf(0.975, 39) / stats.norm.ppf(0.975)  # of the calibrated posterior
 QUIET = {"progressbar": False}
 
 
@@ -63,7 +66,7 @@ def at(model, mu):
 
 def draws_for(model):
     """Exact draws, with the groups that a sampler would add."""
-    mu = np.random.default_rng(1).normal(Z.mean(), SE, (2, 500))
+    mu = np.random.default_rng(1).normal(Z.mean(), SD, (2, 500))
     posterior = {v.name: (("chain", "draw"), mu) for v in model.free_RVs}
     posterior = pm.compute_deterministics(
         xr.Dataset(posterior, {"chain": [0, 1], "draw": range(500)}),
@@ -91,8 +94,8 @@ def test_the_pool_comes_along(transform, weights):
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_the_calibration_comes_along(transform, method):
     model = TRANSFORMS[transform](pmc.calibrate(plain(), method=method, **QUIET))
-    assert at(model, Z.mean()) - at(model, Z.mean() + SE) == pytest.approx(0.5)
-    assert pmc.check_calibration(draws_for(model), model)["se"].item() == pytest.approx(SE)
+    assert at(model, Z.mean()) - at(model, Z.mean() + SD) == pytest.approx(0.5)
+    assert pmc.check_calibration(draws_for(model), model)["se"].item() == pytest.approx(SD)
     for verb in pmc.log_evidence, pmc.calibrate:
         with pytest.raises(ValueError, match="is calibrated"):
             verb(model)
@@ -121,7 +124,7 @@ CHANGES = {
 def test_other_data_void_a_calibration(change):
     model = CHANGES[change](pmc.calibrate(plain(), **QUIET))
     with pytest.raises(ValueError, match="Calibrate it again"):
-        at(model, 1.0)
+        model.logp()  # before any sampler has it
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -145,15 +148,57 @@ def test_fixing_a_parameter_gives_the_calibrated_conditional():
     assert at(pm.do(model, {"sigma": np.exp(0.1)}), 1.2) == pytest.approx(wanted)
 
 
-def test_fixing_a_clue_voids_a_calibration():
-    model = pm.do(pmc.calibrate(two_clues(), **QUIET), {"b": Z[1]})
-    with pytest.raises(ValueError, match="'b' came or went"):
-        pmc.check_calibration(draws_for(model), model)
+def with_one_more(model):
+    with model:
+        pm.Normal("c", model["mu"], observed=Z[2])
+    return model
+
+
+OTHER_OBSERVED = {
+    "a": lambda model: pm.do(model, {"a": Z[0]}),
+    "b": lambda model: pm.do(model, {"b": Z[1]}, prune_vars=True),
+    "c": with_one_more,
+    "sigma": lambda model: pm.observe(model, {"sigma": 1.0}),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_OBSERVED)
+def test_fixing_or_adding_an_observed_variable_voids_a_calibration(name):
+    model = OTHER_OBSERVED[name](pmc.calibrate(two_clues(), **QUIET))
+    for use in model.logp, lambda: pmc.check_calibration(draws_for(model), model):
+        with pytest.raises(ValueError, match=f"'{name}' came or went"):
+            use()
+
+
+@pytest.mark.parametrize("sampler", ["nutpie", "pymc", "numpyro"])
+def test_every_sampler_names_the_cause(sampler):
+    model = OTHER_OBSERVED["a"](pmc.calibrate(two_clues(), **QUIET))
+    with pytest.raises(ValueError, match="'a' came or went"):
+        sample(model, nuts_sampler=sampler)
+    with pytest.raises(ValueError, match="Calibrate it again"):
+        sample(CHANGES["set a parameter"](pmc.calibrate(plain(), **QUIET)), nuts_sampler=sampler)
+    with pytest.raises(ValueError, match="weights"):
+        sample(with_new("w", np.ones(25))(plain(weights=WEIGHTS["data"])), nuts_sampler=sampler)
+
+
+def test_a_free_variable_may_be_added_for_predictions():
+    model = pmc.calibrate(plain(), **QUIET)
+    before = at(model, 1.0)
+    with model:
+        pm.HalfNormal("new", model["mu"] ** 2)
+    assert at(model, 1.0) == before
+
+
+def test_a_calibrated_models_data_are_no_constants_of_its_graphs():
+    """Numba writes constants into its cache on disk."""
+    model = pmc.calibrate(plain(), **QUIET)
+    roots = graph_inputs([model.logp(), model["z"]])
+    assert not [x for x in roots if isinstance(x, Constant) and np.isin(Z[0, :3], x.data).any()]
 
 
 def test_a_pool_that_has_lost_a_clue_keeps_the_other():
     fit = pmc.godambe(pm.do(two_clues(), {"b": Z[1]}, prune_vars=True), **QUIET)
-    assert fit.se["mu"] == pytest.approx(Z[0].std() / np.sqrt(40))
+    assert fit.se["mu"] == pytest.approx(Z[0].std(ddof=1) / np.sqrt(40))
 
 
 def test_nesting():
@@ -166,7 +211,7 @@ def test_a_copy_keeps_its_sandwich_errors():
 
 def in_another_process(pickled):
     model, calibrated = cloudpickle.loads(pickled)
-    fall = at(calibrated, Z.mean()) - at(calibrated, Z.mean() + SE)
+    fall = at(calibrated, Z.mean()) - at(calibrated, Z.mean() + SD)
     return pmc.godambe(model, **QUIET).se["mu"], calibrated.godambe.se["mu"], fall
 
 
@@ -182,7 +227,7 @@ def test_a_spawned_process():
 def test_jax():
     model = pmc.calibrate(plain(), **QUIET)
     idata = sample(model, nuts_sampler="numpyro")
-    assert_moments(idata["posterior"]["mu"], Z.mean(), SE**2)
+    assert_moments(idata["posterior"]["mu"], Z.mean(), SD**2)
     assert pmc.loo(idata, model=model, **QUIET).n_data_points == 40
     logp = model.compile_logp(vars=model.observed_RVs, mode="JAX")
     point = {"mu": np.array(Z.mean()), "idle": np.array(0.0)}

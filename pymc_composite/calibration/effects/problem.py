@@ -15,12 +15,8 @@ from pymc_composite.calibration.effects.marginal import (
     is_piecewise_linear,
 )
 from pymc_composite.calibration.effects.roles import Roles
-from pymc_composite.calibration.effects.weights import (
-    ScaledWeights,
-    UnitWeights,
-    kish,
-    scaled_weights,
-)
+from pymc_composite.calibration.effects.weights import ScaledWeights, scaled_weights
+from pymc_composite.calibration.unit_weights import UnitWeights, kish
 from pymc_composite.engine import step_lengths
 
 _MAX_DEPARTURE, _MAX_DEPARTING = 0.2, 0.1  # in logs; and the share of leaves that may exceed it

@@ -10,7 +10,7 @@ from pymc_composite._support.symbolic import interpreted
 from pymc_composite.calibration.effects.fit import EffectsFit
 from pymc_composite.calibration.effects.matrices import pseudo_inverse
 from pymc_composite.calibration.likelihood import Likelihood
-from pymc_composite.calibration.result import Godambe
+from pymc_composite.calibration.result import Degrees, Godambe
 from pymc_composite.distributions.same_data import data_digests
 from pymc_composite.engine import FlatModel, element_labels
 from pymc_composite.errors import listing
@@ -50,10 +50,10 @@ def tabulated_effects(fit: EffectsFit, likelihood: Likelihood) -> tuple[Godambe,
 
     se, covariance = np.sqrt(variances(fit.covariance)), contrasts @ fit.covariance @ contrasts.T
     is_unchecked = variances(fit.unchecked) > se**2 / 2
-    df, leverage = np.full(len(se), float(fit.df)), None
+    df, leverage, whitened = np.full(len(se), float(fit.df)), None, contrasts
     if fit.leverage is not None:
-        leverage = fit.leverage[0], contrasts @ fit.leverage[1]
-        df = np.minimum(leverage[0].df(leverage[1]), df)
+        leverage, whitened = fit.leverage[0], contrasts @ fit.leverage[1]
+        df = np.minimum(leverage.df(whitened), df)
     doubts = fit.doubts
     if is_unchecked.any():
         doubts += (
@@ -82,7 +82,8 @@ def tabulated_effects(fit: EffectsFit, likelihood: Likelihood) -> tuple[Godambe,
         small_sample=fit.correction,
         not_calibrated=(*labels[is_unchecked], *fit.uncalibrated),
         _data=data_digests(model),
-        _effects_df=(np.where(is_unchecked, np.nan, df), leverage),
+        _degrees=Degrees(np.where(is_unchecked, np.nan, df), leverage, whitened),
+        _has_effects=True,
     )
     return result, pd.Series(np.sqrt(variances(fit.widened)), labels)
 

@@ -44,7 +44,8 @@ def leverage_of(
         values[:, part] = np.clip(own, 1e-9, most)
     alone = axes.mT[values > _ALONE]
     # Their scores are 0 whatever the gain. A share of a half leaves them 1 degree of freedom.
-    return Leverage(np.where(values > _ALONE, 0.5, values), axes, power), alone.T @ alone
+    values = np.where(values > _ALONE, 0.5, values)
+    return Leverage.of_eigenvalues(values, axes, power), alone.T @ alone
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Derivatives:
         if is_clustered and (small_sample or np.allclose(self.weights[self.weights > 0], 1)):
             correction = small_sample or "CR2"
             leverage, alone = leverage_of(self.hessians, self.scale_count, POWERS[correction])
-            matrix = leverage.variability(self.scores)
+            matrix = (scores := leverage.corrected(self.scores)).T @ scores
             widened = leverage.widened(matrix, checked(self.contrasts, alone))
             frame = leverage, np.eye(size)
             return CorrectedJ(matrix, widened, alone, frame, count - 1, correction, found)

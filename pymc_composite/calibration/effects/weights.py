@@ -5,24 +5,12 @@ Their mean there weighs the leaf's integral within its block, and their mean in 
 the block's. The result is the multilevel pseudo-likelihood.
 """
 
-from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pymc as pm
-import pytensor.tensor as pt
 
-from pymc_composite._support.symbolic import interpreted
 from pymc_composite.calibration.effects.blocks import EffectBlocks, sums_within
-from pymc_composite.calibration.effects.joint import Joint, JointGraphs
-from pymc_composite.distributions.weighted import unweighted
-
-
-class UnitWeights(NamedTuple):
-    """With an entry for every unit of each variable in turn."""
-
-    sample: np.ndarray
-    clue: np.ndarray  # the typical weight of the clues
+from pymc_composite.calibration.effects.joint import Joint
 
 
 class ScaledWeights(NamedTuple):
@@ -31,31 +19,6 @@ class ScaledWeights(NamedTuple):
     within: np.ndarray  # these leave a mean weight of 1 in each leaf
     between: np.ndarray  # the weight of each term's leaf, block or unit, with a mean of 1
     effects: np.ndarray  # the same for each effect
-
-
-def weight_reader(
-    graphs: JointGraphs, model: pm.Model
-) -> Callable[[Sequence[np.ndarray], Mapping[str, int]], UnitWeights]:
-    """Give the function from the data, and each variable's number of units, to the weights."""
-    from_bambi, found = getattr(model, "response_weights", {}), []
-    for name in graphs.axes:
-        rv = graphs.flat.parts.observed.get(name)
-        clue, *sample = (rv is not None and unweighted(rv)[1]) or [pt.ones(())]
-        found += [sample[0] if sample else pt.as_tensor(from_bambi.get(name, 1.0)), clue]
-    evaluate = interpreted(graphs.flat.slots, [x.ravel() + 0.0 for x in found])
-
-    def read(arguments: Sequence[np.ndarray], counts: Mapping[str, int]) -> UnitWeights:
-        values, sizes = evaluate(*arguments), [counts[name] for name in graphs.axes]
-        # In a single replicate the units are clues, and its one sample weight is common to them.
-        sample = [np.resize(x, size) for x, size in zip(values[::2], sizes, strict=True)]
-        return UnitWeights(np.concatenate(sample), np.repeat([*map(kish, values[1::2])], sizes))
-
-    return read
-
-
-def kish(weights: np.ndarray) -> float:
-    """Give J over H for independent terms that bear these weights."""
-    return float(weights @ weights / weights.sum()) if weights.any() else 0.0
 
 
 def scaled_weights(joint: Joint, blocks: EffectBlocks, sample: np.ndarray) -> ScaledWeights:

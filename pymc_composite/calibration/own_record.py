@@ -1,0 +1,144 @@
+"""Draws that were sampled under another adjustment than the model now has.
+
+Defaults change between releases, so a model that is calibrated anew need not be the one that a
+saved fit was sampled from. The fit's `constant_data` say what was done then:
+
+| Record | Holds |
+|---|---|
+| ``calibration_magnitude`` | the power |
+| ``calibration_curvature``, a matrix | the stretch about the likelihood's maximum |
+| ``calibration_curvature``, a vector | first, 1 over the average power of a model with effects |
+
+A fit with no ``{pool}_sample_weight_mean`` took its sample weights unscaled, which is a power too.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+
+from pymc_composite._support.symbolic import interpreted
+from pymc_composite.calibration.record import Calibration, Maximised, read_calibration
+from pymc_composite.distributions.calibrated import CalibratedRV, calibration_of
+from pymc_composite.distributions.nested import NestedRV
+from pymc_composite.distributions.record import (
+    CURVATURE,
+    MAGNITUDE,
+    OPEN_FACED,
+    SAMPLE_WEIGHT_MEAN,
+    constants_of,
+)
+from pymc_composite.distributions.same_data import (
+    has_same_adjustment,
+    positions_of,
+    require_log_density,
+    require_own_draws,
+    require_same_data,
+)
+from pymc_composite.engine import FlatModel, ModelParts, flatten, label_draws
+
+# The record leaves out a shift of σ of up to one error, which moves the log density by about 1.
+_UNRECORDED = 2.5
+
+
+@dataclass(frozen=True)
+class OwnRecord:
+    """The likelihood was raised to `power`, and read through any `stretch` about its `maximum`."""
+
+    power: float
+    stretch: np.ndarray | None = None
+    maximum: Maximised | None = None
+    # False if the record gives only an average power. Today's stretch then stands in for its own.
+    is_whole: bool = True
+
+    @classmethod
+    def of(cls, idata: xr.DataTree, model: pm.Model) -> Self | None:
+        """Refuse another model's draws, and return None if the model's adjustment is theirs."""
+        require_same_data(idata, model)
+        name, record = calibration_of(idata), read_calibration(model)
+        then, now = constants_of(idata), constants_of(model)
+        unscaled = [k for k in map(str, now) if k.endswith(SAMPLE_WEIGHT_MEAN) and k not in then]
+        scale = float(np.mean([now[k].item() for k in unscaled] or [1]))
+        is_scaled = bool(np.isclose(scale, 1))
+        if record is None and is_scaled:
+            require_own_draws(idata, model)
+            return None
+        if is_scaled and has_same_adjustment(idata, model):
+            return None
+        stored = then[name].to_numpy() if name in (MAGNITUDE, CURVATURE) else np.ones(())
+        maximum = record and record.maximum
+        if name == CURVATURE and stored.ndim == 1:
+            return cls(scale / stored[0], is_whole=False)
+        if name != CURVATURE:
+            own = cls(scale * stored.item())
+        elif maximum and stored.shape == maximum.frame.shape:
+            own = cls(scale, stored, maximum)
+        else:
+            return cls(cls(scale, stored).average_power, is_whole=False)
+        # Potentials keep today's adjustment, and corrected draws keep their old `lp`.
+        if not model.potentials and name != OPEN_FACED:
+            own._require_log_density(idata, model)
+        return own
+
+    @property
+    def average_power(self) -> float:
+        """The one power that would leave the posterior the same volume."""
+        if self.stretch is None:
+            return self.power
+        return self.power * np.exp(2 * np.linalg.slogdet(self.stretch)[1] / len(self.stretch))
+
+    def sd(self, record: Calibration) -> pd.Series:
+        """Find the standard deviations that this adjustment aimed at, or else take today's."""
+        if (maximum := record.maximum) is None or not self.is_whole:
+            return record.sd
+        if self.stretch is None:
+            return record.sd * np.sqrt(maximum.magnitude / self.power)
+        root = np.linalg.solve(self.stretch @ maximum.frame, maximum.frame)  # in the frame
+        errors = np.linalg.norm(maximum.contrasts @ root, axis=1) / np.sqrt(self.power)
+        return pd.Series(errors, record.sd.index)
+
+    def as_read(self, idata: xr.DataTree, model: pm.Model) -> xr.DataTree:
+        """Move the draws to where the likelihood was read."""
+        if self.stretch is None:
+            return idata
+        flat = uncalibrated(model)
+        values = flat.constrain(self._moved(flat, positions_of(idata, model, flat)), [])
+        free = {name: values[name] for name in flat.parts.free}
+        posterior = label_draws(free, idata["posterior"].sizes["chain"], {}, {})
+        return xr.DataTree.from_dict({"posterior": posterior})
+
+    def _moved(self, flat: FlatModel, positions: np.ndarray) -> np.ndarray:
+        if self.stretch is None or self.maximum is None:
+            return positions
+        columns = np.concatenate([flat.spans[name] for name in self.maximum.names])
+        moved, centre = positions.copy(), self.maximum.position
+        moved[:, columns] = centre + (positions[:, columns] - centre) @ self.stretch.T
+        return moved
+
+    def _require_log_density(self, idata: xr.DataTree, model: pm.Model) -> None:
+        def log_density(flat: FlatModel, positions: np.ndarray) -> list[float]:
+            total = sum(terms.sum() for terms in flat.terms.values())
+            evaluate = interpreted([flat.position], [flat.log_prior, total])
+            pairs = zip(positions, self._moved(flat, positions), strict=True)
+            return [evaluate(at)[0] + self.power * evaluate(read)[1] for at, read in pairs]
+
+        require_log_density(idata, model, lambda: uncalibrated(model), log_density, _UNRECORDED)
+
+
+def uncalibrated(model: pm.Model) -> FlatModel:
+    """Flatten a model, with any calibration taken off."""
+    parts = ModelParts.of(model)
+    for name in [name for name, rv in parts.free.items() if isinstance(rv.owner.op, NestedRV)]:
+        rv, plain = parts.free[name], parts.free[name].owner.inputs[0]
+        transforms = parts.transforms | {name: rv.owner.op.base}
+        # The variable would drop out of the parts if it were replaced under its own name.
+        parts = replace(parts, free=parts.free | {name: plain}, transforms=transforms)
+        parts = parts.replaced({rv: plain})
+    observed = {
+        name: rv.owner.inputs[0] if isinstance(rv.owner.op, CalibratedRV) else rv
+        for name, rv in parts.observed.items()
+    }
+    return flatten(replace(parts, observed=observed, deterministics={}).frozen(), limit=None)
