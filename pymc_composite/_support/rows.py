@@ -99,7 +99,7 @@ def _refuse_two_spellings(labels: pd.Index, what: str) -> None:
     if (twice := as_index(list(map(spelling, labels))).duplicated(keep=False)).any():
         raise ValueError(
             f"{what} holds the same label both as text and as something else: "
-            f"{listing(sorted(labels[twice], key=spelling), 4)}. Convert them all to one type."
+            f"{listing(sorted(labels[twice], key=str), 4)}. Convert them all to one type."
         )
 
 

@@ -136,10 +136,10 @@ def _as_fitted(
     ):
         return problem.target, positions, power
     columns, moved = joint.columns(layout.parameters), positions.copy()
-    own = adjustment._replace(
+    theirs = adjustment._replace(
         write=adjustment.write[:, : len(columns)], shift=adjustment.shift[: len(columns)]
     )
-    moved[:, columns] += own.moves(positions[:, columns])
+    moved[:, columns] += theirs.moves(positions[:, columns])
     return problem.target, moved, 1.0
 
 

@@ -121,7 +121,7 @@ def _recorded_log_density(idata: xr.DataTree) -> xr.DataArray | None:
     name = "logp" if "logp" in stats else "lp"  # nutpie's, and the other samplers'
     if not {name, "energy"} <= set(stats) or _OF_OTHER_STEPS & set(stats):
         return None
-    recorded, posterior = stats[name], idata["posterior"]
+    recorded, posterior = stats[name], idata["posterior"].to_dataset()
     if set(recorded.dims) != {"chain", "draw"} or not set(recorded.dims) <= set(posterior.dims):
         return None
     is_in_step = all(np.array_equal(recorded[dim], posterior[dim]) for dim in recorded.dims)

@@ -21,11 +21,13 @@ OPTIONS = [
     "grid=None",
     "simulate=None",
     "simulations=1000",
-    "small_sample=None",  # which differs from False only where that gave intervals too narrow
+    "small_sample=None",
     "potentials=None",
     "random_seed=None",
     "progressbar=True",
 ]
+# Defaults that have changed, each with its upgrade step in the changelog.
+CHANGED = {"small_sample=False": "small_sample=None"}
 
 
 def positional(parameters):
@@ -37,6 +39,7 @@ def breaks(then, now):
     """List the parameters through which an old call could fail, or mean something else."""
     if "**options" in then and "**options" not in now:
         then = [p for p in then if p != "**options"] + OPTIONS
+    then = [CHANGED.get(p, p) for p in then]
     lost = [p for p in then if p != "*" and p not in now]
     moved = [p for i, p in enumerate(positional(then)) if positional(now)[i : i + 1] != [p]]
     required = [p for p in now if p not in then and "=" not in p and "*" not in p]
