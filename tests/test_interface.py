@@ -171,7 +171,7 @@ MISHAPS = [
     (cut_off_prior, pmc.log_evidence, [], QUIET),
     (study_model, pmc.simulation_study, [one_row, {"m": 0}], STUDY),
     (unequal_rows, pmc.simulation_study, [one_row, {"m": 0}], STUDY),
-    (study_model, pmc.godambe, [], {"clusters": np.arange(20) // 5, **QUIET}),
+    (study_model, pmc.godambe, [], {"clusters": np.arange(20) // 5, "small_sample": False}),
     (dict, pmc.CompositePotential, ["p", pmc.Clue("z", pm.Normal.dist(), Z), -1], {}),
     (dict, pmc.pool, [np.zeros((2, 2)), [1, 0, 0]], {}),
 ]

@@ -189,7 +189,7 @@ def open_faced_sandwich(
     ...     idata = pm.sample(random_seed=0, quiet=True)
     ...     wider = pmc.open_faced_sandwich(idata, progressbar=False)
     >>> round(float(wider["posterior"]["mu"].std() / idata["posterior"]["mu"].std()), 2)
-    1.82
+    1.89
     """
     model = pm.modelcontext(model).root
     if isinstance(idata, xr.DataTree) and calibration_of(idata):

@@ -37,7 +37,7 @@ class HypothesisTest:
     >>> with pm.Model():
     ...     _ = pm.Normal("z", pm.Flat("mu"), 5, observed=np.tile([-0.8, 1.2], 50))
     ...     pmc.godambe(progressbar=False).test({"mu": 0})
-    likelihood_ratio test: statistic 4 on 1 df, p = 0.0455
+    likelihood_ratio test: statistic 3.96 on 1 and 99.0 df, p = 0.0494
     """
 
     statistic: float

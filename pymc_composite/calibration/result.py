@@ -82,9 +82,9 @@ class Godambe:
     >>> with pm.Model():
     ...     _ = pm.Normal("z", pm.Flat("mu"), 1, observed=z)
     ...     pmc.godambe(progressbar=False)
-        estimate        se  naive_se
-    mu  0.128996  0.128853  0.070711
-    log-likelihood -266.80, CLIC 540.25, magnitude 0.3011, J from 50 clusters
+        estimate        se  naive_se    df
+    mu  0.128996  0.130161  0.070711  49.0
+    log-likelihood -266.80, CLIC 540.38, magnitude 0.2951, J from 50 clusters, by CR2
     """
 
     estimate: pd.Series
@@ -146,7 +146,7 @@ class Godambe:
         ...     _ = pm.Poisson("z", pm.HalfFlat("rate"), observed=np.tile([0, 0, 0, 4], 10))
         ...     pmc.godambe(progressbar=False).interval(0.95, method="profile").round(2)
               lower  upper
-        rate   0.55   1.64
+        rate   0.54   1.67
         """
         prob = interval_probability(prob, "prob")
         self._require_method(method, "profile")
@@ -189,7 +189,7 @@ class Godambe:
         >>> with pm.Model():
         ...     _ = pm.Poisson("z", pm.HalfFlat("rate"), observed=np.tile([0, 0, 0, 4], 10))
         ...     round(pmc.godambe(progressbar=False).test({"rate": 0.5}).p_value, 3)
-        0.023
+        0.031
         """
         method = method or ("wald" if self._has_effects else "likelihood_ratio")
         self._require_method(method, "likelihood_ratio")

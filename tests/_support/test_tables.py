@@ -187,12 +187,13 @@ def test_builders(table):
     assert_array_equal(pmc.site_pairs(table(Z), nearest=1), pmc.site_pairs(Z, nearest=1))
 
 
-@pytest.mark.filterwarnings("ignore:J rests on 12")
 def test_clusters():
     groups = np.arange(24) // 2
     with pm.Model():
         pm.Normal("z", pm.Flat("mu"), observed=Z["a"].to_numpy())
-        expected = np.sqrt(((Z["a"] - Z["a"].mean()).groupby(groups).sum() ** 2).sum()) / 24
+        expected = (
+            np.sqrt(((Z["a"] - Z["a"].mean()).groupby(groups).sum() ** 2).sum() * 12 / 11) / 24
+        )
         names = pd.Categorical(groups.astype(str))
         days = [DAYS[0] + dt.timedelta(int(group)) for group in groups]
         forms = [make(values) for make in COLUMNS.values() for values in (names, days)]

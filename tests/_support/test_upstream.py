@@ -98,6 +98,34 @@ def test_the_means_that_bambi_takes_from_its_predictors():
     assert upstream.bambi_centring(model) == {"Intercept": {"x": [3]}}
 
 
+def test_a_bambi_model_keeps_its_rows_and_a_copy_has_terms_of_its_own():
+    data = pd.DataFrame({"x": [1.0, np.nan, 6], "y": [0.0, 1, 3], "other": 0}, index=[7, 8, 5])
+    model = bambi.Model("y ~ x", data, dropna=True)
+    pd.testing.assert_frame_equal(
+        upstream.bambi_rows(model), data.dropna()[["x", "y"]], check_like=True
+    )
+    upstream.bambi_copy(model).set_alias({"x": "a", "y": "b", "sigma": "c"})
+    model.build()
+    assert {"x", "y", "sigma"} <= set(model.backend.model.named_vars)
+
+
+def test_a_refusal_sees_every_variable_of_the_model():
+    class GuardedRV(RandomVariable):
+        name, signature, dtype = "guarded", "->()", "float64"
+
+    def names_in_the_test_model(node, valued):
+        return ", ".join(sorted(rv.name for rv, _ in valued))
+
+    upstream.refuse_when_scored([GuardedRV], names_in_the_test_model)
+    with pm.Model() as model:
+        model.register_rv(
+            GuardedRV()(rng=pt.random.shared_rng(seed=0), return_next_rng=True)[1], "a"
+        )
+        pm.Normal("b", observed=0.0)
+    with pytest.raises(ValueError, match=r"^a, b$"):
+        model.logp()
+
+
 def test_the_bare_numba_function():
     x, y = pt.vectors("xy")
     function = upstream.numba_function(pytensor.function([x, y], [x - y, y], mode="NUMBA"))

@@ -6,7 +6,6 @@ Name the studies to run. `REPEATS` in the environment sets the number of data se
 
 import os
 import sys
-import warnings
 from functools import partial
 
 import numpy as np
@@ -97,31 +96,6 @@ def coverage(name):
     )
 
 
-def size_of_tests():
-    for count, correction in (10, "CR2"), (100, "CR2"), (100, False):
-        rng, rejected = np.random.default_rng(1), []
-        for _ in range(2 * REPEATS):
-            data = s.regression(count, rng)
-            options = {
-                "clusters": data["cluster"],
-                "small_sample": correction,
-                "progressbar": False,
-            }
-            fit = pmc.godambe(s.regression_model(data), **options)
-            tests = [
-                fit.test({"b[2]": 0}),
-                fit.test({"b[1]": 0.5, "b[2]": 0}),
-                fit.test({"b[2]": 0}, "wald"),
-            ]
-            rejected.append([test.p_value < 0.05 for test in tests])
-        print(
-            f"{count} clusters, {correction}: one, two, Wald",
-            np.mean(rejected, axis=0).round(3),
-            flush=True,
-        )
-
-
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "J rests on", pmc.CompositeWarning)
-    for name in sys.argv[1:] or [*STUDIES, "tests"]:
-        size_of_tests() if name == "tests" else coverage(name)
+    for name in sys.argv[1:] or STUDIES:
+        coverage(name)
