@@ -83,7 +83,7 @@ class Godambe:
     ...     _ = pm.Normal("z", pm.Flat("mu"), 1, observed=z)
     ...     pmc.godambe(progressbar=False)
         estimate        se  naive_se    df
-    mu  0.128996  0.130161  0.070711  49.0
+    mu  0.128996  0.130162  0.070711  49.0
     log-likelihood -266.80, CLIC 540.38, magnitude 0.2951, J from 50 clusters, by CR2
     """
 
