@@ -24,9 +24,8 @@ test-3.13: $(UV)
 
 test-lowest: $(UV)
 	$(UV) venv --clear --python 3.12 .tools/lowest
-	$(UV) pip compile --quiet --python .tools/lowest --resolution lowest-direct --all-extras \
-		pyproject.toml > .tools/lowest.txt
-	$(UV) pip install --quiet --python .tools/lowest --constraints .tools/lowest.txt --group dev -e .
+	.tools/lowest/bin/python .ci/lower-bounds > .tools/lowest.txt
+	$(UV) pip install --quiet --python .tools/lowest --requirements .tools/lowest.txt -e .
 	.tools/lowest/bin/$(PYTEST) -m "not slow"
 
 docs: $(UV)
