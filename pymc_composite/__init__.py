@@ -59,6 +59,7 @@ from pymc_composite.plots import (
     plot_weights,
 )
 from pymc_composite.pooling import pool
+from pymc_composite.saving import load, save
 from pymc_composite.super_composite import (
     SuperCompositeEvidence,
     clue_log_likelihood,
@@ -108,6 +109,7 @@ __all__ = [
     "krige",
     "lattice_clue",
     "learn_weights",
+    "load",
     "log_evidence",
     "loo",
     "maximum_likelihood",
@@ -129,6 +131,7 @@ __all__ = [
     "pooling_graph",
     "predict",
     "replicate_log_likelihood",
+    "save",
     "simulation_study",
     "site_pairs",
     "sphere",

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_composite._support.literals import survives
 from pymc_composite.errors import listing
 from pymc_composite.evidence import APPROXIMATIONS, standard_error
 from pymc_composite.odds.table import from_stored, to_stored, with_storable_coords
@@ -201,8 +202,14 @@ class HypothesisOdds:
         Returns
         -------
         DataTree
-            Save it with ``.to_netcdf(path)``, and read it with `from_datatree`.
+            What `save` writes to a file, and `from_datatree` reads.
         """
+        if lost := [label for label in (*self._labels, *self._cases) if not survives(label)]:
+            raise ValueError(
+                f"The label {listing(lost, 3)} would come back from a file as text. Give "
+                "`hypotheses` and `cases` as mappings whose keys are text, numbers, times or "
+                "tuples of these, or save these odds with `cloudpickle.dump`."
+            )
         derived = self.log_bayes_factor, self.mcse, self.probability, self.probability_mcse
         table = to_stored(self._table.assign({array.name: array for array in derived}))
         tree = xr.DataTree.from_dict({"odds": table})
@@ -218,7 +225,7 @@ class HypothesisOdds:
         Parameters
         ----------
         tree : DataTree
-            What `to_datatree` gave, or ``xr.open_datatree(path)`` of its file.
+            What `to_datatree` gave. For a file, use `load`.
 
         Returns
         -------
@@ -245,7 +252,7 @@ class HypothesisOdds:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The means to sample again are compiled code, which is not a thing to store.
-        return type(self).from_datatree, (self.to_datatree(),)
+        return type(self), (self._table, dict(self._kept))
 
     @property
     def _labels(self) -> list[Hashable]:

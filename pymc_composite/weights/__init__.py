@@ -11,7 +11,7 @@ from pymc_composite.weights.priors import (
     resolve_log_prior,
     single_log_prior,
 )
-from pymc_composite.weights.saving import with_own_labels
+from pymc_composite.weights.saving import reopened_weights, stored_weights, with_own_labels
 from pymc_composite.weights.vector import UNIT_SUM_TOLERANCE, resolve_vector
 
 __all__ = [
@@ -27,9 +27,11 @@ __all__ = [
     "choose_null",
     "is_learned",
     "locate_null",
+    "reopened_weights",
     "resolve_log_prior",
     "resolve_vector",
     "resolve_weights",
     "single_log_prior",
+    "stored_weights",
     "with_own_labels",
 ]

@@ -15,17 +15,31 @@ class LiteralWeights(xr.DataArray):
     __slots__ = ()
 
     def to_netcdf(self, *args: Any, **options: Any) -> Any:
-        """Save as a DataArray does. The attribute ``literal`` lists what was written as text."""
-        stored, parts = xr.DataArray(self), _unstorable_parts(self)
-        for name, coord in self.coords.items():
-            if not coord.ndim and coord.dtype.kind not in "biufU":  # what a selection leaves behind
-                stored = stored.assign_coords({name: to_literal(coord.values[()])})
-        for part in parts:
-            if part == "null":
-                stored = stored.assign_attrs(null=to_literal(self.attrs["null"]))
-            else:
-                stored = stored.assign_coords({part: list(map(to_literal, self.indexes[part]))})
-        return stored.assign_attrs(literal=" ".join(parts)).to_netcdf(*args, **options)
+        """Save as a DataArray does."""
+        return stored_weights(self).to_netcdf(*args, **options)
+
+
+def stored_weights(weights: xr.DataArray) -> xr.DataArray:
+    """Write such labels as literals. The attribute ``literal`` lists the parts that have them."""
+    stored, parts = xr.DataArray(weights), _unstorable_parts(weights)
+    for name, coord in weights.coords.items():
+        if not coord.ndim and not _is_storable_scalar(coord):  # what a selection leaves behind
+            stored = stored.assign_coords({name: to_literal(coord.values[()])})
+    for part in parts:
+        if part == "null":
+            stored = stored.assign_attrs(null=to_literal(weights.attrs["null"]))
+        else:
+            stored = stored.assign_coords({part: list(map(to_literal, weights.indexes[part]))})
+    return stored.assign_attrs(literal=" ".join(parts)) if parts else stored
+
+
+def reopened_weights(stored: xr.DataArray) -> xr.DataArray:
+    """Undo `stored_weights`, unless a label is an object that only its owner can supply."""
+    weights = with_own_labels(stored)
+    again = stored_weights(weights)
+    is_whole = again.equals(stored) and again.attrs.get("null") == stored.attrs.get("null")
+    same_parts = again.attrs.get("literal", "") == stored.attrs.get("literal", "")
+    return savable(weights) if is_whole and same_parts else stored
 
 
 def savable(weights: xr.DataArray) -> xr.DataArray:
@@ -34,7 +48,7 @@ def savable(weights: xr.DataArray) -> xr.DataArray:
 
 
 def with_own_labels(weights: Any, known: Iterable[Hashable] = ()) -> Any:
-    """Undo `LiteralWeights.to_netcdf`. Objects of the user's own are found among the `known`."""
+    """Read the literals back. Objects of the user's own are found among the `known`."""
     if not isinstance(weights, xr.DataArray) or "literal" not in weights.attrs:
         return weights
     by_text = {to_literal(label): label for label in known}
@@ -49,6 +63,10 @@ def with_own_labels(weights: Any, known: Iterable[Hashable] = ()) -> Any:
         elif part in weights.indexes:
             weights = weights.assign_coords({part: as_index(map(read, weights.indexes[part]))})
     return weights
+
+
+def _is_storable_scalar(coord: xr.DataArray) -> bool:
+    return coord.dtype.kind in "biufU" or isinstance(coord.values[()], str)
 
 
 def _unstorable_parts(weights: xr.DataArray) -> list[str]:
