@@ -10,9 +10,14 @@ from pytensor.graph.basic import Variable
 
 from pymc_composite._support.labels import axis_labels, label_order
 from pymc_composite._support.memory import require_memory
-from pymc_composite._support.symbolic import fixed_value, random_ancestors
+from pymc_composite._support.symbolic import (
+    as_tensor,
+    current_shape,
+    current_value,
+    random_ancestors,
+)
 from pymc_composite._support.types import Seed, TensorLike
-from pymc_composite.errors import listing, require_count, warn
+from pymc_composite.errors import listing, require_count
 from pymc_composite.graphs.elimination import Elimination
 from pymc_composite.graphs.factors import Factors
 from pymc_composite.graphs.layout import Layout
@@ -27,7 +32,7 @@ from pymc_composite.pooling import (
     read_clues,
     symbolic_scores,
 )
-from pymc_composite.weights import DEFAULT_NULL, Weights
+from pymc_composite.weights import DEFAULT_NULL, Projection, Weights
 
 MAX_MEMORY = 2**31
 # On a forest, elimination and propagation are one computation, and the latter is compiled.
@@ -129,7 +134,8 @@ class FactorGraph:
 
         The hypotheses are the variables' states, and `log_likelihood` has shape
         ``(*variables.shape, clue, state)``. The other arguments are as for `pool`. Tensors serve
-        `log_partition`, with a warning if parameters would be learned through tempered clues.
+        `log_partition`, but clues that depend on a model's parameters need weights of 0 or 1:
+        tempered ones are no likelihood, and would bias those parameters.
         """
         group = self._registry.find(variables)
         log_likelihood = clue_and_hypothesis_last(log_likelihood)
@@ -144,7 +150,7 @@ class FactorGraph:
         if is_symbolic:
             arguments = weights, null, normalize, allow_negative, unlabelled
             scores, labels = symbolic_scores(log_likelihood, *arguments)
-            _warn_of_tempering(log_likelihood, weights, normalize)
+            _refuse_tempering(log_likelihood, weights, normalize)
             order = label_order(labels, group.states, "The log-likelihood")
             self.add_factors(
                 [group],
@@ -389,20 +395,40 @@ class FactorGraph:
         return ids
 
 
-def _warn_of_tempering(log_likelihood: Any, weights: Any, normalize: bool | None) -> None:
-    if not isinstance(log_likelihood, Variable) or not random_ancestors([log_likelihood]):
+def _refuse_tempering(log_likelihood: Any, weights: Any, normalize: bool | None) -> None:
+    if not has_tensors(log_likelihood):
         return
-    values: Any = fixed_value(weights) if isinstance(weights, Variable) else weights
-    is_whole = (
-        normalize is False and not isinstance(values, Mapping) and np.all(np.equal(values, 1))
-    )
-    if not is_whole and log_likelihood.type.shape[-2] != 1:
-        warn(
-            "The clues depend on the model's parameters, and their weights are not all 1. A "
-            "tempered likelihood is not normalised, so learning through it is biased: it pulls the "
-            "states' parameters together. Give each clue a graph of its own, and weigh their "
-            "`log_partition`."
+    table = _stacked(log_likelihood)
+    if random_ancestors([table]) and not _are_whole(weights, normalize, current_shape(table)[-2]):
+        raise ValueError(
+            "The clues depend on the model's parameters, and their weights are not all 0 or 1. A "
+            "tempered likelihood is not normalised, so learning through it would pull the states' "
+            "parameters together. Give each clue a graph of its own, and weigh their "
+            "`log_partition`. If the clues are independent given the states, pass `weights=1, "
+            "normalize=False`. If you normalise it yourself, pass `pmc.pool` of them to "
+            "`add_factors`."
         )
+
+
+def _are_whole(weights: Any, normalize: bool | None, clues: int) -> bool:
+    """Tell whether each clue counts once or not at all, and alike under every state."""
+    if weights is None:
+        return clues == 1
+    if isinstance(weights, Mapping):
+        weights = list(weights.values())
+    elif has_tensors(weights):
+        if random_ancestors([tensor := _stacked(weights)]):
+            return False
+        weights = current_value(tensor)
+    if isinstance(weights, Projection) or (values := np.asarray(weights)).ndim > 1:
+        return False
+    if normalize and values.dtype != object:
+        values = values / (values.sum() if values.ndim else values * clues)
+    return all(np.isscalar(value) and value in (0, 1) for value in values.flat)
+
+
+def _stacked(given: Any) -> pt.TensorVariable:
+    return as_tensor(pt.stack(given) if isinstance(given, list | tuple) else given)
 
 
 def _read_limit(limit: Any) -> float:

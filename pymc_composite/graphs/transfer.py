@@ -9,11 +9,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import pytensor
 import pytensor.tensor as pt
-from pytensor.gradient import disconnected_grad
 from scipy.sparse import csgraph
 
+from pymc_composite.graphs.forward_backward import ForwardBackward
 from pymc_composite.graphs.layout import Layout
 from pymc_composite.graphs.ordering import adjacency, banded_orders
 
@@ -33,16 +32,8 @@ def symbolic_log_partition(
     unary = pt.as_tensor(np.maximum(layout.exclusions(observed), _NOTHING))
     unary = unary[layout.unary_to].inc(tables[layout.unary_from])
     values = pt.concatenate([[0.0, _NOTHING], unary, tables])
-    sources, entries = _indices(layout, _narrowest(layout, order, limit))
-
-    def step(source: Any, local: Any, carried: Any) -> Any:
-        terms = carried[source] + local
-        top = disconnected_grad(terms.max(axis=0))
-        return top + pt.log(pt.exp(terms - top).sum(axis=0))
-
-    sequences = [pt.constant(sources), values[entries].sum(axis=0)]
-    carried = pytensor.scan(step, sequences, [pt.zeros(sources.shape[-1])], return_updates=False)
-    total = carried[-1, 0] + tables[layout.constant_from].sum()
+    indices = _indices(layout, _narrowest(layout, order, limit))
+    total = ForwardBackward()(values, *indices)[0][0] + tables[layout.constant_from].sum()
     return pt.switch(total < _NOTHING / 10, -np.inf, total)
 
 
@@ -89,8 +80,8 @@ def _indices(layout: Layout, steps: list[Step]) -> tuple[np.ndarray, np.ndarray]
     """Give, by (step, state, cell), the old cell to read, and by layer the `values` to add."""
     sizes, states_at = layout.sizes.tolist(), layout.structure.states_at
     shape = len(steps), max(sizes), max(math.prod(sizes[v] for v in step[2]) for step in steps)
-    sources = np.zeros(shape, dtype=int)
-    entries = np.zeros((1 + max(len(step[1]) for step in steps), *shape), dtype=int)
+    sources = np.zeros(shape, dtype=np.int32)
+    entries = np.zeros((1 + max(len(step[1]) for step in steps), *shape), dtype=np.int32)
     before: list[int] = []
     for t, (v, factors, after) in enumerate(steps):
         grid = np.indices([sizes[u] for u in (v, *after)]).reshape(1 + len(after), sizes[v], -1)

@@ -4,13 +4,14 @@ import itertools
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from scipy import optimize, stats
 from scipy.special import softmax
 
 import pymc_composite as pmc
-from tests.helpers import QUICK
+from tests.helpers import QUICK, sample
 
 STAY = np.log([[0.9, 0.1], [0.1, 0.9]])
 
@@ -55,13 +56,58 @@ def test_a_pool_of_tensors_has_the_partition_of_enumeration():
     assert found == pytest.approx(np.logaddexp.reduce(logs))
 
 
-def test_learning_through_tempered_clues_is_a_doubt():
+def test_learning_through_tempered_clues_is_refused():
     with pm.Model():
-        table = pm.logp(pm.Normal.dist(pm.Normal("means", shape=2)), np.ones((4, 3, 1)))
-        with pytest.warns(pmc.CompositeWarning, match="graph of its own"):
-            chain(table)
+        readings = pm.Data("readings", np.ones((4, 3, 1)))
+        table = pm.logp(pm.Normal.dist(pm.Normal("means", shape=2)), readings)
+        for given, weights, normalize in [
+            (table, None, None),
+            ([table[day] for day in range(4)], None, None),
+            (table, 1, True),
+            (table, {0: 0.5, 2: 0.5}, None),
+            (table, [[1], [0], [0]], None),  # the null's own density would be left out
+            (table, pm.Dirichlet("weights", np.ones(3)), None),
+            (table[:, :1], 0.5, False),
+        ]:
+            with pytest.raises(ValueError, match="graph of its own"):
+                chain(given, weights, normalize=normalize)
         chain(table, 1, normalize=False)
+        chain(table, {0: 1, 2: 1}, normalize=False)
+        chain(table, pm.Data("chosen", [0.0, 2.0, 0.0]), normalize=True)
         chain(table[:, :1])
+
+
+@pytest.mark.parametrize("mode", [QUICK, pytest.param("JAX", marks=pytest.mark.slow)])
+def test_the_derivatives_of_the_log_partition_are_the_moments_of_enumeration(mode):
+    table = np.random.default_rng(0).normal(size=(4, 1, 2))
+    table[1, 0, 0] = -np.inf
+    paths = np.array(list(itertools.product(range(2), repeat=4)))
+    logs = STAY[paths[:, :-1], paths[:, 1:]].sum(axis=1) + table[range(4), 0, paths].sum(axis=1)
+    field = pt.vector(shape=(4,))
+    graph = chain(table)
+    graph.add_factors(["day"], field[:, None] * np.arange(2))
+    value = graph.log_partition()
+    slope = pt.grad(value, field)
+    function = pytensor.function([field], [value, slope, pt.grad(slope[0], field)], mode=mode)
+    value, slope, curvature = function(np.zeros(4))
+    assert value == pytest.approx(np.logaddexp.reduce(logs))
+    assert np.array(slope) == pytest.approx(softmax(logs) @ paths)
+    covariance = np.cov(paths.T, aweights=softmax(logs), ddof=0)
+    assert np.array(curvature) == pytest.approx(covariance[0])
+
+
+@pytest.mark.slow
+def test_nuts_learns_the_means_through_a_graph_for_each_clue():
+    rng = np.random.default_rng(0)
+    z = rng.normal(1.5 * (np.cumsum(rng.random(400) < 0.1) % 2)[:, None], 1, (400, 4))
+    with pm.Model() as model:
+        low, gap = pm.Normal("low"), pm.HalfNormal("gap", 2)
+        means = pm.Deterministic("means", pt.stack([low, low + gap]))
+        table = pm.logp(pm.Normal.dist(means), z[..., None])
+        graphs = [chain(table[:, i, None], length=400) for i in range(4)]
+        pm.Potential("clues", sum(graph.log_partition() for graph in graphs) / 4)
+    found = sample(model)["posterior"]["means"].mean(["chain", "draw"])
+    assert found.values == pytest.approx([0, 1.5], abs=0.2)  # 4 errors
 
 
 @pytest.mark.slow
