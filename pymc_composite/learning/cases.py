@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from pymc_composite._support.arrays import as_floats, unmasked
 from pymc_composite._support.labels import (
@@ -19,13 +20,12 @@ from pymc_composite._support.labels import (
 )
 from pymc_composite._support.memory import require_memory
 from pymc_composite._support.tables import as_pandas
-from pymc_composite.errors import listing, warn
+from pymc_composite.errors import listing
 from pymc_composite.pooling import clue_and_hypothesis_last
 
 CELLS_PER_CHUNK = 2**20
-# Below this mean, weights of cases are more likely shares than counts.
-LEAST_MEAN_COUNT = 1 / 3
-_BOTH_WEIGHTS = "`class_weight`, times any `sample_weight`,"
+# What learning holds at most, in numbers per weight, per entry of a chunk, and per case.
+_PER_WEIGHT, _PER_CHUNK, _PER_CASE = 100, 4, 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,12 +75,16 @@ def read_cases(
     """Read the arguments of `learn_weights`. An array of floats is not copied."""
     log_likelihood = clue_and_hypothesis_last(log_likelihood)
     what = "The log-likelihood"
+    if isinstance(log_likelihood, xr.DataArray) and _is_lazy(log_likelihood):
+        remedy = "Learn from fewer cases, or pass `.drop_encoding()` of it if it is already loaded."
+        require_memory(log_likelihood.shape, what, remedy)
     values = log_likelihood if disposable else as_floats(log_likelihood, what, copy=False)
     if values.ndim != 3 or 0 in values.shape or values.shape[2] < 2:
         raise ValueError(
             f"The log-likelihood has shape {values.shape}, but needs shape (case, clue, "
             "hypothesis), with at least one case, one clue and two hypotheses."
         )
+    _require_room(values.shape, in_place=values.flags.c_contiguous or disposable)
     index, own_clues, own_hypotheses = axis_labels(log_likelihood)
     clues = _name_axis(own_clues, clues, values.shape[1], "clues")
     hypotheses = _name_axis(own_hypotheses, hypotheses, values.shape[2], "hypotheses")
@@ -96,40 +100,49 @@ def read_cases(
             "The cases that count all have one label, so nothing shows which clues tell the "
             "hypotheses apart. Give cases of at least two."
         )
-    warn_unless_counts(counts, "`sample_weight`" if class_weight is None else _BOTH_WEIGHTS)
-    if not (values.flags.c_contiguous or disposable):
-        require_memory(values.shape, "A copy of the log-likelihood", "Learn from fewer cases.")
-        values = np.ascontiguousarray(values)
+    values = values if disposable else np.ascontiguousarray(values)
     return Cases(values, truth, counts, clues, hypotheses, disposable)
 
 
+def _is_lazy(array: xr.DataArray) -> bool:
+    """Tell whether the values may still be in a file, or yet to be computed."""
+    return array.chunks is not None or "source" in array.encoding
+
+
+def _require_room(shape: tuple[int, ...], in_place: bool) -> None:
+    """Refuse a problem whose working arrays would not fit, with any copy of the values."""
+    cases, weights = shape[0], shape[1] * shape[2]
+    chunk = min(cases * weights, max(weights, CELLS_PER_CHUNK))
+    working = _PER_WEIGHT * weights + _PER_CHUNK * chunk + _PER_CASE * cases
+    what = f"The working space to learn from log-likelihoods of shape {shape}"
+    needed = working + (0 if in_place else cases * weights)
+    require_memory([needed], what, "Learn from fewer cases or clues.")
+
+
 def read_sample_weight(sample_weight: Any, index: pd.Index | None, size: int) -> np.ndarray:
-    """Give how many times each case counts."""
+    """Take whole numbers for counts of cases, and scale any others to a mean of 1."""
     if sample_weight is None:
         return np.ones(size)
     counts = as_floats(_per_case(sample_weight, index, size, "`sample_weight`"), "`sample_weight`")
     if not (np.isfinite(counts).all() and (counts >= 0).all() and counts.any()):
         raise ValueError("`sample_weight` must be finite, not negative and not all zero.")
-    return counts
+    return counts.round() if are_whole(counts) else _with_mean_of_one(counts, counts > 0)
 
 
-def warn_unless_counts(counts: np.ndarray, what: str) -> None:
-    """Warn of weights that look like shares of the cases, as boosting passes them."""
-    cases, total = np.count_nonzero(counts), counts.sum()
-    if total < LEAST_MEAN_COUNT * cases:
-        warn(
-            f"{what} counts how many times each case occurs, and here makes {cases} cases count "
-            f"as {total:.3g}, under a third of them, so any penalty or smoothing outweighs the "
-            "data. If these are shares, as AdaBoost passes, multiply them by "
-            f"{cases / total:.4g}, or divide `ridge`, `lasso` and a classifier's `smoothing` by "
-            "that."
-        )
+def are_whole(weights: np.ndarray) -> bool:
+    """Tell whether weights are counts, but for rounding."""
+    return np.allclose(weights, weights.round(), rtol=1e-9, atol=0)
+
+
+def _with_mean_of_one(weights: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    weights = weights / weights.max()
+    return weights * (counts.sum() / (weights @ counts))
 
 
 def class_factors(
     class_weight: Any, truth: np.ndarray, counts: np.ndarray, names: Sequence[Hashable]
 ) -> np.ndarray:
-    """Give the factor on the cases of each hypothesis."""
+    """Give the factor on each hypothesis's cases. Unless whole, they keep the cases' total."""
     if class_weight is None:
         return np.ones(len(names))
     if isinstance(class_weight, str) and class_weight == "balanced":
@@ -141,7 +154,9 @@ def class_factors(
     factors = as_floats(list(whole.values()), "`class_weight`")
     if not (np.isfinite(factors).all() and (factors >= 0).all()):
         raise ValueError("`class_weight` must be finite and not negative.")
-    return factors[label_order(whole, names, "`class_weight`")]
+    factors = factors[label_order(whole, names, "`class_weight`")]
+    totals = np.bincount(truth, counts, len(names)) * (factors > 0)
+    return factors if are_whole(factors) or not totals.any() else _with_mean_of_one(factors, totals)
 
 
 def _name_axis(own: Any, given: Any, size: int, what: str) -> list[Hashable] | None:

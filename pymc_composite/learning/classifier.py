@@ -16,12 +16,13 @@ from pymc_composite._support.labels import as_index
 from pymc_composite._support.memory import require_memory
 from pymc_composite._support.progress import staged_progress
 from pymc_composite._support.tables import as_list, as_pandas, table_axes
+from pymc_composite.errors import require_count
 from pymc_composite.learning.cases import (
+    are_whole,
     class_factors,
     read_cases,
     read_sample_weight,
     row_chunks,
-    warn_unless_counts,
 )
 from pymc_composite.learning.columns import Columns, empty_scores
 from pymc_composite.learning.conditional import KINDS, ConditionalClues
@@ -32,6 +33,7 @@ from pymc_composite.learning.novelty import NOVELTY_CASES, Novelty
 from pymc_composite.learning.storage import from_stored, to_stored
 from pymc_composite.learning.table import read_table, read_target
 from pymc_composite.learning.training import TrainingScores, score_columns, score_conditionally
+from pymc_composite.learning.unused import used_clues
 from pymc_composite.pooling import log_posterior, pooled_log_likelihood
 from pymc_composite.weights import (
     ClueIndex,
@@ -52,8 +54,8 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
     """Naive Bayes with weights, so that columns which repeat each other do not count twice.
 
     Each column is a clue with its own distribution in each class. With ``conditional=True``,
-    further clues see how the columns relate. A missing value, an unseen category or a constant
-    column drops out. It needs scikit-learn: the extra ``sklearn``.
+    further clues see how the columns relate. A missing value or a constant column drops out. It
+    needs scikit-learn: the extra ``sklearn``.
 
     Parameters
     ----------
@@ -69,11 +71,14 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
     per_hypothesis : bool, default True
         Learn a column of weights for each class but the null, and not one for all.
     families : str, list or mapping by column, optional
-        ``"student_t"``, with 5 degrees of freedom, is the default for numbers, and
-        ``"categorical"`` for text, booleans and categories. There are also ``"normal"`` and
+        ``"student_t"``, with 5 degrees of freedom, is the default for numbers, even as text, and
+        ``"categorical"`` for other text, booleans and categories. There are also ``"normal"`` and
         ``"count"``, a negative binomial.
     smoothing : float, default 1.0
         Pseudo-cases that pull each class's variance or frequencies toward the overall ones.
+    min_frequency : int, default 5
+        Categories with fewer cases are merged into one without a name, so that the classifier holds
+        no identifier. A new value counts as that category, or drops out if there is none.
     held_out : bool, default True
         Learn the weights from each case's likelihood under clues fitted without it.
     ridge, lasso, unit_sum, class_weight, progressbar : optional
@@ -119,8 +124,9 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
     families_: dict[Hashable, str]
     _columns: Columns
     _novelty: Novelty
-    # These two also serve a pickle that is older than they are.
+    # These also serve a pickle that is older than they are.
     conditional: bool = False
+    min_frequency: int = 1
     _conditional: ConditionalClues | None = None
 
     def __init__(
@@ -132,6 +138,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         per_hypothesis: bool = True,
         families: str | Sequence[str] | Mapping[Any, str] | None = None,
         smoothing: float = 1.0,
+        min_frequency: int = 5,
         held_out: bool = True,
         ridge: float | str | Sequence[float] = 1.0,
         lasso: float = 0.0,
@@ -147,6 +154,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         self.per_hypothesis = per_hypothesis
         self.families = families
         self.smoothing = smoothing
+        self.min_frequency = min_frequency
         self.held_out = held_out
         self.ridge = ridge
         self.lasso = lasso
@@ -172,7 +180,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
     ) -> "CompositeClassifier":
         """Fit each column's clue, and then the weights.
 
-        A case counts `sample_weight` times, so shares that sum to 1 earn a warning.
+        Whole numbers in `sample_weight` are counts of cases. Any others are scaled to a mean of 1.
         """
         # Everything is worked out on a copy, so that bad input leaves an earlier fit as it was.
         fitted = type(self)(**self.get_params(deep=False))
@@ -205,7 +213,10 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         return self._log_likelihood(self._read(X))
 
     def fits_none(self, X: ArrayLike) -> np.ndarray:
-        """Flag the cases that are unusual in every class. Up to about 1% of ordinary ones are."""
+        """Flag the cases that the columns in use make unusual in every class.
+
+        Up to about 1% of ordinary ones are.
+        """
         return self._in_chunks(X, lambda rows: self._novelty.fits_none(self._log_typicality(rows)))
 
     def explain(
@@ -243,7 +254,8 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         Returns
         -------
         DataTree
-            Save it with ``.to_netcdf(path)``, and read it with `from_datatree`.
+            What `save` writes to a file, and `from_datatree` reads. Of a column that no prediction
+            depends on, it holds only the name and the family.
 
         Examples
         --------
@@ -261,7 +273,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         Parameters
         ----------
         tree : DataTree
-            What `to_datatree` gave, or ``xr.load_datatree(path)`` of its file.
+            What `to_datatree` gave. For a file, use `load`.
 
         Returns
         -------
@@ -277,6 +289,9 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
 
     def _clues(self) -> list[Hashable]:
         return [*self.families_, *([] if self._conditional is None else self._conditional.names)]
+
+    def _used_clues(self) -> np.ndarray:
+        return used_clues(self.weights_.to_numpy(), self._conditional)
 
     def _scores(self, table: pd.DataFrame) -> np.ndarray:
         scores = empty_scores(len(table), len(self._clues()), len(self.classes_))
@@ -304,6 +319,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError("`smoothing` must be a number of pseudo-cases, 0 or more.")
         if not isinstance(self.conditional, bool | np.bool_):
             raise ValueError(f"`conditional` must be True or False, not {self.conditional!r}.")
+        require_count(self.min_frequency, "min_frequency", 1)
         table = read_table(self, X, reset=True)
         y = read_target(y, X, len(table), sample_weight)
         counts = read_sample_weight(sample_weight, None, len(table))
@@ -319,8 +335,6 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         self.prior_ = np.exp(resolve_log_prior(prior, labels)).reshape(len(labels))
 
         learned = isinstance(self.weights, str) and self.weights == "learned"
-        if not learned or self.class_weight is not None:  # `learn_weights` sees the same otherwise
-            warn_unless_counts(counts, "`sample_weight`")
         require_memory(
             (
                 len(table) if learned else min(len(table), NOVELTY_CASES),
@@ -331,15 +345,19 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
             "Fit on fewer rows, columns or classes"
             + (", or pass `weights='equal'`, which holds few rows at once." if learned else "."),
         )
-        self._columns = Columns(table, training, self.families, float(self.smoothing))
+        cases = counts if are_whole(counts) else np.ones(len(counts))
+        self._columns = Columns(
+            table, training, self.families, float(self.smoothing), cases, self.min_frequency
+        )
         self.families_ = self._columns.kinds
         ridges = read_penalties(self.ridge, self.lasso, self.unit_sum) if learned else []
         score = score_conditionally if self.conditional else score_columns
         long = table.size * len(labels) * (1 + len(KINDS) * self.conditional) > _LONG
         with staged_progress(self.progressbar and long) as report:
             scored = score(self._columns, table, training, learned, self.held_out, report)
-        self._conditional, self._novelty = scored.conditional, scored.novelty
+        self._conditional = scored.conditional
         self.weights_ = self._learn(scored, y, counts, ridges) if learned else self._resolve_given()
+        self._novelty = Novelty.of_training(*scored.typicality, self._used_clues())
         is_matrix = self.weights_.ndim == 2
         self.null_ = labels[choose_null(None, labels, self.weights_)] if is_matrix else None
 
@@ -397,7 +415,8 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         table = read_table(self, X, reset=False)
         shape = len(table), len(self.classes_)
         require_memory(shape, "The scores by case and class", "Pass some rows at a time.", copies=3)
-        self._columns.warn_of_unseen(table)
+        if "categorical" in self.families_.values():
+            self._columns.warn_of_unseen(table, self._used_clues())
         return table
 
     def _in_chunks(self, X: Any, function: Callable[[pd.DataFrame], np.ndarray]) -> np.ndarray:

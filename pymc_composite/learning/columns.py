@@ -12,26 +12,45 @@ from pymc_composite.errors import listing, warn
 from pymc_composite.learning.cases import row_chunks
 from pymc_composite.learning.families import FAMILIES, Categorical, Family, Training
 from pymc_composite.learning.student_block import StudentBlock
+from pymc_composite.learning.text import holds_numbers
 from pymc_composite.learning.unseen import describe_unseen
 
 MANY_CASES, MANY_SCORES = 50_000, 2 * 10**7
 _NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal", "empty")
 _CATEGORIES = ("categorical", "string", "bytes", "boolean")
+_WITH_TEXT = ("string", "mixed", "mixed-integer")
 
 
 class Columns:
-    """The clues of a table, fitted to labelled cases."""
+    """The clues of a table, fitted to labelled cases.
+
+    A category is kept by name if its rows hold `min_frequency` of the `cases`.
+    """
 
     def __init__(
-        self, table: pd.DataFrame, training: Training, families: Any, smoothing: float
+        self,
+        table: pd.DataFrame,
+        training: Training,
+        families: Any,
+        smoothing: float,
+        cases: np.ndarray,
+        min_frequency: int,
     ) -> None:
         self.classes = training.classes
         self.kinds = _choose_families(table, families)
-        self.clues = [
-            FAMILIES[self.kinds[name]](name, column, training, smoothing)
+        self.clues: list[Family] = [
+            Categorical(name, column, training, smoothing, _common(column, cases, min_frequency))
+            if self.kinds[name] == "categorical"
+            else FAMILIES[self.kinds[name]](name, column, training, smoothing)
             for name, column in table.items()
         ]
         self.varies = np.array([clue.varies for clue in self.clues])
+        categorical = [kind == "categorical" for kind in self.kinds.values()]
+        if not self.varies.any() and (table.loc[:, categorical].nunique() > 1).any():
+            raise ValueError(
+                f"No column is left to learn from, since no category has {min_frequency} cases. "
+                "Lower `min_frequency`: 1 keeps every category, and a saved classifier lists them."
+            )
 
     @classmethod
     def of_clues(cls, clues: Sequence[Family], classes: int) -> Self:
@@ -61,6 +80,7 @@ class Columns:
             if not block.fill(by_class, rows, left_out):
                 rest = np.arange(len(self.clues))
                 break
+        own = np.zeros(0) if left_out is None else left_out.own
         for done, i in enumerate(rest):
             report("Scoring cases", done / len(rest))
             clue, column = self.clues[i], table.iloc[:, i].array
@@ -68,9 +88,7 @@ class Columns:
                 result[rows, i] = (
                     clue.log_likelihood(column[rows])
                     if left_out is None
-                    else clue.held_out_log_likelihood(
-                        column[rows], left_out.truth[rows], left_out.counts[rows]
-                    )
+                    else clue.held_out_log_likelihood(column[rows], left_out.truth[rows], own[rows])
                 )
         return result
 
@@ -96,12 +114,12 @@ class Columns:
             result[:, i] = self.clues[i].encode(table.iloc[:, i])
         return result
 
-    def warn_of_unseen(self, table: pd.DataFrame) -> None:
-        """Warn where categories that training never saw look like a slip, not like rare ones."""
+    def warn_of_unseen(self, table: pd.DataFrame, used: np.ndarray) -> None:
+        """Name the unknown categories in the `used` columns, unless training had as many."""
         found = [
-            describe_unseen(clue, column)
-            for clue, (_, column) in zip(self.clues, table.items(), strict=True)
-            if isinstance(clue, Categorical) and clue.varies
+            describe_unseen(clue, table.iloc[:, i])
+            for i, clue in enumerate(self.clues)
+            if isinstance(clue, Categorical) and clue.varies and used[i]
         ]
         if lines := [line for line in found if line]:
             rest = [f"So do {len(lines) - 3} more columns."] if len(lines) > 3 else []
@@ -116,6 +134,11 @@ def empty_scores(cases: int, clues: int, classes: int, to_learn: bool = False) -
     # Over so many cases, the rounding of single precision averages out far below the tolerance.
     single = to_learn and cases >= MANY_CASES and cases * clues * classes >= MANY_SCORES
     return np.empty((cases, classes, clues), np.float32 if single else float).transpose(0, 2, 1)
+
+
+def _common(column: pd.Series, cases: np.ndarray, min_frequency: int) -> np.ndarray:
+    codes, found = pd.factorize(np.asarray(column, dtype=object))
+    return found[np.bincount(codes + 1, cases, len(found) + 1)[1:] >= min_frequency]
 
 
 def _choose_families(table: pd.DataFrame, families: Any) -> dict[Hashable, str]:
@@ -140,7 +163,7 @@ def _choose_families(table: pd.DataFrame, families: Any) -> dict[Hashable, str]:
 def _default_family(name: Hashable, column: pd.Series) -> str:
     # Whole numbers are not taken for counts: a gap or a change of unit would make them floats.
     content = pd.api.types.infer_dtype(column.dropna() if column.dtype == object else column)
-    if content in _NUMBERS:
+    if content in _NUMBERS or (content in _WITH_TEXT and holds_numbers(name, column)):
         return "student_t"
     if content in _CATEGORIES:
         return "categorical"

@@ -115,9 +115,7 @@ class ConditionalClues:
         folds = min(10 if values.size < 100_000 else 3, len(values))
         fold = np.argsort(np.argsort(truth, kind="stable")) % folds
         for k in range(folds):
-            others = Training(
-                truth, np.where(fold == k, np.maximum(counts - 1, 0), counts), classes
-            )
+            others = Training(truth, counts - (fold == k) * training.own, classes)
             refit = Relations.of_training(values, self.groups, others, shrinkage)
             held = np.flatnonzero(fold == k)
             for rows in self._chunks(len(held)):
@@ -143,7 +141,7 @@ class ConditionalClues:
     @cached_property
     def _log_units(self) -> np.ndarray:
         clues: list[Any] = self.columns.clues
-        return np.log([clues[i].spread for i in self.targets])
+        return np.log([clues[i].spread if clues[i].varies else np.nan for i in self.targets])
 
     def _chunks(self, cases: int) -> Iterator[slice]:
         return row_chunks(cases, len(KINDS), len(self.targets), self.columns.classes)

@@ -16,6 +16,7 @@ from scipy import special, stats
 from pymc_composite._support.arrays import as_floats
 from pymc_composite._support.memory import require_memory
 from pymc_composite.errors import listing
+from pymc_composite.learning.text import plain_spelling, with_numbers_read
 
 DEGREES_OF_FREEDOM = 5.0
 LOG_T_PEAK = float(stats.t.logpdf(0, DEGREES_OF_FREEDOM))
@@ -30,13 +31,21 @@ class Training(NamedTuple):
     counts: np.ndarray
     classes: int
 
+    @property
+    def own(self) -> np.ndarray:
+        """What leaving each case out takes off its count.
+
+        A whole count stands for so many cases, of which one goes. Any other is one case's weight.
+        """
+        return np.where(self.counts % 1 == 0, np.minimum(self.counts, 1), self.counts)
+
 
 class Family(ABC):
     """One column's clue. Values are encoded as floats, with NaN for those that are missing."""
 
     def __init__(self, name: Hashable, column: Any, training: Training, smoothing: float) -> None:
         self.name, self.smoothing = name, max(smoothing, _LEAST_SMOOTHING)
-        values = self._read(column, training=True)
+        values = self._read(column)
         seen = ~np.isnan(values)
         kept = slice(None) if seen.all() else seen
         values, truth, counts = values[kept], training.truth[kept], training.counts[kept]
@@ -70,18 +79,17 @@ class Family(ABC):
         return logs[np.arange(len(truth)), truth if logs.shape[1] > 1 else 0]
 
     def held_out_log_likelihood(
-        self, column: Any, truth: np.ndarray, counts: np.ndarray
+        self, column: Any, truth: np.ndarray, part: np.ndarray
     ) -> np.ndarray:
-        """Score training values as if each were new to its own class."""
+        """Score training values as if each, to the extent of its `part`, were new to its class."""
         scores = self.log_likelihood(column)
         if self.varies:
             values, rows = self._read(column), np.arange(len(truth))
             own = self._sums(values[:, None], truth[:, None])[:, :, 0]
-            # A case that counts three times stands for three, of which one is left out.
-            rest = own - np.minimum(counts, 1) * self._terms(values)
+            rest = own - part * self._terms(values)
             with self._refusing_overflow(values):
                 scores[rows, truth] = self._log_density(values, rest)
-            scores[self._seen_once(values, counts)] = np.nan
+            scores[self._seen_once(values, part)] = np.nan
         return scores
 
     @contextmanager
@@ -105,10 +113,10 @@ class Family(ABC):
         values = self._read(column)[:, None]
         return score(values, self._sums(values))
 
-    def _read(self, column: Any, training: bool = False) -> np.ndarray:
+    def _read(self, column: Any) -> np.ndarray:
         if isinstance(getattr(column, "array", column), pd.arrays.NumpyExtensionArray):
             column = np.asarray(column)  # spares a search for what kind of table it is
-        values = as_floats(column, f"Column {listing([self.name])}")
+        values = as_floats(with_numbers_read(self.name, column), f"Column {listing([self.name])}")
         if np.isinf(values).any():
             raise ValueError(f"Column {listing([self.name])} holds infinity. NaN marks a gap.")
         return values
@@ -123,7 +131,7 @@ class Family(ABC):
         """Give the sums that bear on these values, of shape (sum, case, class) once broadcast."""
         return self.totals[:, None] if classes is None else self.totals[:, classes]
 
-    def _seen_once(self, values: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    def _seen_once(self, values: np.ndarray, part: np.ndarray) -> np.ndarray:
         return np.zeros(len(values), dtype=bool)
 
     @abstractmethod
@@ -197,7 +205,7 @@ class StudentT(Normal):
 class Count(_ByMoments):
     """Negative binomial, which becomes Poisson where the variance is no more than the mean."""
 
-    def _read(self, column: Any, training: bool = False) -> np.ndarray:
+    def _read(self, column: Any) -> np.ndarray:
         values = super()._read(column)
         if (bad := (values < 0) | (values % 1 > 0)).any():
             raise ValueError(
@@ -229,29 +237,57 @@ class Count(_ByMoments):
 
 
 class Categorical(Family):
-    """Frequencies per class, shrunk toward the overall ones. An unseen category drops out."""
+    """Frequencies per class, shrunk toward the overall ones.
+
+    Only the values that are `common` are kept, as `levels`. If training had others, they share one
+    last, nameless category, as does any new value. If it had none, a new value drops out.
+    """
+
+    def __init__(
+        self, name: Hashable, column: Any, training: Training, smoothing: float, common: Iterable
+    ) -> None:
+        self.levels = {level: i for i, level in enumerate(common)}
+        super().__init__(name, column, training, smoothing)
+
+    @property
+    def has_rare(self) -> bool:
+        """Whether there is a category for the rare values."""
+        return len(self.table) > len(self.levels)
 
     def factorize(self, column: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Give codes and categories, which must be of a type that training had."""
+        """Give codes and distinct values, which must be of a type that can match a category."""
         codes, found = pd.factorize(np.asarray(column, dtype=object))
-        if len(found) and _are_text(found).isdisjoint(_are_text(self.levels)):
+        is_other_type = len(found) and _are_text(found).isdisjoint(_are_text(self.levels))
+        if is_other_type and (self.look_up(found) < 0).all():
             raise TypeError(
                 f"Column {listing([self.name])} holds {listing(found, 3)}, but in training held "
                 f"{listing(self.levels, 3)}, so no category would match. Convert it to that type."
             )
         return codes, found
 
-    def _read(self, column: Any, training: bool = False) -> np.ndarray:
-        if training:
-            codes, found = pd.factorize(np.asarray(column, dtype=object))
-            self.levels = {level: i for i, level in enumerate(found)}
-        else:
+    def look_up(self, found: np.ndarray) -> np.ndarray:
+        """Find each value among the `levels`, however it is spelled, or give -1."""
+        codes = np.array([self.levels.get(value, -1) for value in found], dtype=int)
+        if (unknown := np.flatnonzero(codes < 0)).size:
+            loose = {plain_spelling(level): code for level, code in self.levels.items()}
+            # Where training had both "AA" and "Aa", the spelling matters.
+            if len(loose) == len(self.levels):
+                codes[unknown] = [loose.get(plain_spelling(found[at]), -1) for at in unknown]
+        return codes
+
+    def _read(self, column: Any) -> np.ndarray:
+        if hasattr(self, "table"):
             codes, found = self.factorize(column)
+            other = len(self.levels) if self.has_rare else np.nan
+        else:  # the training values, before the fit
+            codes, found = pd.factorize(np.asarray(column, dtype=object))
+            other = len(self.levels)
+        known = self.look_up(found)
         # The last entry serves the code -1, of a missing value.
-        return np.array([*(self.levels.get(level, np.nan) for level in found), np.nan])[codes]
+        return np.r_[np.where(known < 0, other, known), np.nan][codes]
 
     def _fit(self, values: np.ndarray, training: Training) -> None:
-        shape = len(self.levels), training.classes
+        shape = int(values.max()) + 1, training.classes
         what = f"The counts of column {listing([self.name])} by category and class"
         require_memory(shape, what, "Drop the column, or merge its rare categories.")
         self.table = np.zeros(shape)
@@ -267,17 +303,17 @@ class Categorical(Family):
             np.broadcast_arrays(self.sizes[classes], self.table[_rows(values), classes])
         )
 
-    def _seen_once(self, values: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        return self.overall[_rows(values)] <= np.minimum(counts, 1)
+    def _seen_once(self, values: np.ndarray, part: np.ndarray) -> np.ndarray:
+        return self.overall[_rows(values)] <= part
 
     def _log_density(self, values: np.ndarray, sums: np.ndarray) -> np.ndarray:
         # As many pseudo-cases as categories: Laplace's rule, where they are equally common.
-        pseudo = self.smoothing * len(self.levels)
+        pseudo = self.smoothing * len(self.table)
         share = self.overall[_rows(values)] / self.overall.sum()
         return np.log((sums[1] + pseudo * share) / (sums[0] + pseudo)) + 0 * values
 
     def _log_tail(self, values: np.ndarray, sums: np.ndarray) -> np.ndarray:
-        levels = np.arange(len(self.levels), dtype=float)[:, None]
+        levels = np.arange(len(self.table), dtype=float)[:, None]
         p = np.exp(self._log_density(levels, self._sums(levels)))
         cumulative = np.sort(p, axis=0).cumsum(axis=0)
         no_likelier = np.take_along_axis(

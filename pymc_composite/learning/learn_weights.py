@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from pymc_composite._support.arrays import as_floats
 from pymc_composite._support.progress import staged_progress
-from pymc_composite.errors import listing, require_count, warn
+from pymc_composite.errors import listing, require_count
 from pymc_composite.learning.cases import Cases, read_cases
 from pymc_composite.learning.cross_entropy import CrossEntropy
 from pymc_composite.learning.kinds import KindPenalty
@@ -19,6 +19,8 @@ from pymc_composite.learning.selection import broadest_hypothesis, most_informat
 from pymc_composite.weights import Prior, as_learned, locate_null, resolve_log_prior
 
 RIDGES = np.logspace(-2, 3, 11)
+# Evidence against the labels counts from so many standard errors, and so many nats.
+_CONTRARY_ERRORS, _CONTRARY_NATS = 4.0, 10.0
 _LONG = 2 * 10**7  # log-likelihoods, times the fits, from which learning takes seconds
 
 
@@ -70,9 +72,9 @@ def learn_weights(
     prior : sequence, mapping or Series, optional
         The probabilities with which these cases were gathered. By default, their frequencies.
     sample_weight : array_like or Series, optional
-        How many times each case counts. These are counts, not shares: their sum matters.
+        Whole numbers say how many times each case occurs. Any others are scaled to a mean of 1.
     class_weight : "balanced" or mapping, optional
-        A further factor by label. ``"balanced"`` makes every hypothesis count alike.
+        A further factor by label, read likewise. ``"balanced"`` makes every hypothesis count alike.
     clues, hypotheses : sequence, optional
         Labels for the axes of a plain array. Without any, the result is matched by position.
     progressbar : bool, default True
@@ -83,12 +85,12 @@ def learn_weights(
     DataArray
         Over ``clue``, and for a matrix ``hypothesis``. Its attributes hold the ``ridge`` and a
         matrix's ``null``. Pass it as `weights` anywhere: it needs no `normalize` and no `null`.
+        If no clue helps, every weight is 0, and `pool` gives the prior.
 
     Warns
     -----
     CompositeWarning
-        If the optimiser did not converge, if every weight is 0, or if the cases count less than a
-        third each on average.
+        If the optimiser did not converge.
 
     Examples
     --------
@@ -107,6 +109,7 @@ def learn_weights(
     """
     ridges = read_penalties(ridge, lasso, unit_sum, folds)
     cases = read_cases(log_likelihood, labels, sample_weight, class_weight, clues, hypotheses)
+    _refuse_contrary_clues(cases)
     return learn_from(
         cases, ridges, lasso, unit_sum, per_hypothesis, null, progressbar, projection, folds, prior
     )
@@ -148,7 +151,7 @@ def learn_from(
             if len(ridges) > 1:
                 objective = replace(objective, ridge=best_ridge(objective, ridges, folds, report))
             weights = minimise(objective, report)
-        _check_result(objective, weights)
+        _require_minimum(objective, weights)
         attrs["ridge"] = objective.ridge
     values = weights[:, 0] if null_at is None else np.delete(weights, null_at, axis=1)
     return as_learned(values, cases.clues, cases.hypotheses, null_at or 0, **attrs)
@@ -186,13 +189,32 @@ def _log_prior(prior: Any, cases: Cases) -> np.ndarray:
     return log_prior
 
 
-def _check_result(objective: PenalisedLoss, weights: np.ndarray) -> None:
-    if not weights.any():
-        warn(
-            "Every learned weight is 0: no clue predicts the labels better than the prior does. "
-            "Check that the labels follow the order of the hypotheses, or lower `lasso`."
+def _refuse_contrary_clues(cases: Cases) -> None:
+    """Refuse clues that speak only against the labels, as when the hypotheses are out of order.
+
+    A clue's evidence is its log-likelihood under each case's label, less its mean under labels
+    dealt at random. Noise gives about 0, or a few nats below if the cases were held out.
+    """
+    shares = cases.totals / cases.totals.sum()
+    evidence, squares = np.zeros((2, cases.values.shape[1]))
+    for values, truth, counts in cases.chunks():
+        with np.errstate(invalid="ignore"):
+            gain = values[np.arange(len(truth)), :, truth] - values @ shares
+        if np.isposinf(gain).any():  # a clue rules a wrong label out
+            return
+        gain = np.where(np.isfinite(gain), gain, 0.0)
+        evidence, squares = evidence + counts @ gain, squares + counts @ gain**2
+    bar = np.maximum(_CONTRARY_ERRORS * np.sqrt(squares), _CONTRARY_NATS)
+    if (evidence < -bar).any() and not (evidence > 2 * np.sqrt(squares)).any():
+        raise ValueError(
+            "The clues favour the wrong hypotheses: none supports the labels, and some contradict "
+            f"them far beyond chance. Check that the last axis is in the order "
+            f"{listing(cases.names)}, and that it holds log-likelihoods, not their negatives."
         )
-    elif not (objective.ridge or objective.lasso or objective.unit_sum):
+
+
+def _require_minimum(objective: PenalisedLoss, weights: np.ndarray) -> None:
+    if weights.any() and not (objective.ridge or objective.lasso or objective.unit_sum):
         # At a true minimum, doubling any column costs something.
         best, columns = objective(weights)[0], np.eye(weights.shape[1])[weights.any(axis=0)]
         doubled = [2 * weights, *(weights * (1 + column) for column in columns)]

@@ -18,20 +18,25 @@ class Novelty:
     """
 
     log_levels: np.ndarray
+    ignored: tuple[int, ...] = ()  # the positions of clues that play no part
 
     @classmethod
-    def of_training(cls, log_typicality: np.ndarray, counts: np.ndarray) -> "Novelty":
-        """Set the levels from the training cases, of shape (case, clue)."""
+    def of_training(
+        cls, log_typicality: np.ndarray, counts: np.ndarray, used: np.ndarray
+    ) -> "Novelty":
+        """Set the levels for the `used` clues from the training cases, of shape (case, clue)."""
         level = FALSE_ALARMS / 2
         seen = [
             np.quantile(test, level, weights=counts, method="inverted_cdf")
-            for test in _log_p_values(log_typicality)
+            for test in _log_p_values(np.where(used, log_typicality, np.nan))
         ]
-        return cls(np.minimum(seen, np.log(level)))
+        return cls(np.minimum(seen, np.log(level)), tuple(np.flatnonzero(~used).tolist()))
 
     def fits_none(self, log_typicality: np.ndarray) -> np.ndarray:
         """Flag the cases, of shape (case, clue, class), that every class rejects."""
-        rejected = _log_p_values(log_typicality) < self.log_levels[:, None, None]
+        logs = log_typicality.copy()
+        logs[:, list(self.ignored)] = np.nan
+        rejected = _log_p_values(logs) < self.log_levels[:, None, None]
         return rejected.any(axis=0).all(axis=-1)
 
 

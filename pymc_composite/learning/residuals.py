@@ -32,8 +32,7 @@ def residuals(
         np.ones(len(values)),
     )
     if left_out is not None and totals is not None:
-        # A case that counts three times stands for three, of which one is left out.
-        truth, part = left_out.truth, np.minimum(left_out.counts, 1)
+        truth, part = left_out.truth, left_out.own
         rest = totals[truth] - part
     borrowed = (relations.cases[:, :-1].sum(axis=1) / relations.cases[:, -1] - 1) / classes
     shape = len(values), classes, 2, len(groups.members) * groups.targets

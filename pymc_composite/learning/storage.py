@@ -1,6 +1,7 @@
 """A fitted classifier as arrays and text, which netCDF holds and which run no code when opened."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from pymc_composite.weights import as_learned, choose_null
 if TYPE_CHECKING:
     from pymc_composite.learning.classifier import CompositeClassifier
 
-FORMAT, FORMAT_VERSION = "pymc_composite.CompositeClassifier", 1
+FORMAT, FORMAT_VERSION = "pymc_composite.CompositeClassifier", 2
 _VARIABLES = {
     **dict.fromkeys(["original", "sign"], "source"),
     **dict.fromkeys(["column", "level", "centre", "spread"], "variable"),
@@ -36,6 +37,7 @@ _RELATIONS = {
 def to_stored(fitted: "CompositeClassifier") -> xr.DataTree:
     """Give the groups ``classifier``, ``parameters``, ``columns`` and perhaps ``conditional``."""
     labels, weights = fitted.classes_.tolist(), fitted.weights_
+    used = fitted._used_clues()[: len(fitted.families_)]
     main = xr.Dataset(
         {
             "label": ("class", _literals(labels, "class")),
@@ -56,10 +58,10 @@ def to_stored(fitted: "CompositeClassifier") -> xr.DataTree:
     groups = {
         "classifier": main,
         "parameters": xr.Dataset(attrs=_store_parameters(fitted)),
-        "columns": _store_columns(fitted._columns),
+        "columns": _store_columns(fitted._columns, used),
     }
     if fitted._conditional is not None:
-        groups["conditional"] = _store_conditional(fitted._conditional)
+        groups["conditional"] = _store_conditional(fitted._conditional, used)
     return xr.DataTree.from_dict(groups).copy(deep=True)
 
 
@@ -69,8 +71,8 @@ def from_stored[T: "CompositeClassifier"](cls: type[T], tree: xr.DataTree) -> T:
     attrs = tree["classifier"].attrs if is_ours else {}
     if attrs.get("format") != FORMAT:
         raise ValueError(
-            "This is not a saved `CompositeClassifier`. Pass what `to_datatree` gave, or "
-            "`xr.load_datatree(path)` of its file."
+            "This is not a saved `CompositeClassifier`. Pass what `to_datatree` gave, or open a "
+            "file with `pmc.load`."
         )
     if attrs["format_version"] > FORMAT_VERSION:
         raise ValueError(
@@ -94,7 +96,8 @@ def _restore[T: "CompositeClassifier"](cls: type[T], tree: Any) -> T:
     labels = classes.tolist()
     weights = as_learned(main["weights"].values, clues, labels, int(null), **ridge)
     parameters = {key: _read_parameter(text) for key, text in tree["parameters"].attrs.items()}
-    fitted = cls(weights).set_params(**parameters)
+    # Version 1 kept every category.
+    fitted = cls(weights, min_frequency=1).set_params(**parameters)
     fitted.classes_, fitted.prior_, fitted.weights_ = classes, main["prior"].values, weights
     fitted.null_ = labels[null] if weights.ndim == 2 else None
     fitted._novelty = Novelty(main["log_levels"].values)
@@ -142,28 +145,31 @@ def _read_parameter(text: str) -> Any:
     return dict(value) if tag == "mapping" else list(value) if tag == "list" else value
 
 
-def _store_columns(columns: Columns) -> xr.Dataset:
-    """Keep each family's sums. The categories of all the columns lie end to end."""
-    count, classes = len(columns.clues), columns.classes
+def _store_columns(columns: Columns, used: np.ndarray) -> xr.Dataset:
+    """Keep the sums of the `used` columns. The categories of them all lie end to end."""
+    count, classes, varies = len(columns.clues), columns.classes, columns.varies & used
+    rare = np.zeros((count, classes))
     centre, spread = np.full((2, count), np.nan)
     totals, sizes = np.full((count, 3, classes), np.nan), np.zeros(count, dtype=int)
     levels: list[Any] = []
     tables = [np.zeros((0, classes))]
     clues: list[Any] = columns.clues
     for i, clue in enumerate(clues):
-        if clue.varies and isinstance(clue, Categorical):
+        if varies[i] and isinstance(clue, Categorical):
             levels += clue.levels
-            tables.append(clue.table)
             sizes[i] = len(clue.levels)
-        elif clue.varies:
+            tables.append(clue.table[: sizes[i]])
+            rare[i] = clue.table[sizes[i] :].sum(axis=0)
+        elif varies[i]:
             centre[i], spread[i], totals[i] = clue.centre, clue.spread, clue.totals
     stored = {
         "family": ("column", np.array(list(columns.kinds.values()), dtype=str)),
-        "varies": ("column", columns.varies),
+        "varies": ("column", varies),
         "centre": ("column", centre),
         "spread": ("column", spread),
         "totals": (("column", "power", "class"), totals),
         "categories": ("column", sizes),
+        "rare": (("column", "class"), rare),
     }
     if levels:
         stored["level"] = ("category", _literals(levels, "category"))
@@ -182,6 +188,8 @@ def _restore_columns(stored: Any, names: list, classes: int) -> Columns:
         if clue.varies and isinstance(clue, Categorical):
             clue.levels = {level: code for code, level in enumerate(levels[ends[i] : ends[i + 1]])}
             clue.table = arrays["counts"][ends[i] : ends[i + 1]]
+            if "rare" in arrays and arrays["rare"][i].any():
+                clue.table = np.vstack([clue.table, arrays["rare"][i]])
             clue.sizes, clue.overall = clue.table.sum(axis=0), clue.table.sum(axis=1)
         elif clue.varies:
             clue.centre, clue.spread = arrays["centre"][i], arrays["spread"][i]
@@ -190,10 +198,21 @@ def _restore_columns(stored: Any, names: list, classes: int) -> Columns:
     return Columns.of_clues(clues, classes)
 
 
-def _store_conditional(clues: ConditionalClues) -> xr.Dataset:
+def _store_conditional(clues: ConditionalClues, used: np.ndarray) -> xr.Dataset:
+    """Write NaN for the variables of unused columns, and for the regressions that read them."""
+    unused = ~used[clues.variables.column]
+    centre, spread = np.where(unused, np.nan, [clues.variables.centre, clues.variables.spread])
+    variables = replace(clues.variables, centre=centre, spread=spread)
+    is_member = np.arange(clues.groups.members.shape[1]) < clues.groups.sizes[:, None]
+    blank = np.logical_or.accumulate(unused[clues.groups.members] & is_member, axis=1)[:, None]
+    relations = replace(
+        clues.relations,
+        means=np.where(blank, np.nan, clues.relations.means),
+        whitening=np.where(blank[..., None], np.nan, clues.relations.whitening),
+    )
     stored = {
-        **{key: (dim, getattr(clues.variables, key)) for key, dim in _VARIABLES.items()},
-        **{key: (dims, getattr(clues.relations, key)) for key, dims in _RELATIONS.items()},
+        **{key: (dim, getattr(variables, key)) for key, dim in _VARIABLES.items()},
+        **{key: (dims, getattr(relations, key)) for key, dims in _RELATIONS.items()},
         "members": (("group", "member"), clues.groups.members),
         "group_size": ("group", clues.groups.sizes),
     }

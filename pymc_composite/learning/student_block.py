@@ -53,11 +53,12 @@ class StudentBlock:
         """Write these rows of `out`, of shape (case, class, clue), and tell if that was done."""
         if (standard := self.standard(rows)) is None:
             return False
-        truth, counts, out = np.full(len(standard), -1), np.zeros(len(standard)), out[rows]
+        truth, parts, out = np.full(len(standard), -1), np.zeros(len(standard)), out[rows]
         if left_out is not None:
-            truth, counts = left_out.truth[rows], left_out.counts[rows]
+            here = Training(left_out.truth[rows], left_out.counts[rows], left_out.classes)
+            truth, parts = here.truth, here.own
         peak = LOG_T_PEAK - np.log(self._spread)
-        _score(standard, truth, counts, self._totals, self._smoothing, peak, self.positions, out)
+        _score(standard, truth, parts, self._totals, self._smoothing, peak, self.positions, out)
         return True
 
 
@@ -71,7 +72,7 @@ def _shape(count: float, total: float, squares: float, smoothing: float) -> tupl
 def _score(
     standard: np.ndarray,
     truth: np.ndarray,
-    counts: np.ndarray,
+    parts: np.ndarray,
     totals: np.ndarray,
     smoothing: float,
     peak: np.ndarray,
@@ -89,7 +90,7 @@ def _score(
             precision[k, i], top[k, i] = 1 / (nu * variance), peak[i] - np.log(variance) / 2
     scores = np.empty(clues)
     for case in range(len(standard)):
-        part = min(counts[case], 1.0)
+        part = parts[case]
         for k in range(classes):
             if k == truth[case]:
                 for i in range(clues):

@@ -9,7 +9,7 @@ from pymc_composite._support.progress import Report
 from pymc_composite.learning.columns import Columns, empty_scores
 from pymc_composite.learning.conditional import KINDS, ConditionalClues
 from pymc_composite.learning.families import Categorical, Training
-from pymc_composite.learning.novelty import NOVELTY_CASES, Novelty
+from pymc_composite.learning.novelty import NOVELTY_CASES
 from pymc_composite.learning.variables import ColumnVariables
 
 
@@ -17,12 +17,13 @@ class TrainingScores(NamedTuple):
     """Log-likelihoods under the distinct clues, if weights are to be learned, and their kinds.
 
     For each of the classifier's clues, `original` is the one that stands for it, or -1 if none.
+    `typicality` has the log tail probabilities of a sample of the cases, and that sample's counts.
     """
 
     values: np.ndarray | None
     kinds: np.ndarray | None
     original: np.ndarray
-    novelty: Novelty
+    typicality: tuple[np.ndarray, np.ndarray]
     conditional: ConditionalClues | None
 
     def share_out(self, weights: np.ndarray) -> np.ndarray:
@@ -50,8 +51,8 @@ def score_columns(
         columns.log_likelihood(table, training if held_out else None, values, report)
     rows = _novelty_rows(len(table))
     logs = columns.own_log_typicality(table.iloc[rows], training.truth[rows])
-    novelty = Novelty.of_training(logs, training.counts[rows])
-    return TrainingScores(values, None, np.arange(table.shape[1]), novelty, None)
+    typicality = logs, training.counts[rows]
+    return TrainingScores(values, None, np.arange(table.shape[1]), typicality, None)
 
 
 def score_conditionally(
@@ -102,8 +103,7 @@ def score_conditionally(
             done += len(squares)
             report("Scoring cases", done / len(table))
         logs = np.c_[logs, conditional.log_typicality(own)[..., 0]]
-    novelty = Novelty.of_training(logs, training.counts[sample])
-    return TrainingScores(scores, kinds, original, novelty, conditional)
+    return TrainingScores(scores, kinds, original, (logs, training.counts[sample]), conditional)
 
 
 def _novelty_rows(cases: int) -> np.ndarray:

@@ -29,7 +29,7 @@ def sealed(tree: xr.DataTree) -> memoryview:
     with h5py.File(buffer, "w", track_order=True) as file:
         software = f"version=2,hdf5={h5py.version.hdf5_version}"
         file.attrs["_NCProperties"] = np.bytes_(software.encode() + _MARK)
-    tree.to_netcdf(buffer, mode="a", engine="h5netcdf")  # type: ignore[call-overload]
+    tree.to_netcdf(buffer, mode="a", engine="h5netcdf")
     line = _last_line(buffer.getbuffer())
     buffer.seek(0, os.SEEK_END)
     buffer.write(line)

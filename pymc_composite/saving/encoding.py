@@ -7,6 +7,7 @@ names, type and attributes that it had.
 
 import re
 from collections.abc import Hashable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ ORIGINAL = "pymc_composite_original"
 # netCDF claims these, or xarray acts on them and would change the values when reading.
 _RESERVED = re.compile(
     r"_.*|CLASS|NAME|DIMENSION_LIST|REFERENCE_LIST|add_offset|bounds|calendar|coordinates|dtype"
-    r"|missing_value|scale_factor"
+    rf"|missing_value|scale_factor|{ORIGINAL}"
 )
 _TIME_UNITS = re.compile(r".*since.*|(day|hour|minute|(milli|micro|nano)?second)s")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
@@ -75,17 +76,19 @@ def _storable_names(dataset: xr.Dataset) -> dict[Hashable, str]:
 def _encode_variable(variable: xr.Variable, names: Mapping, owner: str) -> xr.Variable:
     # pandas' own types, such as times with a zone, have no equal in NumPy.
     values = np.asarray(variable.data, None if isinstance(variable.dtype, np.dtype) else object)
-    original: dict[str, Any] = {"dtype": values.dtype.str} if values.dtype.kind in "mMO" else {}
+    original: dict[str, Any] = {"dtype": values.dtype.str}
     if values.dtype.kind in "mM":
         values = values if _are_readable_times(values) else values.astype("int64")
-    elif not _is_native(values):
-        items = list(values.flat)
-        if lost := [item for item in items if not survives(item)]:
-            raise _unstorable(f"The value {listing(lost, 1)} in {owner}")
-        original = {"literal": True, "dtype": values.dtype.str}
-        values = np.array([to_literal(item) for item in items], object).reshape(values.shape)
-    if values.dtype == object and not values.size:
+    elif values.dtype == object and not values.size:
         values = values.astype(str)
+    elif _is_native(values):
+        original = {}
+    else:
+        texts = list(map(to_literal, values.flat))
+        distinct = dict(zip(texts, values.flat, strict=True)).values()
+        if lost := [item for item in distinct if not survives(item)]:
+            raise _unstorable(f"The value {listing(lost, 1)} in {owner}")
+        values, original["literal"] = np.array(texts, object).reshape(values.shape), True
     dims = [names[dim] for dim in variable.dims]
     return xr.Variable(dims, values, _encode_attrs(variable.attrs, owner, **original))
 
@@ -93,7 +96,7 @@ def _encode_variable(variable: xr.Variable, names: Mapping, owner: str) -> xr.Va
 def _decode_variable(stored: xr.Variable, names: Mapping) -> tuple:
     (attrs, original), values = _decode_attrs(stored.attrs), stored.values
     if original.get("literal"):
-        items = np.fromiter((from_literal(str(text)) for text in values.flat), object, values.size)
+        items = np.fromiter(map(cache(from_literal), map(str, values.flat)), object, values.size)
         values = items.reshape(values.shape)
     values = values.astype(original.get("dtype", values.dtype), copy=False)
     if isinstance(stored, xr.IndexVariable) and original.get("literal") and values.dtype == object:

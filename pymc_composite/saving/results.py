@@ -3,7 +3,7 @@
 import os
 import pickle
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import xarray as xr
 
@@ -17,6 +17,9 @@ from pymc_composite.saving.encoding import decode, encode
 from pymc_composite.saving.replacing import replace_file
 from pymc_composite.weights import is_learned, reopened_weights, stored_weights
 
+if TYPE_CHECKING:
+    from pymc_composite.learning.classifier import CompositeClassifier
+
 FORMAT_VERSION = 1
 # Attributes of the file's root.
 _VERSION, _TYPE, _NAME = "pymc_composite_format", "pymc_composite_type", "pymc_composite_name"
@@ -25,7 +28,10 @@ _UNNAMED = "__xarray_dataarray_variable__"
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 
 
-def save(result: Any, path: str | os.PathLike) -> None:
+def save(
+    result: "xr.DataTree | xr.Dataset | xr.DataArray | HypothesisOdds | CompositeClassifier",
+    path: str | os.PathLike,
+) -> None:
     """Write a result to a netCDF file with a checksum, which `load` opens.
 
     The file is written beside `path` and then renamed, so a save that fails or is interrupted

@@ -74,7 +74,7 @@ def test_odds(labels, tmp_path):
 
 
 def test_a_label_that_cannot_come_back_is_named():
-    with pytest.warns(pmc.CompositeWarning, match="Colour.RED.* come back as text"):
+    with pytest.raises(ValueError, match=r"Colour\.RED.* come back from a file as text"):
         odds_of(Colour).to_datatree()
 
 

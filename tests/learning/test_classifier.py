@@ -41,7 +41,6 @@ def mixed_table(size=400):
     return pd.DataFrame(table), y
 
 
-@pytest.mark.filterwarnings("ignore:Every learned weight is 0")  # many checks have random labels
 @parametrize_with_checks([CompositeClassifier(), CompositeClassifier("equal")])
 def test_scikit_learn_contract(estimator, check):
     check(estimator)
@@ -76,7 +75,8 @@ def test_a_wide_or_constant_feature_changes_nothing(extra):
 def test_an_unseen_category_drops_out():
     table, y = mixed_table()
     fitted = CompositeClassifier().fit(table, y)
-    unseen = fitted.predict_proba(table.assign(colour="mauve"))
+    with pytest.warns(pmc.CompositeWarning, match="'colour' drops out in 400 of 400.*'mauve'"):
+        unseen = fitted.predict_proba(table.assign(colour="mauve"))
     assert_allclose(unseen, fitted.predict_proba(table.assign(colour=None)))
     assert not np.allclose(unseen, fitted.predict_proba(table))
 
@@ -206,7 +206,7 @@ def test_columns_go_by_name_in_any_container():
 
 
 def test_types_of_labels_and_categories():
-    table = pd.DataFrame({"code": CULTIVAR.astype(str), "note": None})
+    table = pd.DataFrame({"code": "no. " + CULTIVAR.astype(str), "note": None})
     fitted = CompositeClassifier().fit(table, (CULTIVAR > 0).astype("boolean"))
     assert isinstance(fitted.null_, bool)
     found = fitted.predict(table.assign(note="text, where training had only gaps"))

@@ -16,58 +16,116 @@ TABLE, Y = mixed_table()
 SHARES = np.full(len(Y), 1 / len(Y))
 
 
-@pytest.mark.parametrize("weights", ["learned", "equal"])
-def test_shares_for_counts_earn_a_warning_whose_remedy_works(weights):
-    expected = CompositeClassifier(weights, held_out=False).fit(TABLE, Y).predict_proba(TABLE)
-    mended = CompositeClassifier(weights, held_out=False, ridge=1 / 400, smoothing=1 / 400)
-    with pytest.warns(pmc.CompositeWarning, match="400 cases count as 1,.* by 400") as caught:
-        mended.fit(TABLE, Y, SHARES)
-    assert len(caught) == 1
-    assert_allclose(mended.predict_proba(TABLE), expected, atol=1e-4)
+@pytest.mark.parametrize("options", [{}, {"weights": "equal"}, {"conditional": True}])
+def test_the_scale_of_weights_that_are_not_counts_changes_nothing(options):
+    def probabilities(sample_weight):
+        return CompositeClassifier(**options).fit(TABLE, Y, sample_weight).predict_proba(TABLE)
+
+    assert_allclose(probabilities(SHARES), probabilities(None), atol=1e-6)
+    uneven = np.random.default_rng(0).exponential(size=len(Y))
+    assert_allclose(probabilities(uneven / 1e12), probabilities(uneven * 1e3), atol=1e-6)
 
 
 def test_shares_from_boosting_and_in_learn_weights():
-    with pytest.warns(pmc.CompositeWarning, match="counts how many times"):
-        AdaBoostClassifier(CompositeClassifier("equal"), n_estimators=1).fit(TABLE[["size"]], Y)
+    X = TABLE[["size", "visits"]]
+    boosted = AdaBoostClassifier(CompositeClassifier(), n_estimators=1).fit(X, Y).estimators_[0]
+    assert_allclose(boosted.weights_, CompositeClassifier().fit(X, Y).weights_, atol=1e-6)
     values = CompositeClassifier("equal").fit(TABLE, Y).log_likelihood(TABLE)
-    inverse = dict(enumerate(1 / np.bincount(Y)))
-    for name, shares in {"sample_weight": SHARES, "class_weight": inverse}.items():
-        with pytest.warns(pmc.CompositeWarning, match=f"^`{name}`"):
-            pmc.learn_weights(values, Y, **{name: shares})
+    found = pmc.learn_weights(values, Y, sample_weight=SHARES)
+    assert_allclose(found, pmc.learn_weights(values, Y), atol=1e-6)
+    found = pmc.learn_weights(values, Y, class_weight=dict(enumerate(1 / np.bincount(Y))))
+    assert_allclose(found, pmc.learn_weights(values, Y, class_weight="balanced"), atol=1e-6)
+
+
+def test_a_case_with_a_large_share_is_left_out_whole():
+    """Otherwise what is left of it would make a column that names the cases look perfect."""
+    rng = np.random.default_rng(0)
+    shares, named = rng.exponential(size=len(Y)), TABLE.assign(name=TABLE.index.astype("category"))
+    fitted = CompositeClassifier(min_frequency=1).fit(named, Y, shares)
+    assert not fitted.weights_.sel(clue="name").any()
+
+
+@pytest.mark.parametrize("conditional", [False, True])
+@pytest.mark.parametrize("dtype", [object, "string"])
+def test_numbers_held_as_text_are_numbers(conditional, dtype):
+    numbers = TABLE.assign(size=TABLE["size"].mask(TABLE.index < 3))
+    size = ["", "NA", None, *(f" {x!r}".replace("-", "−") for x in TABLE["size"][3:])]
+    text = numbers.assign(size=pd.Series(size, dtype=dtype), visits=TABLE["visits"].astype(str))
+    expected = CompositeClassifier(conditional=conditional).fit(numbers, Y).predict_proba(numbers)
+    for training, new in (text, text), (text, numbers), (numbers, text):
+        fitted = CompositeClassifier(conditional=conditional).fit(training, Y)
+        assert_allclose(fitted.predict_proba(new), expected, atol=1e-6)
+    with pytest.raises(TypeError, match="'size' must hold real numbers, but holds 'high'"):
+        fitted.predict(text.assign(size=[*size[:-1], "high"]))
+
+
+@pytest.mark.parametrize("spoil", ["{:.2f}%".format, lambda x: f"{x:.2f}".replace(".", ",")])
+def test_numbers_that_cannot_be_read_are_refused(spoil):
+    plain = TABLE["size"].map("{:.2f}".format)
+    for size in TABLE["size"].map(spoil), plain.where(TABLE.index > 0, "?"):
+        with pytest.raises(ValueError, match=r"'size' seems to hold numbers as text.*`families`"):
+            CompositeClassifier().fit(TABLE.assign(size=size), Y)
+
+
+def test_codes_and_a_few_recurring_values_stay_categories():
+    codes = {"zip": np.array(["02134", "10001", "94110"])[Y], "cylinders": (4 + 2 * Y).astype(str)}
+    codes |= {"rooms": np.array(["1", "2", "3+"])[Y], "site": pd.Categorical(Y.astype(str))}
+    fitted = CompositeClassifier().fit(pd.DataFrame(codes), Y)
+    assert set(fitted.families_.values()) == {"categorical"}
 
 
 @pytest.mark.parametrize(
-    ("rows", "change", "message"),
-    [
-        (400, str.upper, "400 of 400 rows"),
-        (1, " {} ".format, "where training had"),
-        (400, lambda colour: colour.replace("r", "R"), "holds 'R', where training had 'r'"),
-        (400, {"r": "red", "g": "green", "b": "b"}.get, "over half"),
-    ],
+    ("column", "change"),
+    [("colour", str.upper), ("colour", " {}\xa0".format), ("flag", str), ("visits", str)],
 )
-def test_categories_that_are_spelled_otherwise(rows, change, message):
+def test_categories_match_however_they_are_spelled(column, change):
+    fitted = CompositeClassifier(families={"visits": "categorical"}).fit(TABLE, Y)
+    new = TABLE.assign(**{column: TABLE[column].map(change)})
+    assert_allclose(fitted.predict_proba(new), fitted.predict_proba(TABLE))
+
+
+def test_spelling_matters_where_training_shows_that_it_does():
+    genes = pd.DataFrame({"gene": np.array(["AA", "Aa", "aa"])[Y]})
+    fitted = CompositeClassifier().fit(genes, Y)
+    assert fitted.score(genes, Y) == 1
+    with pytest.warns(pmc.CompositeWarning, match="'aA'"):
+        fitted.predict(pd.DataFrame({"gene": ["aA"]}))
+
+
+def test_a_single_unseen_category_is_named():
     fitted = CompositeClassifier().fit(TABLE, Y)
-    new = TABLE.assign(colour=TABLE["colour"].map(change))[:rows]
-    methods = [fitted.predict, fitted.log_likelihood, fitted.fits_none]
-    for method in methods if rows > 1 else [*methods, fitted.explain]:
-        with pytest.warns(pmc.CompositeWarning, match=f"'colour'.*{message}") as caught:
-            method(new)
-        assert len(caught) == 1
+    new = TABLE.assign(colour=["Y", *TABLE["colour"][1:]])
+    for method in fitted.predict, fitted.log_likelihood, fitted.fits_none, fitted.explain:
+        for rows in [1] if method == fitted.explain else [1, 400]:
+            with pytest.warns(pmc.CompositeWarning, match=f"'colour'.* 1 of {rows} .*'Y'") as found:
+                method(new[:rows])
+            assert len(found) == 1
 
 
-def test_new_categories_are_no_surprise_where_they_are_rare_or_usual():
-    names = TABLE.assign(name=[f"case {i}" for i in TABLE.index])
-    fitted = CompositeClassifier().fit(names[:200], Y[:200])
-    new = names[200:].copy()
-    new.loc[[200, 201], "colour"] = ["mauve", "teal"]
-    gaps = new.assign(name=None, colour=new["colour"].where(new.index > 201))
-    assert_allclose(fitted.predict_proba(new), fitted.predict_proba(gaps))
+def test_new_values_are_scored_as_the_rare_ones_were_unless_there_are_too_many():
+    towns = TABLE[["colour"]].copy()
+    towns.loc[(Y == 0) & (towns.index < 200), "colour"] = None
+    towns["colour"] = towns["colour"].fillna("village " + towns.index.to_series().astype(str))
+    fitted = CompositeClassifier("equal", smoothing=0).fit(towns, Y)
+    new = pd.DataFrame({"colour": [f"hamlet {i}" for i in range(50)]})
+    share = (towns.index[Y == 0] < 200).mean()
+    assert_allclose(np.exp(fitted.log_likelihood(new[:1])[0, 0]), [share, 0, 0], atol=1e-9)
+    with pytest.warns(pmc.CompositeWarning, match="counts as a rare category in 50 of 50"):
+        fitted.predict(new)
+
+
+def test_a_table_with_only_rare_categories_is_refused():
+    X, y = [["a"], ["a"], ["b"], ["b"]], [0, 0, 1, 1]
+    with pytest.raises(ValueError, match="`min_frequency`"):
+        CompositeClassifier().fit(X, y)
+    assert CompositeClassifier(min_frequency=1).fit(X, y).score(X, y) == 1
+    assert CompositeClassifier().fit(X, y, [3, 2, 4, 1]).score(X, y) == 1
 
 
 def test_gaps_where_a_class_lacks_a_category():
     colour = pd.DataFrame({"colour": ["r", "r", "g", None, *"ggbb" * 10, None, None]})
     y = np.r_[[0] * 4, [1] * 42]
-    found = CompositeClassifier(per_hypothesis=False, prior=[1, 1]).fit(colour, y)
+    found = CompositeClassifier(per_hypothesis=False, prior=[1, 1], min_frequency=1).fit(colour, y)
     own = found.log_likelihood(colour[:1])[0, 0, 1]
     assert np.exp(own) == pytest.approx(3 * (2 / 43) / (40 + 3))
 

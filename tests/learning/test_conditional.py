@@ -11,7 +11,7 @@ from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import pymc_composite as pmc
-from pymc_composite import CompositeClassifier
+from pymc_composite import CompositeClassifier, CompositeWarning
 from pymc_composite._support.progress import silent
 from pymc_composite.learning import cases as chunking
 from pymc_composite.learning import groups
@@ -68,7 +68,6 @@ def moments(values, y, counts, ridge, borrowed, shares):
     ]
 
 
-@pytest.mark.filterwarnings("ignore:Every learned weight is 0")  # many checks have random labels
 @parametrize_with_checks([CompositeClassifier(conditional=True)])
 def test_scikit_learn_contract(estimator, check):
     check(estimator)
@@ -172,7 +171,8 @@ def test_a_number_is_read_against_a_category():
     exact = special.expit(2 * (X["level"] - 2 * site - 1))
     assert fitted.given_ == {"level": ["site"]}
     assert abs(fitted.predict_proba(X)[:, 1] - exact).mean() < 0.025
-    assert_allclose(*(fitted.predict_proba(X.assign(site=site)) for site in ("new", None)))
+    with pytest.warns(CompositeWarning, match="'new'"):
+        assert_allclose(*(fitted.predict_proba(X.assign(site=site)) for site in ("new", None)))
 
 
 def test_classes_that_differ_only_in_a_correlation(parents):
@@ -183,7 +183,6 @@ def test_classes_that_differ_only_in_a_correlation(parents):
     assert fit(X[:500], y[:500]).score(X[500:], y[500:]) > best - 0.03
 
 
-@pytest.mark.filterwarnings("ignore:Every learned weight is 0")
 @pytest.mark.parametrize(("columns", "gaps"), [(40, 0), (40, 0.3), (400, 0), (400, 0.3)])
 def test_noise_gives_no_confidence(columns, gaps):
     rng = np.random.default_rng(0)

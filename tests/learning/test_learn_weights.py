@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import pymc_composite as pmc
+from pymc_composite._support import memory
 
 MEANS = np.array([[0.0, 1.5, 0.0], [0.0, 1.5, 0.0], [0.0, 0.0, 1.5], [0.0, 0.1, -0.1]])
 CLUES, KINDS = list("abcd"), ["well", "flu", "cold"]
@@ -204,10 +205,36 @@ def test_bad_input_is_named(options, message):
         pmc.learn_weights(**{"log_likelihood": values, "labels": truth} | options)
 
 
-def test_misleading_clues_are_reported():
+@pytest.mark.parametrize("options", [{}, {"unit_sum": True}, {"projection": True}])
+def test_clues_that_contradict_the_labels_are_refused(options):
     values, truth = cases()
-    with pytest.warns(pmc.CompositeWarning, match="Every learned weight is 0"):
-        pmc.learn_weights(-values[:, :3], truth)
+    for wrong in -values, np.roll(values, 1, axis=2):
+        with pytest.raises(ValueError, match=r"favour the wrong hypotheses.*order 0, 1, 2"):
+            pmc.learn_weights(wrong, truth, **options)
+
+
+def test_clues_that_do_not_help_get_no_weight_and_leave_the_prior():
+    values, truth = cases()
+    weights = pmc.learn_weights(values, truth, lasso=1e4)
+    assert not weights.any()
+    assert_allclose(np.exp(pmc.pool(values[0], weights, prior=[2, 1, 1])), [0.5, 0.25, 0.25])
+
+    # Each class's mean is 0, so leaving a case out always moves its own class away from it.
+    z, truth = np.tile([-1.0, 1.0], 200), np.arange(400) // 200
+    held_out = stats.norm.logpdf(z[:, None], -z[:, None] / 199 * np.eye(2)[truth])
+    assert not pmc.learn_weights(held_out[:, None], truth).any()
+
+
+def test_memory_is_checked_for_the_working_arrays_and_for_values_in_a_file(monkeypatch, tmp_path):
+    values, truth = cases(20_000)
+    labelled(values).to_netcdf(tmp_path / "values.nc")
+    monkeypatch.setattr(memory, "_ALWAYS_FITS", 0)
+    monkeypatch.setattr(memory, "free_memory", lambda: 10**6)
+    with pytest.raises(MemoryError, match=r"working space.*fewer cases or clues"):
+        pmc.learn_weights(np.zeros((2, 1000, 2)), [0, 1])
+    refusal = pytest.raises(MemoryError, match=r"^The log-likelihood, of shape \(20000, 4, 3\)")
+    with xr.open_dataarray(tmp_path / "values.nc") as lazy, refusal:
+        pmc.learn_weights(lazy, np.array(KINDS)[truth])
 
 
 @pytest.mark.parametrize("seed", range(5))

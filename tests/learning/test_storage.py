@@ -2,6 +2,7 @@
 
 import datetime as dt
 import enum
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
+import pymc_composite as pmc
 from pymc_composite import CompositeClassifier
 from tests.learning.test_classifier import mixed_table
 
@@ -21,9 +23,8 @@ TABLE = TABLE.assign(size=TABLE["size"].mask(TABLE.index % 9 == 0), same=1.0, no
 @pytest.fixture
 def reopen(tmp_path):
     def reopen(fitted):
-        fitted.to_datatree().to_netcdf(tmp_path / "classifier.nc")
-        with xr.open_datatree(tmp_path / "classifier.nc") as tree:
-            return CompositeClassifier.from_datatree(tree)
+        pmc.save(fitted, tmp_path / "classifier.nc")
+        return pmc.load(tmp_path / "classifier.nc")
 
     return reopen
 
@@ -32,8 +33,12 @@ def assert_alike(opened, fitted, X):
     assert_array_equal(opened.predict(X), fitted.predict(X), strict=True)
     assert_array_equal(opened.predict_proba(X), fitted.predict_proba(X))
     xr.testing.assert_identical(opened.weights_, fitted.weights_)
-    xr.testing.assert_identical(opened.log_likelihood(X), fitted.log_likelihood(X))
-    assert repr(opened.explain(X[:1])) == repr(fitted.explain(X[:1]))
+    used = fitted._used_clues()
+    scores = opened.log_likelihood(X)
+    xr.testing.assert_identical(scores[:, used], fitted.log_likelihood(X)[:, used])
+    assert scores[:, ~used].isnull().all()
+    assert_array_equal(opened.explain(X[:1]).contributions, fitted.explain(X[:1]).contributions)
+    assert_array_equal(opened.fits_none(X), fitted.fits_none(X))
     assert_array_equal(opened._novelty.log_levels, fitted._novelty.log_levels)
     assert vars(opened).keys() - {"_conditional"} == vars(fitted).keys() - {"_conditional"}
     for name in "null_", "families_", "given_", "n_features_in_":
@@ -83,6 +88,47 @@ def test_odd_names_and_categories(reopen):
     assert_alike(reopen(fitted), fitted, X)
 
 
+@pytest.mark.parametrize("options", [{}, {"weights": "equal"}, {"conditional": True}])
+def test_no_rare_value_is_kept(options, reopen, tmp_path):
+    rows = TABLE.index
+    X = TABLE.assign(
+        email=[f"person{i // 4}@example.org" for i in rows],
+        job=[f"only-{i}" if i % 7 == 0 else ["nurse", "clerk", "clerk"][Y[i]] for i in rows],
+    )
+    shares = np.where(rows == 0, 50, 1) / 139
+    for sample_weight in None, shares:
+        fitted = CompositeClassifier(**options).fit(X, Y, sample_weight)
+        assert_alike(reopen(fitted), fitted, X)
+        for content in (tmp_path / "classifier.nc").read_bytes(), pickle.dumps(fitted):
+            assert b"nurse" in content
+            assert b"example.org" not in content
+            assert b"only-" not in content
+
+
+@pytest.mark.parametrize("in_one_group", [True, False])
+def test_nothing_of_an_unused_column_is_saved(in_one_group, reopen, monkeypatch):
+    if not in_one_group:
+        monkeypatch.setattr("pymc_composite.learning.groups.MOST_IN_FULL", 0)
+    rng = np.random.default_rng(1)
+    X = TABLE.assign(near=TABLE["size"] + rng.normal(0, 0.1, 90), salary=rng.normal(5e4, 1e3, 90))
+    clues = CompositeClassifier("equal", conditional=True).fit(X, Y).weights_["clue"].values
+    weights = {name: 1.0 for name in clues if name.startswith(("size given", "near given"))}
+    fitted = CompositeClassifier(weights, conditional=True, normalize=False).fit(X, Y)
+    assert_alike(reopen(fitted), fitted, X)
+
+    # Other salaries, and nothing else, must give the same file.
+    other = clone(fitted).fit(X.assign(salary=2 * X["salary"] + (Y == 1) * 50), Y)
+    for group in "columns", "conditional":
+        xr.testing.assert_allclose(*(f.to_datatree()[group].to_dataset() for f in (fitted, other)))
+
+
+def test_the_categories_of_a_column_of_weight_zero_are_not_saved(reopen, tmp_path):
+    X = TABLE[["size"]].assign(faith=np.array(["quaker", "baptist"])[Y % 2])
+    fitted = CompositeClassifier({"size": 1.0}).fit(X, Y)
+    assert_alike(reopen(fitted), fitted, X.assign(faith="other", size=X["size"] * 9))
+    assert b"quaker" not in (tmp_path / "classifier.nc").read_bytes()
+
+
 def test_what_would_not_come_back_is_refused():
     colour = enum.Enum("Colour", list("rgb"))
     X = TABLE.assign(colour=[colour[name] for name in TABLE["colour"]])
@@ -95,12 +141,12 @@ def test_what_would_not_come_back_is_refused():
 def test_other_newer_and_damaged_files_are_refused():
     tree = CompositeClassifier(conditional=True).fit(TABLE, Y).to_datatree()
     newer, astray = tree.copy(deep=True), tree.copy(deep=True)
-    newer["classifier"].attrs["format_version"] = 2
+    newer["classifier"].attrs["format_version"] = 3
     astray["conditional"]["members"].values[0, 0] = 99
     for other, message in [
         (xr.DataTree(), "not a saved"),
-        ("classifier.nc", "load_datatree"),
-        (newer, "version 2, and this release reads up to 1. Upgrade"),
+        ("classifier.nc", "pmc.load"),
+        (newer, "version 3, and this release reads up to 2. Upgrade"),
         (tree.drop_nodes("conditional"), "incomplete"),
         (astray, "damaged"),
     ]:

@@ -11,14 +11,41 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import pymc_composite as pmc
-from tests.saved.write import HYPOTHESES, W, Z, cases, cases_with_gaps, joint_model, pooled_model
-
-
-@pytest.fixture(
-    params=sorted((Path(__file__).parents[1] / "saved").glob("v*")), ids=lambda p: p.name
+from tests.saved.write import (
+    HYPOTHESES,
+    W,
+    Z,
+    awkward_array,
+    cases,
+    cases_with_gaps,
+    cases_with_rare_values,
+    joint_model,
+    pooled_model,
 )
+
+SAVED = Path(__file__).parents[1] / "saved"
+
+
+@pytest.fixture(params=sorted(SAVED.glob("v*")), ids=lambda p: p.name)
 def folder(request):
     return request.param
+
+
+@pytest.mark.parametrize(
+    "path",
+    sorted(path for path in SAVED.glob("*/*.nc") if path.stem != "array"),
+    ids=lambda p: f"{p.parent.name}-{p.stem}",
+)
+def test_xarray_reads_the_same_numbers(path):
+    loaded, plain = pmc.load(path), xr.load_datatree(path)
+    if isinstance(loaded, xr.DataTree):
+        xr.testing.assert_equal(loaded["posterior"].dataset, plain["posterior"].dataset)
+    elif isinstance(loaded, xr.DataArray):
+        xr.testing.assert_identical(loaded, xr.load_dataarray(path))
+    else:
+        xr.testing.assert_identical(
+            type(loaded).from_datatree(plain).to_datatree(), loaded.to_datatree()
+        )
 
 
 def exact_log_bayes_factors():
@@ -30,7 +57,7 @@ def exact_log_bayes_factors():
 
 @pytest.mark.parametrize("name", ["pool", "calibrated"])
 def test_a_fit_needs_no_model(folder, name):
-    idata = xr.load_datatree(folder / f"{name}.nc")
+    idata = pmc.load(folder / f"{name}.nc")
     terms = stats.norm.logpdf(Z, idata["posterior"]["mu"].values[..., None, None])
     assert_allclose(pmc.replicate_log_likelihood(idata, weighted=False), terms.sum(axis=-1))
     assert pmc.clue_contributions(idata)["weight"].to_dict() == {"z[0]": 0.25, "z[1]": 0.75}
@@ -38,53 +65,52 @@ def test_a_fit_needs_no_model(folder, name):
 
 
 def test_odds(folder):
-    odds = pmc.HypothesisOdds.from_datatree(xr.load_datatree(folder / "odds.nc"))
+    odds = pmc.load(folder / "odds.nc")
     assert (abs(odds.log_bayes_factor - exact_log_bayes_factors()) <= 4 * odds.mcse).all()
     assert odds.null == "none"
     assert "bias" in odds.submodel("large")["none"]["posterior"]
 
 
 def test_odds_with_cases():
-    tree = xr.load_datatree(Path(__file__).parents[1] / "saved" / "odds-v2" / "odds_with_cases.nc")
-    odds = pmc.HypothesisOdds.from_datatree(tree)
+    odds = pmc.load(SAVED / "odds-v2" / "odds_with_cases.nc")
     terms = stats.poisson.logpmf([[3], [0]], [1, 2, 4])
     assert_allclose(odds.log_bayes_factor.sel(case=["Ann", "Bo"]), terms - terms[:, :1])
 
 
 def test_a_joint_fit(folder):
-    idata = xr.load_datatree(folder / "joint.nc")
+    idata = pmc.load(folder / "joint.nc")
     table = pmc.hypothesis_summary(idata)
     assert_allclose(table["log_bayes_factor"], exact_log_bayes_factors(), atol=1e-3)
     assert len(pmc.nuisance_summary(idata)) == 4  # both sides of two ratios
 
 
 def test_a_fit_per_replicate(folder):
-    table = pmc.hypothesis_summary(xr.load_datatree(folder / "per_replicate.nc"))
+    table = pmc.hypothesis_summary(pmc.load(folder / "per_replicate.nc"))
     assert_allclose(table["probability"].groupby(level=0).sum(), np.ones(len(Z)))
 
 
 def test_a_fit_per_replicate_scores_new_cases(folder):
-    idata = xr.load_datatree(folder / "per_replicate.nc")
+    idata = pmc.load(folder / "per_replicate.nc")
     found = pmc.predict(idata, {"z": Z[:3]}, joint_model(per_replicate=True), progressbar=False)
     assert_allclose(found, idata["posterior"]["effect_probability"][:, :, :3])
 
 
 def test_clue_posteriors(folder):
-    tree = xr.load_datatree(folder / "clue_posteriors.nc")
+    tree = pmc.load(folder / "clue_posteriors.nc")
     means = tree["clue_posterior"]["mu"].mean(["chain", "draw"])
     assert_allclose(means, Z.sum(axis=0) / (len(Z) + 1), atol=0.07)  # 4 errors
     assert "dist" in pmc.plot_clues(tree, backend="none").viz
 
 
 def test_learned_weights_keep_their_scale_and_null(folder):
-    weights = xr.load_dataarray(folder / "weights.nc")
+    weights = pmc.load(folder / "weights.nc")
     table = pd.DataFrame([[1.0, 0, 0], [0, 0, 2]], columns=list(HYPOTHESES))
     scores = [weights.sel(hypothesis="none")[0], 0, 2 * weights.sel(hypothesis="large")[1]]
     assert_allclose(pmc.pool(table, weights), special.log_softmax(scores))
 
 
 def test_a_curvature_calibrated_fit(folder):
-    idata = xr.load_datatree(folder / "curvature.nc")
+    idata = pmc.load(folder / "curvature.nc")
     # With one parameter the stretch is the naive error over the sandwich's.
     pooled = Z @ [0.25, 0.75]
     mu = idata["posterior"]["mu"].values[..., None, None]
@@ -117,11 +143,11 @@ def test_a_pickled_classifier_saves_to_netcdf_and_refits(folder):
 
 @pytest.mark.parametrize(
     "path",
-    sorted((Path(__file__).parents[1] / "saved").glob("classifier*/*.nc")),
+    sorted(SAVED.glob("classifier*/*.nc")),
     ids=lambda p: f"{p.parent.name}-{p.stem}",
 )
 def test_a_classifier_in_netcdf(path):
-    classifier = pmc.CompositeClassifier.from_datatree(xr.load_datatree(path))
+    classifier = pmc.load(path)
     X, then = cases_with_gaps()[0], np.loadtxt(path.with_name(f"{path.stem}_probabilities.txt"))
     assert_allclose(classifier.predict_proba(X), then)
     assert classifier.classes_.tolist() == list("abc")
@@ -130,3 +156,21 @@ def test_a_classifier_in_netcdf(path):
     explanation = classifier.explain(X.iloc[0])
     assert explanation.log_odds == pytest.approx(np.diff(np.log(np.sort(then[0])))[-1])
     assert classifier.fits_none(X.assign(t=50.0, n=50.0)).all()
+
+
+@pytest.mark.parametrize("folder", sorted(SAVED.glob("checksummed*")), ids=lambda p: p.name)
+def test_each_type_with_a_checksum(folder):
+    xr.testing.assert_identical(pmc.load(folder / "array.nc"), awkward_array())
+
+    table = pmc.clue_contributions(pmc.load(folder / "fit.nc"), model=pooled_model())
+    assert table["weight"].to_dict() == {"z[0]": 0.25, "z[1]": 0.75}
+
+    terms = stats.poisson.logpmf([[3], [0]], [1, 2, 4])
+    assert_allclose(pmc.load(folder / "odds.nc").log_bayes_factor, terms - terms[:, :1])
+
+    classifier, (X, _) = pmc.load(folder / "classifier.nc"), cases_with_rare_values()
+    then = np.loadtxt(folder / "classifier_probabilities.txt")
+    assert_allclose(classifier.predict_proba(X), then)
+    weights = pmc.load(folder / "weights.nc")
+    found = pmc.pool(classifier.log_likelihood(X), weights, prior=classifier.prior_)
+    assert_allclose(np.exp(found), then)

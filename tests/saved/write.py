@@ -1,6 +1,7 @@
 """Save a small result of each kind into a new folder, as fixtures for later releases.
 
-A folder whose name starts with ``classifier`` gets only the classifiers in netCDF.
+A folder whose name starts with ``classifier`` gets only the classifiers in netCDF, and one whose
+name starts with ``checksummed`` gets one small result of each type that `save` takes.
 """
 
 import pickle
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pymc as pm
+import xarray as xr
 from scipy import stats
 
 import pymc_composite as pmc
@@ -73,11 +75,38 @@ def cases_with_gaps():
     ), y
 
 
+def cases_with_rare_values():
+    X, y = cases()
+    return X.assign(
+        name=[f"case {i}" for i in X.index],
+        colour=X["colour"].mask(X["t"] > 2, X["t"].map("shade {}".format)),
+    ), y
+
+
+def awkward_array():
+    pairs = pd.Index([(0, "a"), (1, None)], tupleize_cols=False)
+    times = np.array(["1600-01-01", "NaT"], "M8[s]")
+    coords = {"pair": pairs, "x/km": ("pair", [0.5, 1.5]), "seen on": ("pair", times)}
+    attrs = {"checked": True, "seed": None, "options": {"a": [1]}, "scale_factor": 2}
+    return xr.DataArray([1.0, 2.0], coords, "pair", "kg/ha", attrs)
+
+
+def write_checksummed(folder):
+    idata = pm.sample(20, tune=50, chains=2, model=pooled_model(), **QUIET)
+    pmc.save(idata.filter(lambda node: "warmup" not in node.path), folder / "fit.nc")
+    pmc.save(awkward_array(), folder / "array.nc")
+    pmc.save(odds_with_cases(), folder / "odds.nc")
+    X, y = cases_with_rare_values()
+    pmc.save(fitted := classifier().fit(X, y), folder / "classifier.nc")
+    pmc.save(fitted.weights_, folder / "weights.nc")
+    np.savetxt(folder / "classifier_probabilities.txt", fitted.predict_proba(X))
+
+
 def write_classifiers(folder):
     X, y = cases_with_gaps()
     for name, conditional in {"default": False, "conditional": True}.items():
         fitted = classifier().set_params(conditional=conditional).fit(X, y)
-        fitted.to_datatree().to_netcdf(folder / f"{name}.nc")
+        pmc.save(fitted, folder / f"{name}.nc")
         np.savetxt(folder / f"{name}_probabilities.txt", fitted.predict_proba(X))
 
 
@@ -92,8 +121,8 @@ def results():
         "joint": fit(joint_model(), log_likelihood=False),
         "per_replicate": fit(joint_model(per_replicate=True), log_likelihood=False),
         "clue_posteriors": pmc.clue_posteriors(pooled_model(), draws=250, chains=2, **QUIET),
-        "odds": odds.to_datatree(),
-        "odds_with_cases": odds_with_cases().to_datatree(),
+        "odds": odds,
+        "odds_with_cases": odds_with_cases(),
         "weights": pmc.learn_weights(
             table, labels, hypotheses=list(HYPOTHESES), per_hypothesis=True, null="small"
         ),
@@ -102,7 +131,7 @@ def results():
 
 def write_results(folder):
     for name, result in results().items():
-        result.to_netcdf(folder / f"{name}.nc")
+        pmc.save(result, folder / f"{name}.nc")
     (folder / "classifier.pickle").write_bytes(pickle.dumps(classifier()))
     np.savetxt(folder / "classifier_probabilities.txt", classifier().predict_proba(cases()[0]))
 
@@ -110,4 +139,5 @@ def write_results(folder):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir()
-    (write_classifiers if folder.name.startswith("classifier") else write_results)(folder)
+    writers = {"classifier": write_classifiers, "checksummed": write_checksummed}
+    writers.get(folder.name.split("-")[0], write_results)(folder)

@@ -44,7 +44,7 @@ VALUES = {
     "half": np.arange(3, dtype=np.float16),
     "complex": np.array([1j, 2 - 1j, 3]),
     "text": np.array(["", "é", "a\nb"]),
-    "text objects": np.array(["a", "1", "None"], dtype=object),
+    "text and None": np.array(["1", None, "None"], dtype=object),
     "text with gaps": np.array(["a", np.nan, "b\0"], dtype=object),
     "bytes": np.array([b"a", b"\xff", b""]),
     "seconds": np.array(["2020-01-01", "NaT", "2020-01-01T00:00:01"], "M8[s]"),
