@@ -183,7 +183,7 @@ def _per_case(given: Any, index: pd.Index | None, size: int, what: str) -> np.nd
 
 
 def _positions(labels: np.ndarray, names: Sequence[Hashable]) -> np.ndarray:
-    codes, found = pd.factorize(pd.Index(labels) if labels.dtype.kind == "M" else labels)
+    codes, found = pd.factorize(pd.Index(labels) if labels.dtype.kind in "mM" else labels)
     if (codes < 0).any():
         raise ValueError(
             f"Case {np.argmax(codes < 0)} has no label. Drop such cases, or learn from them with "

@@ -13,8 +13,11 @@ from pymc_composite.errors import listing
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _CODE = re.compile(r"0\d+(\.\d+)?")  # such as a postcode, whose first 0 a number would lose
-# With a unit, a bound, a decimal comma or groups of digits, as in "$1,200", "<0.5" or "3,5%".
-_DRESSED_NUMBER = re.compile(r"[^\w\s]{0,2} ?(\d+|\d{1,3}([,.'\s]\d{3})+)([.,]\d+)? ?[%€]?")
+# With a unit, a bound, an accountant's sign, a decimal comma or groups of digits, as in "$1,200",
+# "<0.5", "(12)" or "3,5%".
+_DRESSED_NUMBER = re.compile(
+    r"[-+(<>=~≤≥$€£¥]{0,2} ?(\d+|\d{1,3}([,.'\s]\d{3})+)([.,]\d+)? ?[-)%€]?"
+)
 _GAPS = ("", "nan", "na", "n/a", "#n/a", "<na>", "null")
 _FEW_VALUES, _CASES_PER_VALUE = 10, 10
 # With more distinct values than this, and this share of them numbers, they are no categories.

@@ -59,7 +59,9 @@ def test_numbers_held_as_text_are_numbers(conditional, dtype):
         fitted.predict(text.assign(size=[*size[:-1], "high"]))
 
 
-@pytest.mark.parametrize("spoil", ["{:.2f}%".format, lambda x: f"{x:.2f}".replace(".", ",")])
+@pytest.mark.parametrize(
+    "spoil", ["{:.2f}%".format, lambda x: f"({abs(x):.2f})", lambda x: f"{x:.2f}".replace(".", ",")]
+)
 def test_numbers_that_cannot_be_read_are_refused(spoil):
     plain = TABLE["size"].map("{:.2f}".format)
     for size in TABLE["size"].map(spoil), plain.where(TABLE.index > 0, "?"):

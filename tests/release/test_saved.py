@@ -24,6 +24,9 @@ from tests.saved.write import (
 )
 
 SAVED = Path(__file__).parents[1] / "saved"
+needs_pandas_3 = pytest.mark.skipif(
+    int(pd.__version__.split(".")[0]) < 3, reason="pandas 2 cannot open what pandas 3 pickled"
+)
 
 
 @pytest.fixture(params=sorted(SAVED.glob("v*")), ids=lambda p: p.name)
@@ -122,6 +125,7 @@ def test_a_curvature_calibrated_fit(folder):
     assert pmc.check_calibration(idata, model)["agree"].all()
 
 
+@needs_pandas_3
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 def test_a_pickled_classifier(folder):
     classifier, (X, _) = pickle.loads((folder / "classifier.pickle").read_bytes()), cases()
@@ -132,6 +136,7 @@ def test_a_pickled_classifier(folder):
     assert classifier.fits_none(X.assign(t=50.0, n=50.0)).all()
 
 
+@needs_pandas_3
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 def test_a_pickled_classifier_saves_to_netcdf_and_refits(folder):
     classifier, (X, y) = pickle.loads((folder / "classifier.pickle").read_bytes()), cases()
