@@ -88,7 +88,8 @@ class Derivatives:
             matrix = found.matrix * (count / (count - 1) if small_sample else 1)
             alone = leverage_of(self.hessians, self.scale_count)[1]
             return replace(plain, matrix=matrix, widened=matrix, unchecked=alone)
-        if is_clustered and (small_sample or np.allclose(self.weights[self.weights > 0], 1)):
+        is_unweighted = np.allclose(self.weights[self.weights > 0], 1)
+        if is_clustered and (is_unweighted or small_sample == "CR3"):
             correction = small_sample or "CR2"
             leverage, alone = leverage_of(self.hessians, self.scale_count, POWERS[correction])
             matrix = (scores := leverage.corrected(self.scores)).T @ scores
