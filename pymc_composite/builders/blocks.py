@@ -50,6 +50,7 @@ def block_clues(
     [Clue('z_2', clues=2, replicates=10), Clue('z_3', clues=1, replicates=10)]
     """
     field, by_size = Field.read(name, observed), defaultdict(list)
+    field.require_same_sites(blocks)
     for block in as_pandas(blocks):
         sites = field.positions(block, "The blocks")
         if sites.ndim != 1 or not 0 < len(sites) == len(set(sites)):

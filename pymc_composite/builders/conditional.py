@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pytensor.tensor as pt
 from numpy.typing import ArrayLike
 from scipy import sparse
@@ -202,7 +203,7 @@ def _build(
     clue.neighbours = np.transpose(
         sparse.triu((touching + touching.T)[scored][:, scored]).nonzero()
     )
-    return field.labelled(clue, scored[:, None], cells)
+    return field.labelled(clue, scored[:, None], None if cells is None else pd.DataFrame(cells))
 
 
 def _summed(links: sparse.coo_array, values: pt.TensorVariable) -> pt.TensorVariable:

@@ -14,11 +14,14 @@ from pytensor.graph.basic import Variable
 
 from pymc_composite._support.arrays import as_floats
 from pymc_composite._support.labels import (
+    as_index,
     axis_labels,
     in_order,
     is_serial,
     is_shuffled,
     read_positions,
+    reordering,
+    same_labels,
 )
 from pymc_composite._support.symbolic import (
     as_tensor,
@@ -28,6 +31,7 @@ from pymc_composite._support.symbolic import (
     random_ancestors,
     values_near_start,
 )
+from pymc_composite.builders.pairs import SitePairs
 from pymc_composite.clues import Clue
 from pymc_composite.clues.geometry import Geometry
 from pymc_composite.errors import listing
@@ -46,6 +50,7 @@ class Field:
     # Of the axes as they were given.
     labels: list[pd.Index | None]
     dims: tuple[Hashable, ...]
+    site_order: pd.Index | None  # the sites' labels, or for a `pm.Data` the coords of its last dim
 
     @classmethod
     def read(cls, name: str, observed: Any, site_axes: int | None = 1) -> Self:
@@ -78,7 +83,8 @@ class Field:
         sites = labels[-1] if site_axes == 1 else None
         _require_model_order(labels, site_axes, what)
         dims = observed.dims if isinstance(observed, xr.DataArray) else ()
-        return cls(name, values, (now.size // count, count), grid, rows, sites, labels, dims)
+        order = _last_coords(observed) if isinstance(observed, Variable) else sites
+        return cls(name, values, (now.size // count, count), grid, rows, sites, labels, dims, order)
 
     @cached_property
     def gaps(self) -> np.ndarray:
@@ -121,9 +127,38 @@ class Field:
         """Read an array of sites, each given by its position or by its label."""
         return read_positions(sites, self.shape[1], self.sites, f"{what} of clue {self.name!r}")
 
+    def require_same_sites(self, pairs: Any) -> None:
+        """Refuse pairs that `site_pairs` made from other sites, or from these in another order.
+
+        They cannot be aligned, since what the user has indexed by them could follow either order.
+        """
+        if not isinstance(pairs, SitePairs) or pairs.sites is None or pairs.is_counted:
+            return
+        labels, count, order = pairs.sites.labels, len(pairs.sites.points), self.site_order
+        try:
+            differ = reordering(labels, order, "The sites") is not None
+        except ValueError:
+            differ = True
+        if differ and labels is not None and order is not None:
+            found = f"the sites {listing(labels, 4)}", listing(order, 4)
+        elif count != self.shape[1]:
+            found = f"{count} sites", str(self.shape[1])
+        else:
+            return
+        raise ValueError(
+            f"The pairs of clue {self.name!r} are positions among {found[0]}, but its observations "
+            f"are at {found[1]}. Make the pairs, and any distances, from the same sites in the "
+            "same order: `pmc.site_pairs(sites.loc[observed.columns])`."
+        )
+
     def pairs(self, pairs: Any) -> np.ndarray:
         """Read pairs of distinct sites."""
-        pairs = self.positions(pairs, "The pairs")
+        self.require_same_sites(pairs)
+        behind = pairs.sites if isinstance(pairs, SitePairs) else None
+        if behind is not None and same_labels(behind.labels, self.sites):
+            pairs = np.array(pairs)  # positions, though the labels be whole numbers too
+        else:
+            pairs = self.positions(pairs, "The pairs")
         if pairs.ndim != 2 or pairs.shape[1] != 2 or not len(pairs):
             raise ValueError(
                 f"The pairs of clue {self.name!r} have shape {pairs.shape}. Give shape (pairs, 2), "
@@ -163,7 +198,7 @@ class Field:
         return corr
 
     def labelled(
-        self, clue: Clue, groups: np.ndarray, coordinates: np.ndarray | None = None
+        self, clue: Clue, groups: np.ndarray, coordinates: pd.DataFrame | None = None
     ) -> Clue:
         """Give `clue` the replicates' labels, and name each of its members after its sites."""
         clue.labels[0] = self.replicates
@@ -184,6 +219,13 @@ def broadcasting(value: pt.TensorVariable, what: str, full: tuple[int, int]) -> 
     ):
         raise ValueError(f"{what} has shape {shape}. Give a scalar, or shape {full[1:]} or {full}.")
     return pt.specify_broadcastable(value, *(i for i, n in enumerate(shape) if n == 1))
+
+
+def _last_coords(data: Variable) -> pd.Index | None:
+    model = pm.Model.get_context(error_if_none=False)
+    dims = None if model is None else model.named_vars_to_dims.get(data.name)
+    coords = model.coords.get(dims[-1]) if dims else None
+    return None if coords is None else as_index(coords)
 
 
 def _require_model_order(labels: list[pd.Index | None], site_axes: int, what: str) -> None:

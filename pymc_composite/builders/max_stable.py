@@ -1,20 +1,14 @@
 """The pairwise likelihood of block maxima at sites (Padoan, Ribatet and Sisson 2010)."""
 
-from typing import Any
-
 import numpy as np
 import pytensor.tensor as pt
 from numpy.typing import ArrayLike
 from pytensor.graph.basic import Variable
 
-from pymc_composite._support.symbolic import (
-    current_value,
-    random_ancestors,
-    values_near_start,
-)
+from pymc_composite._support.symbolic import values_near_start
 from pymc_composite._support.types import TensorLike
 from pymc_composite.builders.field import Field
-from pymc_composite.builders.gev import to_gumbel
+from pymc_composite.builders.margins import require_plausible_margins
 from pymc_composite.builders.max_stable_variable import (
     BrownResnickRV,
     ExtremalTRV,
@@ -59,7 +53,8 @@ def pairwise_max_stable(
         The degrees of freedom of the extremal t. With 1 it is Schlather's model.
     loc, scale, shape : tensor_like, default 1
         The GEV margins: scalars, one per site, or of shape (replicate, site). A positive `shape`
-        gives a heavy tail, so it is minus SciPy's ``c``. The defaults are unit Fréchet.
+        gives a heavy tail, so it is minus SciPy's ``c``. The defaults are unit Fréchet, and maxima
+        that rule out a default, or margins that are all fixed, are refused.
 
     Returns
     -------
@@ -77,7 +72,9 @@ def pairwise_max_stable(
     """
     field, coordinates = Field.read(name, observed), coordinates_behind(pairs)
     pairs = field.pairs(pairs)
-    margins = _read_margins(field, loc, scale, shape)
+    given = {"loc": loc, "scale": scale, "shape": shape}
+    margins = {key: field.by_site(x, key) for key, x in given.items()}
+    field.refuse_sites(values_near_start(margins["scale"]) <= 0, "`scale` is not positive")
     is_schlather = not isinstance(df, Variable) and np.array_equal(df, 1)
     if (semivariogram is None) == (corr is None) or (corr is None and not is_schlather):
         raise ValueError(
@@ -98,19 +95,8 @@ def pairwise_max_stable(
         dependence = [field.correlations(corr, pairs), field.by_pair(df, "df", pairs)]
         field.refuse_pairs(pairs, values_near_start(dependence[1]) <= 0, "needs a positive `df`")
         family = SchlatherRV if is_schlather else ExtremalTRV
-    dist = family.rv_op(field.shape[0], pairs, *map(pt.atleast_2d, [*margins, *dependence]))
+    require_plausible_margins(field, margins, np.unique(pairs))
+    dist = family.rv_op(
+        field.shape[0], pairs, *map(pt.atleast_2d, [*margins.values(), *dependence])
+    )
     return field.labelled(Clue(name, dist, field.values[:, pairs], clue_axis=1), pairs, coordinates)
-
-
-def _read_margins(field: Field, loc: Any, scale: Any, shape: Any) -> list[pt.TensorVariable]:
-    margins = [
-        field.by_site(x, key) for key, x in {"loc": loc, "scale": scale, "shape": shape}.items()
-    ]
-    field.refuse_sites(values_near_start(margins[1]) <= 0, "`scale` is not positive")
-    if not random_ancestors(margins):
-        field.refuse_sites(
-            np.isneginf(current_value(to_gumbel(field.values, *margins)[1]))[None],
-            "a value lies outside the range of its margin. Give `loc`, `scale` and `shape`: by "
-            "default the data are taken to be unit Fréchet, and so positive",
-        )
-    return margins

@@ -24,7 +24,7 @@ from pymc_composite.builders.ordinal_variable import OrdinalPairRV
 from pymc_composite.builders.pairs import coordinates_behind
 from pymc_composite.builders.rectangle import FAR
 from pymc_composite.clues import Clue
-from pymc_composite.errors import listing, warn
+from pymc_composite.errors import listing
 from pymc_composite.pooling import has_tensors
 
 
@@ -80,12 +80,14 @@ def pairwise_ordinal(
     cuts, counts = _read_thresholds(field, thresholds)
     _check_answers(field, counts, categories)
     parameters = map(pt.atleast_2d, [field.by_site(mu, "mu"), field.correlations(corr, pairs)])
-    dist = OrdinalPairRV.rv_op(field.shape[0], pairs, cuts, *parameters)
+    ends = pt.constant(pairs)
+    ends.tag.items = field.sites, [categories.get(i, range(k + 1)) for i, k in enumerate(counts)]
+    dist = OrdinalPairRV.rv_op(field.shape[0], ends, cuts, *parameters)
     return field.labelled(Clue(name, dist, field.values[:, pairs], clue_axis=1), pairs, coordinates)
 
 
-def _as_codes(name: str, observed: Any) -> tuple[Any, dict[int, int]]:
-    """Put codes for ordered categories, and give the number of categories of each such item."""
+def _as_codes(name: str, observed: Any) -> tuple[Any, dict[int, pd.Index]]:
+    """Put codes for ordered categories, and give the categories of each such item."""
     table = as_pandas(observed)
     if not isinstance(table, pd.DataFrame):
         return observed, {}
@@ -100,7 +102,7 @@ def _as_codes(name: str, observed: Any) -> tuple[Any, dict[int, int]]:
         numbers = column.cat.codes.mask(column.isna()) if i in kinds else column
         codes[:, i] = as_floats(numbers, f"Item {item!r} of clue {name!r}")
     labelled = pd.DataFrame(codes, *axis_labels(observed))
-    return labelled if kinds else observed, {i: len(x.categories) for i, x in kinds.items()}
+    return labelled if kinds else observed, {i: x.categories for i, x in kinds.items()}
 
 
 def _read_thresholds(field: Field, given: Any) -> tuple[pt.TensorVariable, np.ndarray]:
@@ -138,19 +140,17 @@ def _read_thresholds(field: Field, given: Any) -> tuple[pt.TensorVariable, np.nd
     )
     is_used = np.arange(1, counts.max()) < counts[:, None]
     faulty = (~(np.diff(start) > 0) & is_used).any(axis=-1) | np.isnan(start).any(axis=-1)
-    if not random_ancestors([cuts]):
-        field.refuse_sites(faulty, "the `thresholds` do not increase. Sort them, and drop any NaN")
-    elif faulty[:1].any():
-        disordered = field.names(np.flatnonzero(faulty[0]))
-        warn(
-            f"In clue {field.name!r}, the `thresholds` of {disordered} do not increase at the "
-            "initial point, so sampling cannot start there. Give their prior "
-            "`transform=pm.distributions.transforms.ordered`, and a mean that increases."
+    remedy = "Sort them, and drop any NaN"
+    if random_ancestors([cuts]):
+        remedy = (
+            "Give their prior `transform=pm.distributions.transforms.ordered`, and a mean or an "
+            "`initval` that increases"
         )
+    field.refuse_sites(faulty[:1], f"the `thresholds` do not increase. {remedy}")
     return cuts, counts
 
 
-def _check_answers(field: Field, counts: np.ndarray, categories: dict[int, int]) -> None:
+def _check_answers(field: Field, counts: np.ndarray, categories: dict[int, pd.Index]) -> None:
     answers = current_value(pt.as_tensor(field.values))
     is_foreign = (answers < 0) | (answers > counts) | (answers % 1 > 0)
     field.refuse_sites(
@@ -158,7 +158,7 @@ def _check_answers(field: Field, counts: np.ndarray, categories: dict[int, int])
         "an answer is not a whole number from 0 to the number of `thresholds`. Subtract 1 from "
         "answers that count from 1, and put NaN for a code that means missing",
     )
-    declared = np.array([categories.get(i, count + 1) for i, count in enumerate(counts)])
+    declared = np.array([len(categories.get(i, range(k + 1))) for i, k in enumerate(counts)])
     field.refuse_sites(
         (declared != counts + 1)[None], "the `thresholds` are not one fewer than the categories"
     )

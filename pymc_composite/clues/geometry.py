@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 
 @dataclass(frozen=True, eq=False)
@@ -11,7 +12,7 @@ class Geometry:
 
     groups: np.ndarray  # (member, site in it): positions among the sites
     site_count: int
-    coordinates: np.ndarray | None  # (site, axis)
+    coordinates: pd.DataFrame | None  # (site, axis), with the user's column names and any dates
 
     def centres(self, coordinates: np.ndarray) -> np.ndarray:
         """Give each member the mean of its sites' coordinates."""

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import pandas as pd
 import pymc as pm
 
 from pymc_composite._support.types import Initvals, Potentials
+from pymc_composite.builders.unused_answers import unused_answers
 from pymc_composite.calibration.analysis import maximum_of
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.distributions.same_data import data_digests
+from pymc_composite.engine import Maximum
 from pymc_composite.errors import warn
 
 
@@ -19,11 +22,12 @@ class MaximumLikelihood:
     Attributes
     ----------
     estimate : Series
-        On the natural scale, labelled as `az.summary` labels its rows.
+        On the natural scale, labelled as `az.summary` labels its rows. It is ±inf for a parameter
+        that the likelihood follows without end.
     log_likelihood : float
         There, under the model's own weights.
     reliable : bool
-        False if the point is on a boundary, is not unique or was not reached.
+        False if the point is on a boundary or was not reached.
     doubts : tuple of str
         Which of these it is, with the remedy.
 
@@ -42,6 +46,7 @@ class MaximumLikelihood:
     reliable: bool
     doubts: tuple[str, ...]
     _data: dict | None = field(default=None, repr=False)  # what the `pm.Data` held
+    _reached: pd.Series | None = field(default=None, repr=False)  # the estimate, short of infinity
 
     def summary(self) -> pd.DataFrame:
         """Tabulate the estimate."""
@@ -72,10 +77,15 @@ def maximum_likelihood(
     -------
     MaximumLikelihood
 
+    Raises
+    ------
+    ValueError
+        If the likelihood does not identify a parameter, so that its estimate would be arbitrary.
+
     Warns
     -----
     CompositeWarning
-        If the maximum is on a boundary, is not unique or was not reached.
+        If the maximum is on a boundary or was not reached.
 
     Examples
     --------
@@ -87,9 +97,21 @@ def maximum_likelihood(
     likelihood = Likelihood(pm.modelcontext(model).root, potentials, initvals)
     best, _ = maximum_of(likelihood)
     if fault := best.fault(likelihood.names_of):
+        flagged = likelihood.active[best.culprits]
+        culprits = [k for k in likelihood.names if np.isin(likelihood.flat.spans[k], flagged).any()]
+        if (cause := unused_answers(likelihood.model, culprits)) or best.shape == "ridge":
+            raise ValueError(cause or fault)
         warn(fault)
-    estimate = pd.Series(likelihood.natural(best.position[None])[0], likelihood.labels)
-    doubts = (fault,) if fault else ()
-    return MaximumLikelihood(
-        estimate, best.value, not fault, doubts, data_digests(likelihood.model)
-    )
+    reached = pd.Series(likelihood.natural(best.position[None])[0], likelihood.labels)
+    estimate = reached + _endless(likelihood, best) if best.shape == "boundary" else reached
+    doubts, data = (fault,) if fault else (), data_digests(likelihood.model)
+    return MaximumLikelihood(estimate, best.value, not fault, doubts, data, reached)
+
+
+def _endless(likelihood: Likelihood, best: Maximum) -> np.ndarray:
+    """Give ±inf for the natural values that do not settle on the way out, and 0 for the others."""
+    outward = np.where(best.culprits, np.sign(best.position), 0)
+    values = likelihood.natural(best.position + np.outer([0, 3, 6], outward))
+    first, second = np.diff(values, axis=0)
+    is_endless = abs(second) > np.maximum(abs(first) / 2, 1e-9 * abs(values[0]))
+    return np.where(is_endless, np.copysign(np.inf, second), 0)

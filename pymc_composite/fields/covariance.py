@@ -7,12 +7,14 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.gp import cov as kernels
 
+from pymc_composite._support.places import sphere_axes
 from pymc_composite._support.symbolic import as_tensor, current_shape, values_near_start
 from pymc_composite._support.upstream import kernel_factors
 
 _NOT_STATIONARY = kernels.Linear | kernels.Coregion | kernels.Gibbs | kernels.ScaledCov
 _STATIONARY = (kernels.Constant, kernels.WhiteNoise, kernels.Periodic, kernels.Circular)
-_PROBES = 32
+_PERIODIC = kernels.Periodic | kernels.Circular | kernels.WrappedPeriodic
+_PROBES, _LADDER_STEP = 32, 0.25
 
 
 def at_lags(cov: Any, lags: pt.TensorVariable, *, with_noise: bool = False) -> pt.TensorVariable:
@@ -38,26 +40,68 @@ def at_lags(cov: Any, lags: pt.TensorVariable, *, with_noise: bool = False) -> p
     return cov(lags.T, None if with_noise else np.zeros((1, lags.type.shape[0])))[:, 0]
 
 
+def white_noise(cov: Any, axes: int) -> pt.TensorVariable:
+    """Give the part of the variance that two readings at one place do not share."""
+    none = pt.constant(np.zeros((axes, 1)))
+    return at_lags(cov, none, with_noise=True)[0] - at_lags(cov, none)[0]
+
+
 def axis_scales(cov: Any, points: np.ndarray) -> pt.TensorVariable:
-    """Give what each axis is multiplied by, so that the nearest sites are the most correlated."""
-    scales = pt.zeros(points.shape[1])
+    """Give 1 over the length scale, for each part of the kernel and each axis.
+
+    With each axis multiplied by its largest, the nearest sites are the most correlated.
+    """
+    rows = []
     for kernel, axes in _leaves(cov, np.arange(points.shape[1])):
         if isinstance(kernel, kernels.Covariance):
             own = axes[kernel.active_dims]
-            extent = np.ptp(points[:, own], axis=0).max() or 1
-            length = abs(kernel.ls.ravel()) if _goes_by_distance(kernel) else extent
-            scales = scales[own].set(pt.maximum(scales[own], 1 / length))
-    return scales
+            if _goes_by_distance(kernel):
+                length = abs(kernel.ls.ravel())
+            elif isinstance(kernel, _PERIODIC):
+                length = np.ptp(points[:, own], axis=0).max() or 1
+            else:
+                length = _measured_lengths(kernel, points[:, axes])
+            rows.append(pt.zeros(points.shape[1])[own].set(1 / length))
+    return pt.stack(rows) if rows else pt.zeros((1, points.shape[1]))
+
+
+def axes_in_use(cov: Any, count: int) -> np.ndarray:
+    """List the axes that any part of the kernel reads."""
+    return np.unique(np.concatenate([np.empty(0, dtype=int), *_active_axes(cov, count)]))
+
+
+def _active_axes(cov: Any, count: int) -> list[np.ndarray]:
+    leaves = _leaves(cov, np.arange(count))
+    return [axes[k.active_dims] for k, axes in leaves if isinstance(k, kernels.Covariance)]
+
+
+def _measured_lengths(kernel: Any, points: np.ndarray) -> pt.TensorVariable:
+    """Integrate the correlation along each axis over the log of the lag, which gives log length."""
+    extents = np.ptp(points, axis=0)
+    extents = extents[extents > 0] if extents.any() else np.ones(1)
+    logs = np.arange(np.log(extents.min()) - 15, np.log(extents.max()) + 7, _LADDER_STEP)
+    steps = (
+        np.eye(points.shape[1])[kernel.active_dims, None] * np.exp(np.r_[-np.inf, logs])[:, None]
+    )
+    values = at_lags(kernel, pt.constant(steps.reshape(-1, points.shape[1]).T))
+    values = values.reshape(steps.shape[:2])
+    return pt.exp(logs[0] + _LADDER_STEP * (values[:, 1:] / values[:, :1]).sum(axis=1))
 
 
 def require_stationary(cov: Any, points: np.ndarray, what: str) -> None:
     """Refuse a kernel that does not fit the sites, or that depends on more than the lag."""
     if not isinstance(cov, kernels.BaseCovariance):
         raise TypeError(f"{what} must be a kernel, such as `s**2 * pm.gp.cov.Matern32(2, ls)`.")
+    globe = set(sphere_axes(points))
     if getattr(cov, "input_dim", points.shape[1]) != points.shape[1]:
         raise ValueError(
             f"{what} has `input_dim={cov.input_dim}`, but the `locations` have {points.shape[1]} "
-            "coordinates each. Make them agree."
+            f"coordinates each{', with three from `pmc.sphere`' if globe else ''}. Make them agree."
+        )
+    if any(0 < len(globe & set(own)) < 3 for own in _active_axes(cov, points.shape[1])):
+        raise ValueError(
+            f"{what} reads only some of the three axes that `pmc.sphere` gives. Put all of "
+            f"{sorted(globe)} in its `active_dims`."
         )
     for kernel, axes in _leaves(cov, np.arange(points.shape[1])):
         if not isinstance(kernel, kernels.BaseCovariance):
@@ -76,7 +120,7 @@ def require_stationary(cov: Any, points: np.ndarray, what: str) -> None:
             raise ValueError(
                 f"{what} holds a {type(kernel).__name__} kernel, which is not stationary: it "
                 "depends on where two sites lie, and not on their lag alone. Put a trend in `mu`. "
-                "Turn longitude and latitude into three coordinates, for chordal distances."
+                "For longitude and latitude, pass `pmc.sphere(longitude, latitude)`."
             )
 
 

@@ -33,11 +33,13 @@ class FittedValues:
             require_count(draws, "draws", 1)
         if not isinstance(fit, xr.DataTree) and hasattr(fit, "estimate"):
             require_same_digests(getattr(fit, "_data", None) or {}, model)
-            values = {}
+            # The field stays finite along the way to a limit, but may not be defined at it.
+            values, estimate = {}, getattr(fit, "_reached", None)
+            estimate = fit.estimate if estimate is None else estimate
             for rv in model.free_RVs:
                 labels = element_labels(model, {rv.name: current_shape(rv)})
-                if labels.isin(fit.estimate.index).all():  # hyperparameters have no estimate
-                    values[rv.name] = fit.estimate[labels].to_numpy().reshape(1, *current_shape(rv))
+                if labels.isin(estimate.index).all():  # hyperparameters have no estimate
+                    values[rv.name] = estimate[labels].to_numpy().reshape(1, *current_shape(rv))
             return cls(values, 1, {"chain": [0], "draw": np.arange(draws or _DRAWS_AT_ESTIMATE)})
         require_same_data(fit, model)
         posterior = fit["posterior"].to_dataset()

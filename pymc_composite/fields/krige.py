@@ -1,6 +1,7 @@
 """Joint draws of a Gaussian field at new sites."""
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from pytensor.graph.basic import Variable
 
-from pymc_composite._support.labels import aligned, in_order, is_serial, storable_labels
+from pymc_composite._support.labels import in_order, is_serial, reordering, storable_labels
 from pymc_composite._support.memory import require_memory
+from pymc_composite._support.places import require_planar
 from pymc_composite._support.progress import Report, staged_progress
 from pymc_composite._support.symbolic import as_tensor, current_value
 from pymc_composite._support.types import Seed, TensorLike
@@ -32,9 +34,10 @@ from pymc_composite.fields.conditioning import (
     gap_patterns,
 )
 from pymc_composite.fields.fitted import FittedValues
+from pymc_composite.fields.metric import in_length_scales
 from pymc_composite.fields.operations import VecchiaDraws
+from pymc_composite.fields.repeats import distinct_places, empty_places
 from pymc_composite.fields.variable import FieldParameters, VecchiaRV
-from pymc_composite.fields.vecchia import in_length_scales
 
 # The work in hand is kept to about so many covariances, and so many values of fields.
 _ENTRIES_AT_ONCE, _VALUES_AT_ONCE = 2**24, 2**23
@@ -64,14 +67,15 @@ def krige(
     idata : DataTree, MaximumLikelihood or Godambe
         The fit. An estimate is held fixed, so the draws then lack its uncertainty.
     locations : array_like or DataFrame
-        Of shape (site, coordinate). Named columns are matched to those of the fit.
+        Of shape (site, coordinate). Named columns are matched to those of the fit. Give dates
+        where the fit had dates, and the result of `sphere` where it had that.
     mu : tensor_like, optional
         The mean at the new sites, as an expression of the model's variables. It is needed unless
         all sites share one mean.
     model : Model, optional
         The one that was fitted. By default the enclosing one.
     nearest : int, default 30
-        The number of neighbours. More than in the fit pays, up to about 60.
+        The number of neighbouring places. More than in the fit pays, up to about 60.
     draws : int, optional
         Thin each chain evenly to so many. For an estimate it is the number of draws, or else 500.
     noise : bool, default True
@@ -87,7 +91,8 @@ def krige(
     -------
     DataArray
         Over (chain, draw, site), or (chain, draw, replicate, site). The sites bear their
-        coordinates, for `plot_field`.
+        coordinates, for `plot_field`, under names that netCDF can store. Dates with a zone come
+        back in UTC.
 
     Examples
     --------
@@ -143,27 +148,32 @@ def _residuals(
 ) -> np.ndarray:
     """Draw the field less its mean and its noise, over (draw, replicate, new site)."""
     report("Finding neighbours", 0)
-    (replicates, old), points = observed.shape, np.vstack([current_value(p.points), new])
-    gaps = gap_patterns(np.isnan(observed), p.noise)
-    stages = np.pad(np.where(gaps, IGNORED, GIVEN), [(0, 0), (0, len(new))], constant_values=1)
     scales_at = fitted.function([], [p.axis_scales])
     scales = np.median([scales_at(i)[0] for i in range(fitted.count)], axis=0)
+    first, new_place = distinct_places(new[:, scales > 0])
+    points, replicates = np.vstack([current_value(p.points), new[first]]), len(observed)
+    gaps, old = gap_patterns(np.isnan(observed), p.noise), len(points) - len(first)
+    stages = np.where(empty_places(gaps, current_value(p.place)), IGNORED, GIVEN)
+    stages = np.pad(stages, [(0, 0), (0, len(first))], constant_values=1)
     sets = conditioning_sets(in_length_scales(points, scales), stages, nearest)
 
-    evaluate = fitted.function([p.lags], [p.by_pair, p.variance, p.noise, p.mu])
-    result = rng.standard_normal((math.prod(fitted.shape), replicates, len(new)))
+    seen = [p.noise, observed - p.mu]
+    if p.has_repeats:
+        seen = [p.readings(~gaps).noise_of_means, p.readings(~gaps).means(seen[1])]
+    evaluate = fitted.function([p.lags], [p.by_pair, p.variance, *seen])
+    result = rng.standard_normal((math.prod(fitted.shape), replicates, len(first)))
     chunks = np.array_split(sets, 1 + sets.size * sets.shape[1] // (2 * _ENTRIES_AT_ONCE))
     for done, chunk in enumerate(chunks):
         blocks = Blocks.of(chunk, points)
         for i, own in enumerate(np.split(result, fitted.count)):
             report("Kriging", (done + i / fitted.count) / len(chunks))
-            by_pair, variance, noise, mean = evaluate(i, blocks.lags)
+            by_pair, variance, noise, residuals = evaluate(i, blocks.lags)
             variances = np.full(stages.shape, variance)
             variances[:, :old] += noise
             for part in np.array_split(
                 own, min(1 + len(own) * replicates * len(points) // _VALUES_AT_ONCE, len(own))
             ):
-                known = np.broadcast_to(observed - mean, (len(part), replicates, old))
+                known = np.broadcast_to(residuals, (len(part), replicates, old))
                 values = np.concatenate([known, part], axis=-1).reshape(-1, stages.size)
                 arrays = (
                     by_pair,
@@ -174,7 +184,7 @@ def _residuals(
                     blocks.order,
                 )
                 part[:] = VecchiaDraws.run(*arrays)[0].reshape(len(part), replicates, -1)[..., old:]
-    return result
+    return result if len(first) == len(new) else result[..., new_place]
 
 
 def _field_of(model: pm.Model, name: str | None) -> tuple[Variable, FieldParameters]:
@@ -201,8 +211,19 @@ def _new_sites(locations: Any, old: pt.TensorVariable) -> Sites:
             f"`locations` has shape {sites.points.shape}. Give one row for each site, with "
             f"{old.type.shape[1]} coordinates as in the fit."
         )
-    points = aligned(sites.points, sites.axes, axes, "`locations`", axis=1)
-    return Sites(points, sites.labels, sites.axes if axes is None else axes)
+    order = reordering(sites.axes, axes, "`locations`")
+    order = np.arange(len(sites.kinds)) if order is None else order
+    points, kinds = sites.points[:, order], tuple(sites.kinds[i] for i in order)
+    axes = sites.axes if axes is None else axes
+    for i, (now, then) in enumerate(zip(kinds, getattr(old.tag, "kinds", kinds), strict=True)):
+        if now != then:
+            raise ValueError(
+                f"Axis {i if axes is None else axes[i]!r} of `locations` holds {now}, but in the "
+                f"fit it held {then}. Give the same kind."
+            )
+    together = pd.DataFrame(np.vstack([current_value(old), points]), columns=axes)
+    require_planar(together, "`locations`, with those of the fit")
+    return Sites(points, sites.labels, axes, kinds, sites.table.iloc[:, order])
 
 
 def _new_mean(mu: Any, old: Any, sites: Sites, shape: tuple[int, int], name: str) -> Any:
@@ -222,10 +243,15 @@ def _labelled(values: np.ndarray, fitted: FittedValues, sites: Sites, rv: Variab
     if sites.axes is not None and not is_serial(sites.axes):
         axes = list(map(str, sites.axes))
     dims = ("chain", "draw", "replicate", "site")
-    coords: dict = {
-        f"{k}_" if k in (*dims, rv.name) else k: ("site", x)
-        for k, x in zip(axes, sites.points.T, strict=True)
-    }
+    coords: dict = {}
+    for axis, kind, column in zip(axes, sites.kinds, sites.points.T, strict=True):
+        # What netCDF allows: no slash or control character, and a letter or digit first.
+        key = re.sub(r"[/\x00-\x1f\x7f]|^\W|^$", "_", axis.strip())
+        while key in (*dims, rv.name, *coords):
+            key += "_"
+        if kind.startswith("dates"):
+            column = np.round(column * 864e8).astype("datetime64[us]")
+        coords[key] = ("site", column, {} if key == axis else {"long_name": axis})
     labels = {
         "replicate": getattr(rv.tag, "replicates", None) if rv.ndim > 1 else None,
         "site": sites.labels,

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 _FINEST_LEVEL = 40
-_CELLS_PER_QUERY = 2**22
+_CELLS_PER_QUERY = 2**19
 
 
 def coarse_to_fine(points: np.ndarray) -> np.ndarray:

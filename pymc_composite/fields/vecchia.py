@@ -6,16 +6,19 @@ import numpy as np
 import pytensor.tensor as pt
 from numpy.typing import ArrayLike
 from pymc.gp.cov import BaseCovariance
+from pytensor.graph.basic import Variable
 
-from pymc_composite._support.labels import aligned
-from pymc_composite._support.symbolic import fixed_value, random_ancestors, values_near_start
+from pymc_composite._support.labels import axis_labels, reordering
+from pymc_composite._support.places import require_planar
+from pymc_composite._support.symbolic import current_value, fixed_value, values_near_start
 from pymc_composite._support.types import TensorLike
 from pymc_composite.builders.field import Field
 from pymc_composite.builders.sites import Sites
 from pymc_composite.clues import Clue
-from pymc_composite.errors import require_count, warn
-from pymc_composite.fields.conditioning import Blocks, conditioning_sets, gap_patterns
-from pymc_composite.fields.covariance import at_lags, axis_scales, require_stationary
+from pymc_composite.errors import require_count
+from pymc_composite.fields.covariance import axes_in_use, require_stationary, white_noise
+from pymc_composite.fields.metric import FieldData, stretched_points
+from pymc_composite.fields.repeats import distinct_places
 from pymc_composite.fields.variable import FieldParameters, VecchiaRV
 
 
@@ -42,12 +45,15 @@ def vecchia_normal(
         Of shape (site,), or (replicate, site) for independent fields. A missing value is left out,
         and no other is conditional on it.
     locations : array_like or DataFrame
-        Of shape (site, coordinate), or (site,) on a line. Sites may coincide if there is a nugget.
+        Of shape (site, coordinate), or (site,) on a line. Dates count in days. For longitude and
+        latitude, pass the result of `sphere`. Readings at one place need a nugget, and are one
+        neighbour together.
     mu : tensor_like
         The mean: a scalar, one per site as from a regression, or of shape (replicate, site).
     cov : pm.gp.cov kernel
         Any stationary kernel, with sums, products and powers. Nearness is measured in its length
-        scales at the model's initial point, so give axes in different units their own priors.
+        scales. If the model leaves their ratios free, those are first estimated on some of the
+        sites, which takes a few seconds.
     nugget : tensor_like, default 0
         The variance, not the sd, of independent noise. It takes the same shapes as `mu`.
     nearest : int, default 15
@@ -75,74 +81,57 @@ def vecchia_normal(
             f"{what} have shape {sites.points.shape}, but the observations are at {field.shape[1]} "
             "sites. Give one row for each site, which is the last axis of the observations."
         )
-    points = aligned(sites.points, sites.labels, field.sites, what)
+    require_planar(sites.table, what)
+    order = reordering(sites.labels, field.site_order, what)
+    points = sites.points if order is None else sites.points[order]
     require_stationary(cov, points, f"`cov` of clue {name!r}")
-    mean, nugget = field.by_site(mu, "mu"), pt.atleast_2d(field.by_site(nugget, "nugget"))
-    field.refuse_sites(~(values_near_start(nugget) >= 0), "`nugget` is negative or NaN")
-    gaps = _gaps(field, mean)
-
-    scales = axis_scales(cov, points)
-    patterns = gap_patterns(gaps, nugget)
-    # Gaps come last, so that only they are conditional on each other.
-    sets = conditioning_sets(
-        in_length_scales(points, *values_near_start(scales)[:1]), 1 + patterns, nearest
+    mean, given = field.by_site(mu, "mu"), pt.atleast_2d(field.by_site(nugget, "nugget"))
+    if order is not None:
+        _require_labelled(field, {"mu": (mu, mean), "nugget": (nugget, given)})
+    field.refuse_sites(~(values_near_start(given) >= 0), "`nugget` is negative or NaN")
+    field.refuse_sites(
+        np.isnan(values_near_start(pt.atleast_2d(mean))) & ~field.gaps,
+        "`mu` is NaN. Fill the gaps in its covariates, or set those observations to NaN",
     )
-    blocks = Blocks.of(sets, points)
-    lags, none = pt.constant(blocks.lags), pt.constant(np.zeros((points.shape[1], 1)))
-    variance, total = (at_lags(cov, none, with_noise=x)[0] for x in (False, True))
+
+    noise = given + white_noise(cov, points.shape[1])
+    is_exact = (values_near_start(noise) == 0).all(axis=0).any(axis=0)
+    first, place = distinct_places(points[:, axes_in_use(cov, points.shape[1])], is_exact)
+    values = current_value(pt.as_tensor(field.values))
+    data = FieldData(values, pt.atleast_2d(mean), noise, cov, points[first], place)
+    parameters = data.parameters(data.blocks(stretched_points(data, nearest), nearest))
+    parameters.points.tag.axes, parameters.points.tag.kinds = sites.axes, sites.kinds
+    if (fixed := fixed_value(given)) is not None and not fixed.all():
+        _check_without_nugget(field, parameters, points)
+
     is_single = len(field.labels) == 1 or (
         field.shape[0] == 1 and isinstance(field.values, np.ndarray)
     )
-    parameters = FieldParameters(
-        pt.atleast_2d(mean)[0] if is_single else pt.atleast_2d(mean),
-        at_lags(cov, lags),
-        variance,
-        nugget + (total - variance),
-        pt.constant(blocks.sets),
-        pt.constant(blocks.entries),
-        pt.constant(blocks.order),
-        lags,
-        pt.constant(points),
-        scales,
-    )
-    parameters.points.tag.axes = sites.axes
-    if (fixed := fixed_value(nugget)) is not None and not fixed.all():
-        _check_without_nugget(field, parameters, gaps, points)
-
-    is_squeezed = is_single and len(field.labels) > 1
+    if is_single:
+        parameters = parameters._replace(mu=parameters.mu[0])
     dist = VecchiaRV.rv_op(field.shape[0], *parameters)
-    clue = Clue(name, dist, field.values[0] if is_squeezed else observed)
+    clue = Clue(name, dist, field.values[0] if is_single and len(field.labels) > 1 else observed)
     clue.labels = field.labels[-dist.ndim :]
-    if gaps.any():
-        clue.observed = np.where(gaps.reshape(clue.shape), np.nan, clue.observed)
     return clue
 
 
-def in_length_scales(points: np.ndarray, scales: np.ndarray | None = None) -> np.ndarray:
-    """Stretch the axes, and leave them exactly as they are if they share one length scale."""
-    if scales is None or not 0 < scales.max() < np.inf:
-        return points
-    # An axis that the kernel ignores still breaks ties.
-    return points * np.maximum(scales / scales.max(), 1e-9)
-
-
-def _gaps(field: Field, mean: pt.TensorVariable) -> np.ndarray:
-    """Flag the values that are missing, or whose mean is."""
-    start = values_near_start(mean)
-    lacks_mean = np.broadcast_to(np.isnan(start).all(axis=0) & (len(start) > 0), field.shape)
-    if lacks_mean.all() or not isinstance(field.values, np.ndarray):
-        field.refuse_sites(lacks_mean[None], "`mu` is NaN. Fill the gaps in its covariates")
-    if (lost := lacks_mean & ~field.gaps).any():
-        warn(
-            f"{lost.sum()} observations of clue {field.name!r} drop out, at "
-            f"{field.names(np.flatnonzero(lost.any(axis=0)))}, because `mu` is missing there. Set "
-            "those observations to NaN if that is what you intend, or else fill the gaps."
+def _require_labelled(field: Field, parameters: dict[str, tuple[Any, Any]]) -> None:
+    """Refuse values by site that could follow the order of the locations or of the observations."""
+    for key, (given, tensor) in parameters.items():
+        is_bare = isinstance(given, Variable | list | tuple) or all(
+            labels is None for labels in axis_labels(given)[-1:]
         )
-    return field.gaps | lacks_mean
+        if is_bare and tensor.ndim and not tensor.broadcastable[-1]:
+            raise ValueError(
+                f"The `locations` of clue {field.name!r} are not in the order of its observations, "
+                f"and `{key}` has no labels, so it could follow either. Put the locations and any "
+                "covariates in the order of the observations, with `.loc`."
+            )
 
 
-def _check_without_nugget(field: Field, p: FieldParameters, gaps: np.ndarray, points: Any) -> None:
+def _check_without_nugget(field: Field, p: FieldParameters, points: np.ndarray) -> None:
     """Name the sites that their neighbours fix exactly."""
+    gaps = field.gaps
     terms = VecchiaRV.logp(pt.constant(np.where(gaps, np.nan, 0)), *p._replace(mu=pt.zeros((1, 1))))
     is_singular = np.isneginf(values_near_start(terms))
     if not is_singular[:1].any():
@@ -155,11 +144,8 @@ def _check_without_nugget(field: Field, p: FieldParameters, gaps: np.ndarray, po
                 f"In clue {field.name!r}, the sites {names} lie at one place, where the field has "
                 "only one value. Add a `nugget`, or average their observations."
             )
-    fault = (
+    field.refuse_sites(
+        is_singular[:1],
         "the neighbours' covariance is singular to rounding error. Add a `nugget`, even one of "
-        "1e-6 times the variance, or take a rougher kernel or a shorter length scale"
+        "1e-6 times the variance, or take a rougher kernel or a shorter length scale",
     )
-    if not random_ancestors([terms]):
-        field.refuse_sites(is_singular, fault)
-    names = field.names(np.flatnonzero(is_singular[0].any(axis=0)))
-    warn(f"In clue {field.name!r}, at {names} and at the initial point, {fault}.")

@@ -10,6 +10,7 @@ from arviz_plots import PlotCollection
 from arviz_plots.plots.utils import get_visual_kwargs
 from scipy.spatial import KDTree
 
+from pymc_composite._support.places import in_degrees, sphere_axes
 from pymc_composite.errors import listing
 from pymc_composite.plots.canvas import (
     AesByVisuals,
@@ -45,8 +46,9 @@ def plot_field(
     draws : DataArray
         From `krige`, or any function of that, with one replicate selected.
     axes : sequence of str, optional
-        One or two of the sites' coordinates. By default those that vary. Others, such as longitude
-        and latitude, can be added with ``draws.assign_coords(lon=("site", lon))``.
+        One or two of the sites' coordinates. By default those that vary. Points from `sphere` have
+        ``"longitude"`` and ``"latitude"``, and dates are drawn as days since the first. Others can
+        be added with ``draws.assign_coords(height=("site", height))``.
     plot_collection, backend, aes_by_visuals, **pc_kwargs : optional
         As for ArviZ's plots. Aesthetics may be mapped to ``panel``.
     visuals : mapping, optional
@@ -67,8 +69,8 @@ def plot_field(
     >>> coords = {"x": ("site", x), "y": ("site", y)}
     >>> plot = pmc.plot_field(xr.DataArray(values, coords, ("chain", "draw", "site")))
     """
-    names = _axes_of(draws, axes)
-    points = np.column_stack([draws[name].to_numpy().astype(float) for name in names])
+    places = _places_of(draws, axes)
+    names, points = list(places.columns), places.to_numpy(float)
     over = {"dim": [dim for dim in draws.dims if dim != "site"]}
     chosen = read_stats(stats, mean=over, sd=over)
     summaries = {"mean": draws.mean(**chosen["mean"]), "sd": draws.std(**chosen["sd"])}
@@ -99,26 +101,45 @@ def plot_field(
     return panels.collection
 
 
-def _axes_of(draws: Any, axes: Sequence[str] | None) -> list[str]:
+def _places_of(draws: Any, axes: Sequence[str] | None) -> pd.DataFrame:
+    """Give the sites along the axes of the picture, under the labels of those."""
     if not isinstance(draws, xr.DataArray) or "site" not in draws.dims:
         raise TypeError("Give what `pmc.krige` returns.")
     if others := [dim for dim in draws.dims if dim not in ("chain", "draw", "sample", "site")]:
         raise ValueError(f"Choose one field to show, with `draws.isel({others[0]}=0)`.")
-    known = [str(k) for k, x in draws.coords.items() if x.dims == ("site",) and k != "site"]
-    varying = [k for k in known if len(np.unique(draws[k])) > 1]
-    names = varying if axes is None else [axes] if isinstance(axes, str) else list(axes)
+    known = {str(k): x for k, x in draws.coords.items() if x.dims == ("site",) and k != "site"}
+    places = pd.DataFrame({k: x.to_numpy() for k, x in known.items()})
+    labels = {k: x.attrs.get("long_name", k) for k, x in known.items()}
+    keys = {label: k for k, label in labels.items() if label not in known}
+    names = [] if axes is None else [axes] if isinstance(axes, str) else list(axes)
+    names, numbers = [keys.get(name, name) for name in names], places.select_dtypes(float)
+    globe = list(numbers.columns[sphere_axes(numbers.to_numpy())])
+    if globe and not set(globe) & set(names):
+        degrees = dict(
+            zip(("longitude", "latitude"), in_degrees(places[globe].to_numpy()), strict=True)
+        )
+        places = pd.DataFrame(degrees | dict(places.drop(columns=globe).items()))
+    varying = [str(k) for k, x in places.items() if x.nunique() > 1]
+    names = varying if axes is None else names
     if len(names) not in (1, 2) or not set(names) <= set(varying):
         raise ValueError(
             f"The sites vary in {listing(varying) or 'no coordinate'}. Give one or two of those as "
             "`axes`, or select the sites of one slice."
         )
-    places = pd.DataFrame({name: draws[name] for name in known})
     if len(places[names].drop_duplicates()) < len(places.drop_duplicates()):
         raise ValueError(
             f"Sites at one place in {listing(names)} differ in another coordinate, so they would "
             "hide each other. Select the sites of one slice."
         )
-    return names
+    columns, titles = [], []
+    for name in names:
+        column, title = places[name], labels.get(name, name)
+        if column.dtype.kind == "M":
+            start = column.min().normalize()
+            column, title = (column - start) / pd.Timedelta(days=1), f"days since {start.date()}"
+        columns.append(column.to_numpy(float))
+        titles.append(title)
+    return pd.DataFrame(np.column_stack(columns), columns=titles)
 
 
 def _pixels(points: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:

@@ -1,6 +1,7 @@
 """Pairs, blocks and conditionals, against plain loops over SciPy's densities."""
 
 import itertools
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -213,3 +214,41 @@ def test_sites_in_another_order_than_the_models_are_refused():
         with pytest.raises(ValueError, match="order of the model's 'site'"):
             pmc.pairwise_normal("z", frame, **options)
         pmc.pairwise_normal("z", frame.sort_index(axis=1), **options)
+
+
+def test_pairs_of_other_sites_or_in_another_order_are_refused():
+    frame = pd.DataFrame(Z, columns=list("edcba"))
+    stations = pd.Series([0, 1, 3, 7, 15.0], frame.columns)
+    builders = [
+        lambda z, pairs: pmc.pairwise_normal("z", z, mu=0, sigma=1, corr=0.5, pairs=pairs),
+        lambda z, pairs: pmc.pairwise_clue("z", lambda a, b: a * b, z, pairs=pairs),
+        lambda z, pairs: pmc.block_clues("z", lambda _: pm.Normal.dist(), z, blocks=pairs),
+        lambda z, pairs: pmc.conditional_clue("z", lambda _: pm.Normal.dist(), z, neighbours=pairs),
+    ]
+    for build in builders:
+        build(frame, pmc.site_pairs(stations))
+        for sites in stations.sort_index(), stations.rename(str.upper), stations.to_numpy()[1:]:
+            pairs = pickle.loads(pickle.dumps(pmc.site_pairs(sites, nearest=2)))[1:]
+            with pytest.raises(ValueError, match=r"sites\.loc\[observed\.columns\]"):
+                build(frame, pairs)
+    with pm.Model(coords={"site": frame.columns}), pytest.raises(ValueError, match="same order"):
+        builders[0](pm.Data("data", Z[0], dims="site"), pmc.site_pairs(stations.sort_index()))
+
+
+def test_pairs_of_sites_with_numbers_for_labels_are_positions():
+    frame = pd.DataFrame(Z, columns=[4, 3, 2, 1, 0])
+    pairs = pmc.site_pairs(pd.Series(np.arange(5), frame.columns))
+    with pm.Model() as model:
+        pool(pmc.pairwise_normal("z", frame, mu=0, sigma=SD, corr=CORR, pairs=pairs))
+    assert log_likelihood(model) == pytest.approx(by_hand(Z, PAIRS, 0))
+
+
+def test_many_sites_are_searched_a_patch_at_a_time():
+    points = np.random.default_rng(0).integers(60, size=(1500, 2))
+    distance = cdist(points, points)
+    close = pmc.site_pairs(points, max_distance=2)
+    np.testing.assert_array_equal(close, np.argwhere(np.triu(distance <= 2, 1)))
+    beside = pmc.site_pairs(points, lags=[(0, 1), (1, 0)])
+    np.testing.assert_array_equal(beside, np.argwhere(np.triu(distance == 1)))
+    with pytest.raises(ValueError, match="limit"):
+        pmc.site_pairs(np.arange(200_000), max_distance=1e5)

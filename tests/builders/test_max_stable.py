@@ -153,3 +153,39 @@ def test_a_calibrated_posterior_has_the_sandwichs_spread():
         assert abs(draws.mean() - truth) < 4 * draws.std()
     forward = pm.sample_posterior_predictive(idata.isel(draw=[0]), calibrated, progressbar=False)
     assert forward["posterior_predictive"]["z"].shape == (2, 1, 150, 15, 2)
+
+
+def stations(shape, loc, scale, years=40):
+    """Give maxima at three stations, two of which share all their storms."""
+    rng = np.random.default_rng(0)
+    return stats.genextreme.rvs(-shape, loc, scale, (years, 2), random_state=rng)[:, [0, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("maxima", "free", "message"),
+    [
+        (stations(0.1, 40, 10), [], "far from their GEV margins"),
+        (stations(0.1, 40, 10, years=6), [], "far from their GEV margins"),
+        (stations(0.1, 40, 10) / 25.4, [], "far from their GEV margins"),
+        (stats.rankdata(stations(0, 0, 1), axis=0) / 41, [], "far from their GEV margins"),
+        (stations(0.1, 40, 10), ["scale", "shape"], "`loc` is 1"),
+        (stations(0.1, 40, 10), ["loc", "shape"], "`scale` is 1"),
+        (stations(0.1, 40, 10), ["loc", "scale"], "`shape` is 1"),
+    ],
+)
+def test_margins_that_the_data_rule_out_are_refused(maxima, free, message):
+    with pm.Model(), pytest.raises(ValueError, match=message):
+        pmc.pairwise_max_stable(
+            "z", maxima, pairs=PAIRS, corr=0.5, **{key: pm.LogNormal(key) for key in free}
+        )
+
+
+@pytest.mark.parametrize("years", [1, 15, 2000])
+def test_margins_that_fit_are_taken(years):
+    options = {"pairs": PAIRS, "corr": 0.5}
+    rain = stations(0.1, 40, 10, years)
+    pmc.pairwise_max_stable("z", rain, loc=41, scale=11, shape=0, **options)
+    with pm.Model():
+        free = pm.LogNormal("free")
+        for margins in {}, {"loc": free}, {"shape": free}:
+            pmc.pairwise_max_stable("z", stations(1, 1, 1, years), **margins, **options)

@@ -207,3 +207,45 @@ def test_one_binary_field_knows_where_its_pairs_lie():
             for more in ({}, {"locations": xy})
         )
     assert own.se["mu"] == given.se["mu"]
+
+
+def survey(unused, shared=False):
+    """Nobody gives one of the four answers to the item 'b'."""
+    rng, words = np.random.default_rng(0), ["never", "rarely", "often", "always"]
+    codes = np.digitize(rng.normal(size=(200, 1)) + rng.normal(size=(200, 3)), [-1, 0, 1])
+    codes[codes[:, 1] == unused, 1] = 1 if unused != 1 else 2
+    columns = (pd.Categorical.from_codes(x, words, ordered=True) for x in codes.T)
+    answers, ordered = (
+        pd.DataFrame(dict(zip("abc", columns, strict=True))),
+        pm.distributions.transforms.ordered,
+    )
+    with pm.Model() as model:
+        cuts = pm.Normal("cuts", [-1, 0, 1], shape=(1 if shared else 3, 3), transform=ordered)
+        options = {"thresholds": cuts * np.ones((3, 1)), "corr": pm.Uniform("corr"), "pairs": PAIRS}
+        pmc.CompositePotential("pool", pmc.pairwise_ordinal("z", answers, **options))
+    return model
+
+
+@pytest.mark.parametrize("fit", [pmc.maximum_likelihood])
+@pytest.mark.parametrize(("code", "word"), [(0, "never"), (2, "often"), (3, "always")])
+def test_an_answer_that_nobody_gave_is_named(fit, code, word):
+    with pytest.raises(ValueError, match=f"nobody gave the answer '{word}' to item 'b'"):
+        fit(survey(code))
+
+
+def test_an_answer_that_nobody_gave_does_no_harm_where_items_share_their_thresholds():
+    assert pmc.maximum_likelihood(survey(3, shared=True)).reliable
+
+
+@pytest.mark.slow
+def test_an_answer_that_nobody_gave_has_a_posterior():
+    top = sample(survey(3), draws=300)["posterior"]["cuts"][..., 1, 2]
+    # With none of 200 in it, the answer's share is under 3% by any reckoning.
+    assert stats.norm.sf(top).mean() < 0.03
+
+
+def test_thresholds_must_start_in_order():
+    with pm.Model(), pytest.raises(ValueError, match="`initval` that increases"):
+        pmc.pairwise_ordinal(
+            "a", ANSWERS, thresholds=pm.Normal("cuts", shape=(3, 3)), corr=0.3, pairs=PAIRS
+        )

@@ -166,3 +166,15 @@ def test_satellite_temperatures():
     assert draws.sizes["site"] == 42_740
     assert error <= 1.58
     assert 0.93 <= coverage <= 0.97
+
+
+@pytest.mark.parametrize("names", [["x/km", "x_km"], ["(east) ", ""], ["site", "site_"]])
+def test_any_column_names_can_be_saved_and_drawn(names, tmp_path):
+    model = model_of(locations=pd.DataFrame(XY, columns=names), trend=False)
+    pmc.krige(STUCK, NEW, model=model, draws=3, **QUIET).to_netcdf(tmp_path / "draws.nc")
+    draws = xr.load_dataarray(tmp_path / "draws.nc")
+    axes = {x.attrs.get("long_name", k): x for k, x in draws.coords.items() if k != "site"}
+    assert_array_equal(np.transpose([axes[name] for name in names]), NEW)
+    if "x/km" in names:
+        plot = pmc.plot_field(draws, axes=names, backend="matplotlib").viz["plot"].values.flat[0]
+        assert [plot.get_xlabel(), plot.get_ylabel()] == names

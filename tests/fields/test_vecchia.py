@@ -168,6 +168,19 @@ def test_data_as_users_hold_them():
         assert log_likelihood(model) == pytest.approx(wanted)
 
 
+def test_a_mean_without_labels_is_refused_where_the_locations_are_in_another_order():
+    names = [f"s{i}" for i in range(20)]
+    sites = pd.DataFrame(XY, names, ["east", "north"])[::-1]
+    with pytest.raises(ValueError, match="`mu` has no labels"):
+        pooled(pd.Series(Y[0], names), sites, mu=pt.constant(2.0) * sites["east"].to_numpy())
+    with pm.Model(coords={"site": names}) as model:
+        clue = pmc.vecchia_normal(
+            "y", pm.Data("data", Y[0], dims="site"), locations=sites, nearest=19, **FIXED
+        )
+        pmc.CompositePotential("pool", clue)
+    assert log_likelihood(model) == pytest.approx(exact(Y[0]))
+
+
 def test_new_data_and_a_pickled_model():
     with pm.Model() as model:
         clue = pmc.vecchia_normal("y", pm.Data("data", Y[:2]), locations=XY, nearest=19, **FIXED)
@@ -180,12 +193,12 @@ def test_new_data_and_a_pickled_model():
         log_likelihood(pm.observe(pooled(), {"y": pt.constant(GAPS[0])}))
 
 
-def test_a_missing_covariate_drops_its_own_site_alone():
+def test_a_covariate_may_be_missing_only_with_its_observation():
     with pm.Model() as model:
         options = FIXED | {"mu": pm.Normal("b") * (0 * GAPS[0] + 1), "nearest": 19}
-        with pytest.warns(pmc.CompositeWarning, match="because `mu` is missing"):
-            clue = pmc.vecchia_normal("y", Y[0], locations=XY, **options)
-        pmc.CompositePotential("pool", clue)
+        with pytest.raises(ValueError, match=r"at 6, 9, .* `mu` is NaN"):
+            pmc.vecchia_normal("y", Y[0], locations=XY, **options)
+        pmc.CompositePotential("pool", pmc.vecchia_normal("y", GAPS[0], locations=XY, **options))
     assert log_likelihood(model, b=0.3) == pytest.approx(exact(GAPS[0]))
     assert np.isfinite(logp_and_gradient(model, QUICK, b=0.3)[1]).all()
 
@@ -208,6 +221,10 @@ def test_a_variance_that_cannot_be_has_zero_density():
 BAD = {
     "sites 3, 7 lie at one place": lambda: {"locations": XY[np.r_[:7, 3, 8:20]], "nugget": 0},
     "singular to rounding": lambda: {"cov": kernels.ExpQuad(2, 50.0), "nugget": 0},
+    "singular to rounding error. Add": lambda: {
+        "cov": kernels.ExpQuad(2, pm.modelcontext(None)["long"]),
+        "nugget": 0,
+    },
     "missing or infinite at 2": lambda: {"locations": np.insert(XY[1:], 2, np.nan, axis=0)},
     "observations are at 20 sites": lambda: {"locations": XY.T},
     "`input_dim=1`": lambda: {"cov": kernels.Matern32(1, 1)},
@@ -228,6 +245,7 @@ BAD = {
 @pytest.mark.parametrize("message", BAD)
 def test_bad_input_is_named(message):
     with pm.Model() as model:
+        pm.LogNormal("long", 4)
         before = snapshot(model)
         with pytest.raises((ValueError, TypeError), match=message):
             pmc.vecchia_normal("y", Y[0], **{"locations": XY} | FIXED | BAD[message]())
