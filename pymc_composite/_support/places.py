@@ -72,7 +72,7 @@ def sphere_axes(points: np.ndarray) -> list[int]:
     """Find the three columns of `points` that `sphere` made, or none."""
     some = points[:: max(len(points) // 100, 1)]
     for first in range(points.shape[1] - 2):
-        if np.allclose(np.linalg.norm(some[:, first : first + 3], axis=1), EARTH_RADIUS, 1e-6):
+        if np.allclose(np.linalg.norm(some[:, first : first + 3], axis=1), EARTH_RADIUS, 1e-5):
             return [first, first + 1, first + 2]
     return []
 

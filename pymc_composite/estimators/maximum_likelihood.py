@@ -99,8 +99,13 @@ def maximum_likelihood(
     if fault := best.fault(likelihood.names_of):
         flagged = likelihood.active[best.culprits]
         culprits = [k for k in likelihood.names if np.isin(likelihood.flat.spans[k], flagged).any()]
-        if (cause := unused_answers(likelihood.model, culprits)) or best.shape == "ridge":
-            raise ValueError(cause or fault)
+        if cause := unused_answers(likelihood.model, culprits):
+            raise ValueError(cause)
+        if best.shape == "ridge":
+            raise ValueError(
+                f"{fault} If the search began where the likelihood is level, as it is at a length "
+                "scale in the wrong units, give `initvals`."
+            )
         warn(fault)
     reached = pd.Series(likelihood.natural(best.position[None])[0], likelihood.labels)
     estimate = reached + _endless(likelihood, best) if best.shape == "boundary" else reached

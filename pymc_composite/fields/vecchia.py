@@ -9,7 +9,7 @@ from pymc.gp.cov import BaseCovariance
 from pytensor.graph.basic import Variable
 
 from pymc_composite._support.labels import axis_labels, reordering
-from pymc_composite._support.places import require_planar
+from pymc_composite._support.places import require_planar, sphere_axes
 from pymc_composite._support.symbolic import current_value, fixed_value, values_near_start
 from pymc_composite._support.types import TensorLike
 from pymc_composite.builders.field import Field
@@ -21,6 +21,9 @@ from pymc_composite.fields.metric import FieldData, stretched_points
 from pymc_composite.fields.repeats import distinct_places
 from pymc_composite.fields.variable import FieldParameters, VecchiaRV
 
+# Twice the neighbours take four times the memory, which is then over a gigabyte.
+_MANY_PLACES = 100_000
+
 
 def vecchia_normal(
     name: str,
@@ -30,7 +33,7 @@ def vecchia_normal(
     mu: TensorLike,
     cov: BaseCovariance,
     nugget: TensorLike = 0,
-    nearest: int = 15,
+    nearest: int | None = None,
 ) -> Clue:
     """Make one clue of a Gaussian field, with each site conditional on its nearest earlier ones.
 
@@ -56,8 +59,10 @@ def vecchia_normal(
         sites, which takes a few seconds.
     nugget : tensor_like, default 0
         The variance, not the sd, of independent noise. It takes the same shapes as `mu`.
-    nearest : int, default 15
-        The number of neighbours. With one fewer than the sites, this is the exact `MvNormal`.
+    nearest : int, optional
+        The number of neighbouring places. With one fewer than there are, this is the exact
+        `MvNormal`. The default is 15, or 30 for up to 100,000 places that fill three dimensions or
+        more, as in space and time. The surface of a `sphere` has two.
 
     Returns
     -------
@@ -73,7 +78,8 @@ def vecchia_normal(
     ...     pmc.vecchia_normal("height", height, locations=xy, **field)
     Clue('height', clues=1, replicates=500)
     """
-    require_count(nearest, "nearest", 1)
+    if nearest is not None:
+        require_count(nearest, "nearest", 1)
     field, what = Field.read(name, observed), f"The `locations` of clue {name!r}"
     sites = Sites.read(locations, what)
     if len(sites.points) != field.shape[1]:
@@ -96,7 +102,9 @@ def vecchia_normal(
 
     noise = given + white_noise(cov, points.shape[1])
     is_exact = (values_near_start(noise) == 0).all(axis=0).any(axis=0)
-    first, place = distinct_places(points[:, axes_in_use(cov, points.shape[1])], is_exact)
+    in_use = points[:, axes_in_use(cov, points.shape[1])]
+    first, place = distinct_places(in_use, is_exact)
+    nearest = nearest or _default_nearest(in_use[first])
     values = current_value(pt.as_tensor(field.values))
     data = FieldData(values, pt.atleast_2d(mean), noise, cov, points[first], place)
     parameters = data.parameters(data.blocks(stretched_points(data, nearest), nearest))
@@ -113,6 +121,12 @@ def vecchia_normal(
     clue = Clue(name, dist, field.values[0] if is_single and len(field.labels) > 1 else observed)
     clue.labels = field.labels[-dist.ndim :]
     return clue
+
+
+def _default_nearest(points: np.ndarray) -> int:
+    """Take more in three dimensions, where 15 can move an estimate by several errors."""
+    dimensions = (np.ptp(points, axis=0) > 0).sum() - bool(sphere_axes(points))
+    return 30 if dimensions > 2 and len(points) <= _MANY_PLACES else 15
 
 
 def _require_labelled(field: Field, parameters: dict[str, tuple[Any, Any]]) -> None:

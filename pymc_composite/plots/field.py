@@ -110,7 +110,7 @@ def _places_of(draws: Any, axes: Sequence[str] | None) -> pd.DataFrame:
     known = {str(k): x for k, x in draws.coords.items() if x.dims == ("site",) and k != "site"}
     places = pd.DataFrame({k: x.to_numpy() for k, x in known.items()})
     labels = {k: x.attrs.get("long_name", k) for k, x in known.items()}
-    keys = {label: k for k, label in labels.items() if label not in known}
+    keys = {label: k for k, label in labels.items()}
     names = [] if axes is None else [axes] if isinstance(axes, str) else list(axes)
     names, numbers = [keys.get(name, name) for name in names], places.select_dtypes(float)
     globe = list(numbers.columns[sphere_axes(numbers.to_numpy())])

@@ -110,6 +110,6 @@ def test_ozone_in_km_and_months():
     assert one.log_likelihood == pytest.approx(other.log_likelihood, abs=1e-3)
     start = np.log(one.estimate.to_numpy())
     best = -optimize.minimize(minus_exact, start, method="L-BFGS-B", tol=1e-5).fun
-    # Fifteen neighbours differ from the exact density by chance, with an sd of about 7.
-    assert one.log_likelihood == pytest.approx(best, abs=15)
-    assert -minus_exact(start) == pytest.approx(best, abs=4)
+    # Thirty neighbours fall short of the exact density by 6 on average, with an sd of 3.5.
+    assert one.log_likelihood == pytest.approx(best, abs=10)
+    assert -minus_exact(start) == pytest.approx(best, abs=1)
