@@ -123,13 +123,13 @@ def _reach(max_distance: Any, sites: Sites) -> float:
     if max_distance is None:
         return np.inf
     if isinstance(max_distance, np.timedelta64) or not (
-        isinstance(max_distance, Real) and max_distance >= 0
+        isinstance(max_distance, Real) and float(max_distance) >= 0
     ):
         raise ValueError(
             f"`max_distance` is {max_distance!r}. Give a number, 0 or more, or a duration if the "
             "sites are dates."
         )
-    return max_distance * (1 + _ROUNDING)
+    return float(max_distance) * (1 + _ROUNDING)
 
 
 def _sorted_keys(points: np.ndarray, pieces: Pieces, reach: float) -> np.ndarray:

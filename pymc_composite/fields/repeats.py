@@ -39,7 +39,7 @@ class Readings(NamedTuple):
     """How readings of shape (replicate, site) combine into the means of their places."""
 
     place: Any  # of each site
-    count: int  # of places
+    places: int
     noise: Any  # of each reading; these two broadcast to (replicate, site)
     is_present: Any
 
@@ -81,7 +81,7 @@ class Readings(NamedTuple):
 
     def _summed(self, values: Any) -> pt.TensorVariable:
         rows = 1 if values.broadcastable[0] else values.shape[0]
-        return pt.zeros((rows, self.count))[:, self.place].inc(values)
+        return pt.zeros((rows, self.places))[:, self.place].inc(values)
 
     def _before(self, values: Any, by_place: Any) -> pt.TensorVariable:
         """Sum the values of the earlier readings at the same place."""
