@@ -16,7 +16,7 @@ from pymc_composite.builders.gev import to_gumbel
 
 _CHANCE = 1e-4  # of refusing margins that are right
 _GROSS = 0.25  # the distance between two distribution functions
-_FEWEST = 15  # maxima at a site, for judging a spread or a tail
+_FEWEST = 16  # maxima at a site, for judging a spread or a tail
 _MOST_SITES = 200
 # Whatever the shape, a GEV's quantiles at 5% and 60% lie about so many scales apart.
 _SPREAD = 1.8

@@ -180,7 +180,7 @@ def test_margins_that_the_data_rule_out_are_refused(maxima, free, message):
         )
 
 
-@pytest.mark.parametrize("years", [1, 15, 2000])
+@pytest.mark.parametrize("years", [1, 16, 2000])
 def test_margins_that_fit_are_taken(years):
     options = {"pairs": PAIRS, "corr": 0.5}
     rain = stations(0.1, 40, 10, years)
