@@ -43,6 +43,7 @@ from pymc_composite.fields.variable import FieldParameters, VecchiaRV
 # values if there are replicates.
 _PATCHES, _PATCH_SIZE, _SCATTERED, _VALUES = 32, 50, 400, 5000
 _NEAREST, _ROUNDS = 15, 4
+_STEP = 0.25  # to which the ratios' logs to base 2 are rounded
 _LARGEST_VARIABLE = 100  # one with more elements, such as a latent field, keeps its initial value
 _FIRST_STRETCH = 4.0  # a search starts with so many length scales across each axis
 
@@ -130,7 +131,7 @@ def _estimated(
     data: FieldData, unit: np.ndarray, extents: np.ndarray, is_measured: np.ndarray
 ) -> np.ndarray | None:
     """Give what each of the `unit` axes is multiplied by, or None if nothing could be fitted."""
-    stretch, tried = np.where(is_measured, 1.0, 1e-9), []
+    stretch = np.where(is_measured, 1.0, 1e-9)
     blocks = data.blocks(unit * stretch, _NEAREST)
     density_of, scales_at, start = _likelihood(data, blocks)
 
@@ -153,12 +154,12 @@ def _estimated(
         if not ends:
             return None
         starts = [max(ends, key=lambda end: end.value).position]
-        # To the nearest power of 2, which costs little, so that similar fits have equal neighbours.
-        logs = log_stretch(starts[0])
-        tried.append(stretch.tolist())
+        logs, before = log_stretch(starts[0]), np.log2(stretch[is_measured])
         logs = np.maximum(logs, min(logs.max(), 0) - 5)  # few data may leave a length unbounded
-        stretch[is_measured] = 2 ** np.round(logs - logs.max())
-        if stretch.tolist() in tried:
+        # Rounded, so that where the search began leaves no trace.
+        logs = np.round((logs - logs.max()) / _STEP) * _STEP
+        stretch[is_measured] = 2**logs
+        if abs(logs - before).max() < 1.5 * _STEP:
             break
         blocks = data.blocks(unit * stretch, _NEAREST)
     return stretch

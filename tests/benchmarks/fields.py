@@ -14,6 +14,7 @@ from scipy import stats
 import pymc_composite as pmc
 from tests import reference
 from tests.benchmarks.timing import in_fresh_process, once, side_by_side
+from tests.fields.test_metric import exact_heights, ozone, ozone_model
 
 SD, LENGTH, NOISE = 1.0, 0.05, 0.3
 
@@ -150,6 +151,20 @@ def against_pymc():
     )
 
 
+def space_and_time():
+    """The maximum for ozone beside the exact one, for several choices of the stations."""
+    for seed in range(6):
+        sites, y = ozone(seed)
+        model, building = once(lambda x=sites, y=y: ozone_model(x, y))
+        best = pmc.maximum_likelihood(model)
+        there, highest = exact_heights(sites, y, best.estimate)
+        print(
+            f"built in {building:.1f} s; exact maximum {highest:.1f}, ours "
+            f"{best.log_likelihood - highest:+.1f}, exact at our estimate {there - highest:+.1f}",
+            flush=True,
+        )
+
+
 def satellite():
     (model, hidden, mean), building = once(reference.satellite_model)
     best, fitting = once(lambda: pmc.maximum_likelihood(model))
@@ -164,5 +179,5 @@ def satellite():
 
 if __name__ == "__main__":
     name, *rest = sys.argv[1:] or ["growth"]
-    jobs = against_gpboost, against_pymc, growth, one_size, satellite
+    jobs = against_gpboost, against_pymc, growth, one_size, satellite, space_and_time
     {f.__name__: f for f in jobs}[name](*rest)
