@@ -44,7 +44,8 @@ class FieldParameters(NamedTuple):
         layout = map(pt.constant, [blocks.sets, blocks.entries, blocks.order])
         places = map(pt.constant, [points, place, by_place.astype(np.int32)])
         scales = axis_scales(cov, points).max(axis=0)
-        return cls._make([mu, at_lags(cov, lags), variance, noise, *layout, lags, *places, scales])
+        fields = [mu, at_lags(cov, lags), variance, noise, *layout, lags, *places, scales]
+        return cls(*fields)
 
     @property
     def patterns(self) -> int:
