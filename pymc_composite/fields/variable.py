@@ -113,7 +113,9 @@ def _terms_of_places(p: FieldParameters, residuals: Any, is_present: Any, noise:
             used = np.append(row, True)[sets]
             if (used[:, -1] & ~used.all(axis=1)).any():
                 raise ValueError(_OTHER_GAPS)
-    weights = pt.broadcast_to(is_present.astype("float64"), tuple(residuals.shape))
+    weights = is_present.astype("float64")
+    if p.has_repeats:  # one row may then stand for all the replicates
+        weights = pt.broadcast_to(weights, tuple(residuals.shape))
     return VecchiaTerms()(p.by_pair, p.variances(noise), residuals, weights, p.sets, p.entries)[0]
 
 
@@ -121,7 +123,7 @@ def _terms_of_readings(p: FieldParameters, residuals: Any, is_present: Any) -> A
     places, sites = p.points.type.shape[0], p.place.type.shape[0]
     present = fixed_value(is_present)
     if present is None:  # `pm.Data` has no gaps
-        present = np.ones((1, sites), dtype=bool)
+        present = np.ones((p.patterns, sites), dtype=bool)
     elif p.patterns == 1 and (present != present[0]).any():
         raise ValueError(_OTHER_GAPS)
     readings = p.readings(present[: p.patterns])

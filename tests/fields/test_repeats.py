@@ -62,6 +62,15 @@ def test_new_data():
         log_likelihood(pm.observe(pooled(Y, SITES), {"y": pm.math.constant(GAPS)}))
 
 
+def test_data_whose_noise_differs_by_replicate():
+    options = {"mu": 0.3, "nugget": np.c_[[0.1, 0.2, 0.5]]}
+    with pm.Model() as model:
+        data, given = pm.Data("data", Y), FIXED | options
+        pmc.CompositePotential("pool", pmc.vecchia_normal("y", data, locations=SITES, **given))
+    assert log_likelihood(model) == pytest.approx(exact(Y, xy=SITES, **options))
+    assert np.isfinite(pm.draw(model["y"], mode=QUICK)).all()
+
+
 def test_forward_draws_and_the_independence_of_their_terms():
     count, nugget = 4000, XY[:, 1]
     model = pooled(np.zeros((count, 20)), SITES, nugget=nugget, nearest=5)
