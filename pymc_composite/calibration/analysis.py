@@ -311,7 +311,7 @@ def analyse(
     report("Maximising", 0.2)
     best, is_kinked = maximum_of(likelihood, units.arguments, searches, spread)
     if fault := best.fault(likelihood.names_of):
-        return fault
+        return (units.arguments is None and likelihood.fault_of(best)) or fault
     report("Differentiating", 0.6)
     if estimator is not None:
         variability = estimator(units.scores(best))

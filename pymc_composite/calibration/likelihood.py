@@ -14,6 +14,7 @@ from pytensor.graph.traversal import ancestors
 from pymc_composite._support.bambi import refuse_centred, uncentred
 from pymc_composite._support.symbolic import interpreted, is_discrete, substitute, unchecked
 from pymc_composite._support.types import Initvals, Potentials
+from pymc_composite.builders.unused_answers import unused_answers
 from pymc_composite.calibration.changing_data import ChangingData
 from pymc_composite.calibration.kinks import branches
 from pymc_composite.calibration.unit_weights import WeightReader, weight_reader
@@ -23,6 +24,7 @@ from pymc_composite.engine import (
     MAX_PARAMETERS,
     Density,
     Kernel,
+    Maximum,
     ModelParts,
     Objective,
     Program,
@@ -161,6 +163,14 @@ class Likelihood:
         """Name, for a message, the parameters that the flagged coordinates stand for."""
         origin, axes = np.zeros(len(self.active)), np.eye(len(self.active))[:, coordinates]
         return listing(self.labels[self.natural_frame(origin, axes).any(axis=1)])
+
+    def fault_of(self, best: Maximum) -> str | None:
+        """Say why a search of the model's own data found no peak, by its cause if that is known."""
+        if not (fault := best.fault(self.names_of)):
+            return None
+        flagged = self.active[best.culprits]
+        culprits = [name for name in self.names if np.isin(self.flat.spans[name], flagged).any()]
+        return unused_answers(self.model, culprits) or fault
 
     @cached_property
     def _natural(self) -> list[pt.TensorVariable]:

@@ -7,7 +7,6 @@ import pandas as pd
 import pymc as pm
 
 from pymc_composite._support.types import Initvals, Potentials
-from pymc_composite.builders.unused_answers import unused_answers
 from pymc_composite.calibration.analysis import maximum_of
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.distributions.same_data import data_digests
@@ -97,9 +96,7 @@ def maximum_likelihood(
     likelihood = Likelihood(pm.modelcontext(model).root, potentials, initvals)
     best, _ = maximum_of(likelihood)
     if fault := best.fault(likelihood.names_of):
-        flagged = likelihood.active[best.culprits]
-        culprits = [k for k in likelihood.names if np.isin(likelihood.flat.spans[k], flagged).any()]
-        if cause := unused_answers(likelihood.model, culprits):
+        if (cause := likelihood.fault_of(best)) != fault:
             raise ValueError(cause)
         if best.shape == "ridge":
             raise ValueError(

@@ -226,7 +226,7 @@ def survey(unused, shared=False):
     return model
 
 
-@pytest.mark.parametrize("fit", [pmc.maximum_likelihood])
+@pytest.mark.parametrize("fit", [pmc.maximum_likelihood, pmc.godambe])
 @pytest.mark.parametrize(("code", "word"), [(0, "never"), (2, "often"), (3, "always")])
 def test_an_answer_that_nobody_gave_is_named(fit, code, word):
     with pytest.raises(ValueError, match=f"nobody gave the answer '{word}' to item 'b'"):

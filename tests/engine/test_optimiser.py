@@ -171,6 +171,10 @@ FAULTS = {
 def test_what_is_no_peak_is_named(message):
     with pm.Model() as model:
         FAULTS[message](*map(pm.Normal, "abc"))
+    if "identify" in message:
+        with pytest.raises(ValueError, match=message):
+            pmc.maximum_likelihood(model)
+        return
     with pytest.warns(pmc.CompositeWarning, match=message):
         assert not pmc.maximum_likelihood(model).reliable
 
