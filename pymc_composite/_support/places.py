@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy.special import cosdg, sindg
 
 from pymc_composite._support.arrays import as_floats
@@ -21,7 +22,7 @@ _HIGHEST, _WIDEST, _STRETCH = 60, 30, 1.2
 _BESIDE_SEAM = 5  # degrees
 
 
-def sphere(longitude: Any, latitude: Any) -> pd.DataFrame:
+def sphere(longitude: ArrayLike, latitude: ArrayLike) -> pd.DataFrame:
     """Turn longitudes and latitudes into points in space, in km, to serve as `locations`.
 
     The distance between two points is the chord. That is within 0.1% of the distance along the
@@ -154,7 +155,7 @@ def _seam(east: np.ndarray, north: np.ndarray) -> str | None:
 
 def time_kind(column: pd.Series) -> str | None:
     """Tell whether a column holds "dates", "dates with a zone" or "durations"."""
-    times = _as_times(column)
+    times = as_times(column)
     if times is None or isinstance(times, pd.TimedeltaIndex):
         return None if times is None else "durations"
     return "dates" if times.tz is None else "dates with a zone"
@@ -165,7 +166,7 @@ def in_days(column: pd.Series, *, by_calendar: bool = False) -> np.ndarray:
 
     `by_calendar` keeps readings at one local time whole days apart, though the clocks change.
     """
-    times = _as_times(column)
+    times = as_times(column)
     if isinstance(times, pd.DatetimeIndex):
         local = times.tz_localize(None)
         is_daily = by_calendar and (local - local.normalize()).nunique() == 1
@@ -174,7 +175,8 @@ def in_days(column: pd.Series, *, by_calendar: bool = False) -> np.ndarray:
     return np.asarray(times) / np.timedelta64(1, "D")
 
 
-def _as_times(column: pd.Series) -> Any:
+def as_times(column: pd.Series) -> Any:
+    """Read dates, periods or durations as an index that can be subtracted, and else as None."""
     if column.dtype.kind in "biuf":
         return None
     is_native = column.dtype.kind in "Mm" and not isinstance(column.dtype, pd.ArrowDtype)

@@ -9,7 +9,9 @@ from scipy import ndimage, sparse
 from scipy.spatial import KDTree
 
 from pymc_composite._support.arrays import as_floats
-from pymc_composite._support.rows import membership
+from pymc_composite._support.labels import row_labels
+from pymc_composite._support.places import as_times, require_planar
+from pymc_composite._support.rows import Rows, membership
 from pymc_composite._support.tables import as_pandas
 from pymc_composite.calibration.units import Scores, Units
 from pymc_composite.calibration.variability import Estimator, Variability
@@ -57,7 +59,7 @@ def places_of(units: Units, locations: Any, bandwidth: Any) -> np.ndarray:
     """Give the place of each unit, with the bandwidth as the unit of length."""
     if bandwidth is None:
         raise ValueError(
-            "`locations` needs a `bandwidth`: the distance, or for dates the `pd.Timedelta`, "
+            "`locations` needs a `bandwidth`: the distance, or for dates the duration, "
             "beyond which units are independent."
         )
     geometry = _geometry(units)
@@ -71,8 +73,11 @@ def places_of(units: Units, locations: Any, bandwidth: Any) -> np.ndarray:
             return _in_bandwidths(labels, bandwidth)
         locations = geometry.coordinates
     table = as_pandas(locations)
+    require_planar(table, "`locations`")
     is_by_site = geometry is not None and np.shape(table)[:1] == (geometry.site_count,)
     if is_by_site and (locations is geometry.coordinates or geometry.site_count != units.count):
+        sites = Rows(geometry.site_count, "sites", row_labels(geometry.coordinates), True)
+        table = sites.take(locations, "`locations`", "a place")
         return geometry.centres(_in_bandwidths(table, bandwidth))
     given = units.shared_rows.take(locations, "`locations`", "a place")
     return _in_bandwidths(given, bandwidth)
@@ -135,17 +140,7 @@ def _in_bandwidths(locations: Any, bandwidth: Any) -> np.ndarray:
 
 
 def _as_times(values: Any) -> pd.Index | None:
-    """Give dates, times, periods or durations in a form that can be subtracted."""
-    if values is None:
-        return None
-    index = pd.Index(values, tupleize_cols=False)
-    if isinstance(index, pd.CategoricalIndex):  # as Bambi holds a column of dates
-        index = pd.Index(list(index), tupleize_cols=False)
-    if isinstance(index, pd.PeriodIndex):
-        return index.to_timestamp()
-    if index.inferred_type in ("datetime64", "datetime", "date"):
-        return pd.to_datetime(index, utc=True)
-    return index if index.inferred_type == "timedelta64" else None
+    return None if values is None else as_times(pd.Series(values))
 
 
 def _steps_by_date(labels: pd.Index | None) -> np.ndarray | None:

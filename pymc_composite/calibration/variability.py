@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pymc_composite._support.labels import read_positions
+from pymc_composite._support.labels import read_positions, reordering
 from pymc_composite._support.progress import Report
+from pymc_composite.builders.pairs import SitePairs
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.units import Scores, Units
 from pymc_composite.engine import Maximum, curvature
@@ -43,6 +44,9 @@ def by_neighbours(units: Units, neighbours: Any) -> Estimator:
     if sparse.issparse(neighbours) and neighbours.shape == (count, count):
         neighbours = np.transpose(neighbours.nonzero())
     pairs = read_positions(neighbours, count, None, f"`neighbours`, as pairs of {units.kind},")
+    if isinstance(neighbours, SitePairs) and neighbours.sites is not None:
+        order = reordering(neighbours.sites.labels, units.shared_rows.labels, "`neighbours`")
+        pairs = pairs if order is None else np.argsort(order)[pairs]
     if pairs.ndim != 2 or pairs.shape[1] != 2:
         raise ValueError(f"`neighbours` has shape {pairs.shape}. Give pairs, of shape (pairs, 2).")
     links = sparse.csr_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(count, count))

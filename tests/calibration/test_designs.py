@@ -310,6 +310,30 @@ def test_pairs_of_one_field_go_by_distance_and_not_along_their_list():
     assert [fit.se["mu"] for fit in fits] == pytest.approx([wanted] * 2)
 
 
+def test_longitude_and_latitude_go_through_the_sphere():
+    # Twelve towns on the equator, 30 degrees apart. The first lies across the seam.
+    longitude = np.where(FIRM % 2, 0.0001, -0.0001) + 180 + 30 * YEAR
+    degrees = pd.DataFrame({"lon": (longitude + 180) % 360 - 180, "lat": 0.0})
+    with pytest.raises(ValueError, match=r"pmc\.sphere"):
+        godambe(mean_model(), locations=degrees, bandwidth=5)
+    fit = godambe(mean_model(), locations=pmc.sphere(degrees["lon"], degrees["lat"]), bandwidth=500)
+    assert fit.se["mu"] == pytest.approx(error_under(np.equal.outer(YEAR, YEAR)), rel=1e-3)
+
+
+def test_labelled_neighbours_and_sites_are_aligned():
+    places = pd.DataFrame(RNG.uniform(0, 20, (360, 2)), [f"s{i}" for i in range(360)])
+    y, shuffled = pd.Series(Y, places.index), places.sample(360, random_state=0)
+    fits = [
+        godambe(mean_model(y), neighbours=pmc.site_pairs(x, nearest=2)) for x in (places, shuffled)
+    ]
+    with pm.Model():
+        pairs = pmc.site_pairs(places, nearest=3)
+        clue = pmc.pairwise_normal("y", y, mu=pm.Flat("mu"), sigma=1, corr=0, pairs=pairs)
+        pmc.CompositePotential("pool", clue)
+        fits += [godambe(locations=given, bandwidth=3) for given in (None, shuffled)]
+    assert [fit.se["mu"] for fit in fits[::2]] == pytest.approx([x.se["mu"] for x in fits[1::2]])
+
+
 def test_two_sites_at_one_place_are_named():
     places, z = np.array([0.0, 1, 1, 3]), pd.DataFrame(Y.reshape(-1, 4), columns=list("abcd"))
     pairs = pmc.site_pairs(places)

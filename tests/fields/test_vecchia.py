@@ -128,7 +128,9 @@ def test_gradient_is_that_of_the_exact_density(observed, by_row, mode):
             lower = pt.linalg.cholesky(matrix)
             z = pt.linalg.solve_triangular(lower, observed[i, seen] - p["mu"][seen], lower=True)
             density = -(z**2 + np.log(2 * np.pi)).sum() / 2 - pt.log(pt.diag(lower)).sum()
-            pm.Potential(f"y{i}", 0.7 * by_row[i] * density)
+            pm.Potential(
+                f"y{i}", 0.7 * by_row[i] / np.mean(by_row, where=np.greater(by_row, 0)) * density
+            )
     found, wanted = (
         logp_and_gradient(ours, mode, **POINT),
         logp_and_gradient(theirs, "JAX", **POINT),
