@@ -51,7 +51,9 @@ class SitePairs(np.ndarray):
 
 def coordinates_behind(pairs: Any) -> pd.DataFrame | None:
     """Give the coordinates that `site_pairs` made these pairs from, if it did."""
-    return pairs.sites.table if isinstance(pairs, SitePairs) and pairs.sites else None
+    if not isinstance(pairs, SitePairs) or (sites := pairs.sites) is None:
+        return None
+    return sites.table if sites.labels is None else sites.table.set_axis(sites.labels)
 
 
 def site_pairs(

@@ -76,7 +76,7 @@ def places_of(units: Units, locations: Any, bandwidth: Any) -> np.ndarray:
     require_planar(table, "`locations`")
     is_by_site = geometry is not None and np.shape(table)[:1] == (geometry.site_count,)
     if is_by_site and (locations is geometry.coordinates or geometry.site_count != units.count):
-        sites = Rows(geometry.site_count, "sites", row_labels(geometry.coordinates), True)
+        sites = Rows(geometry.site_count, "sites", row_labels(geometry.coordinates))
         table = sites.take(locations, "`locations`", "a place")
         return geometry.centres(_in_bandwidths(table, bandwidth))
     given = units.shared_rows.take(locations, "`locations`", "a place")
