@@ -38,4 +38,4 @@ def outcomes(family, method):
     )
     table = odds.summary().iloc[1:]
     wrong = ~(table["log_bayes_factor"].abs() <= 5 * table["mcse"] + 1e-9)
-    return pd.DataFrame({"reliable": table["reliable"], "wrong": wrong})
+    return pd.DataFrame({"reliable": table["reliable"], "wrong": wrong, "method": table["method"]})

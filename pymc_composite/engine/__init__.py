@@ -4,6 +4,7 @@ There is one way each to compile, maximise, measure curvature, sample, label dra
 Other packages import from this module alone.
 """
 
+from pymc_composite.engine.all_modes import MAX_CLIMBS, all_modes
 from pymc_composite.engine.cache import clear_caches, remembered
 from pymc_composite.engine.chains import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, Chains, pareto_k
 from pymc_composite.engine.curvature import (
@@ -52,6 +53,7 @@ from pymc_composite.engine.survey import has_jumps
 __all__ = [
     "EXACT",
     "FINE",
+    "MAX_CLIMBS",
     "MAX_PARAMETERS",
     "MAX_PARETO_K",
     "MAX_R_HAT",
@@ -70,6 +72,7 @@ __all__ = [
     "Program",
     "Sampling",
     "Variant",
+    "all_modes",
     "at_each_draw",
     "bfgs",
     "clear_caches",

@@ -18,9 +18,10 @@ from pymc_composite.engine.program import Density
 from pymc_composite.engine.survey import signs_of_other_modes
 
 # Another mode matters if it may hold this share of the mass, beyond a valley this deep in logs.
-_RIVAL_SHARE, _VALLEY = 1e-3, 2.0
+RIVAL_SHARE, _VALLEY = 1e-3, 2.0
 # Or, with no valley, if it is this much wider or narrower: no one step size suits both.
 _UNLIKE_WIDTH = 2.0
+_MORE_SEARCHES = 6
 # The gain at which the curvature is measured: for a proposal, and for a result in its own right.
 NEAR, EXACT = 1e-7, 1e-15
 
@@ -56,10 +57,31 @@ def find_maximum(
 
 @np.errstate(all="ignore")
 def find_mode(
-    density: Density, rng: np.random.Generator, pairs: int = 1, tolerance: float = NEAR
+    density: Density,
+    rng: np.random.Generator,
+    pairs: int = 1,
+    tolerance: float = NEAR,
+    also_from: Iterable[np.ndarray] = (),
 ) -> Mode:
-    """Give the mode of a posterior that has most mass around it."""
+    """Find the mode of a posterior that has most mass around it, and any that rival it.
+
+    The search climbs from `pairs` of points across the prior, and from those in `also_from`.
+    """
     ends, scales = _search(density, rng, pairs, tolerance, pulled=False)
+    for start in also_from:
+        ends += _search(replace(density, start=start), rng, 0, tolerance, pulled=False)[0]
+    mode, has_lesser_peaks = _best_of(density, ends, scales)
+    # Where most climbs end at a lesser peak, as a mixture's do, a few can miss the best one's twin.
+    for _ in range(_MORE_SEARCHES if pairs and has_lesser_peaks else 0):
+        if mode.others:
+            break
+        ends += _search(density, rng, pairs, tolerance, pulled=False)[0]
+        mode, _ = _best_of(density, ends, scales)
+    return mode
+
+
+def _best_of(density: Density, ends: list[Maximum], scales: np.ndarray) -> tuple[Mode, bool]:
+    """Choose the mode and its rivals, and tell whether any climb ended at a lesser peak."""
     modes = [
         Mode(end.position, end.value, lower_triangular(end.frame), True)
         if end.shape == "peak"
@@ -70,23 +92,25 @@ def find_mode(
     shares, others = [], [best]
     for mode in modes:
         share = mode.log_mass - best.log_mass if mode.peaked else mode.value - best.value
-        if mode is not best and share > np.log(_RIVAL_SHARE) and _lie_apart(density, best, mode):
+        if mode is not best and share > np.log(RIVAL_SHARE) and lie_apart(density, best, mode):
             shares.append(share)
-            if mode.peaked and all(_lie_apart(density, known, mode) for known in others[1:]):
+            if mode.peaked and all(lie_apart(density, known, mode) for known in others[1:]):
                 others.append(mode)
     # A climb that got higher and found no peak has run down a funnel, or up to a wall.
     is_top = all(m.peaked or m.value < best.value + 1 for m in modes)
     regular = best.peaked and is_top and _is_bell(density, best)
-    return replace(best, regular=regular, rival=max(shares, default=None), others=tuple(others[1:]))
+    lesser = any(m.peaked and m.log_mass < best.log_mass + np.log(RIVAL_SHARE) for m in modes)
+    rival = max(shares, default=None)
+    return replace(best, regular=regular, rival=rival, others=tuple(others[1:])), lesser
 
 
 def mode_near(density: Density, position: np.ndarray, rng: np.random.Generator, pairs: int) -> Mode:
     """Give the mode above `position`, with the best one elsewhere as its rival."""
     own = find_mode(replace(density, start=position), rng, pairs=0)
     best = find_mode(density, rng, pairs)
-    if own.peaked and best.peaked and _lie_apart(density, own, best):
+    if own.peaked and best.peaked and lie_apart(density, own, best):
         share = best.log_mass - own.log_mass
-        return replace(own, rival=share if share > np.log(_RIVAL_SHARE) else None)
+        return replace(own, rival=share if share > np.log(RIVAL_SHARE) else None)
     return replace(own, rival=best.rival)
 
 
@@ -168,7 +192,8 @@ def _is_bell(density: Density, mode: Mode) -> bool:
     return bool(((falls > 0.05) & (falls < 10)).all())
 
 
-def _lie_apart(density: Density, one: Mode, other: Mode) -> bool:
+def lie_apart(density: Density, one: Mode, other: Mode) -> bool:
+    """Tell whether two modes are distinct: of unlike widths, or with a valley between them."""
     if one.peaked and other.peaked:
         widths = np.linalg.svdvals(np.linalg.solve(one.factor, other.factor))
         if abs(np.log(widths)).max() > np.log(_UNLIKE_WIDTH):

@@ -8,8 +8,9 @@ from pymc_composite.evidence.estimate import (
     Settings,
     standard_error,
 )
+from pymc_composite.evidence.handover import Referral
 from pymc_composite.evidence.log_evidence import log_evidence
-from pymc_composite.evidence.methods import estimate, posterior_draws, prepare
+from pymc_composite.evidence.methods import Prepare, estimate, posterior_draws, prepare
 from pymc_composite.evidence.result import Evidence
 
 __all__ = [
@@ -17,6 +18,8 @@ __all__ = [
     "BATCHES",
     "Estimate",
     "Evidence",
+    "Prepare",
+    "Referral",
     "Settings",
     "estimate",
     "log_evidence",

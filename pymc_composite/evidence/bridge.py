@@ -63,10 +63,11 @@ def bridge_draws(
         "draws": draws.positions[..., 0].size,
         "iterations": iterations,
         "converged": change < _TOLERANCE,
+        "undefined": undefined_at_points + undefined_at_draws,
     }
     doubts = (
         *draws.doubts("use `method='smc'` if there are several modes"),
-        *checks.undefined_doubts(undefined_at_points + undefined_at_draws),
+        *checks.undefined_doubts(diagnostics["undefined"]),
         *_bridge_doubts(overlap, value, iterations, change, float(standard_error(deviations))),
     )
     return Estimate(value, deviations, "bridge", doubts, diagnostics, draws)

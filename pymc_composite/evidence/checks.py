@@ -21,7 +21,7 @@ def mode_doubts(mode: Mode) -> Iterator[str]:
     if mode.rival is not None:
         yield (
             f"The posterior has several modes: a second one has about {np.exp(mode.rival):.2g} "
-            "times the mass of the first, above 0.001. Use `method='smc'`."
+            "times the mass of the first, above 0.001. Only `method='smc'` weighs them all."
         )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from pymc_composite.engine import (
     program_of,
 )
 from pymc_composite.evidence.estimate import BATCHES, Estimate, Settings
-from pymc_composite.evidence.methods import estimate, prepare
+from pymc_composite.evidence.methods import estimate_fully, prepare
 
 # Beyond its Monte Carlo error, by this much in logs.
 _TOLERATED = 1e-3
@@ -85,8 +86,11 @@ def _integral(parts: ModelParts, name: str, values: dict, whole: FlatModel) -> E
     }
     fixed |= {rv: parts.data[key] for key, rv in parts.observed.items()}
     flat = flatten(parts.replaced(fixed))
-    program = program_of(Objective.of(flat))
+    density = partial(prepare, program_of(Objective.of(flat)), flat, flat.start(()), ())
     try:
-        return estimate(prepare(program, flat, flat.start(()), (), _SETTINGS.method), _SETTINGS)
+        found = estimate_fully(density, _SETTINGS)
+        if found.doubts:  # it may only have several modes
+            found = estimate_fully(density, replace(_SETTINGS, method=None, improper=True))
+        return found
     except (ValueError, RuntimeError) as error:  # an improper one sends the search anywhere
-        return Estimate(np.nan, np.full(BATCHES, np.nan), _SETTINGS.method, (str(error),))
+        return Estimate(np.nan, np.full(BATCHES, np.nan), "failed", (str(error),))

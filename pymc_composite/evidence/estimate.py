@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from pymc_composite.engine import Chains, Sampling
+from pymc_composite.engine import Chains, Mode, Sampling
 from pymc_composite.errors import listing, require_count
 
 APPROXIMATIONS = ("laplace", "max")
@@ -21,13 +21,14 @@ BATCHES = 32
 class Settings(Sampling):
     """How to estimate, and with how much effort."""
 
-    method: str
+    method: str | None  # None is the bridge, and then SMC if that is in doubt
     max_iterations: int
     target_mcse: float | None
     max_draws: int
+    improper: bool = False  # whether any prior was allowed to be
 
     def __post_init__(self) -> None:
-        if self.method not in METHODS:
+        if self.method is not None and self.method not in METHODS:
             raise ValueError(f"`method` is {self.method!r}. Choose one of {listing(METHODS)}.")
         super().__post_init__()
         require_count(self.max_iterations, "max_iterations", 1)
@@ -73,6 +74,7 @@ class Estimate:
     doubts: tuple[str, ...] = ()
     diagnostics: dict[str, Any] = field(default_factory=dict)
     draws: Chains | None = None
+    mode: Mode | None = None  # that SMC was told of, so that its run can be repeated
 
     @classmethod
     def exact(cls, value: float) -> Self:
@@ -83,6 +85,10 @@ class Estimate:
                 "positive scale, and that no impossible observation has a negative weight."
             )
         return cls(value, np.zeros(BATCHES), "exact")
+
+    def without_draws(self) -> Self:
+        """Drop the draws, to save memory."""
+        return replace(self, draws=None)
 
     @property
     def mcse(self) -> float:

@@ -1,13 +1,16 @@
 """The evidence of one model (equation 12)."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 import pymc as pm
 import xarray as xr
 from pytensor.graph.traversal import ancestors
 
+from pymc_composite._support.interrupts import interruptible
 from pymc_composite._support.progress import staged_progress
 from pymc_composite._support.types import Initvals, Seed
 from pymc_composite.distributions.calibrated import refuse_calibrated
@@ -18,6 +21,7 @@ from pymc_composite.engine import (
     ModelParts,
     Objective,
     Program,
+    find_mode,
     flatten,
     improper_priors,
     log_normaliser,
@@ -34,7 +38,8 @@ from pymc_composite.evidence.bridge import bridge_draws
 from pymc_composite.evidence.checks import mode_doubts
 from pymc_composite.evidence.custom_priors import require_normalised
 from pymc_composite.evidence.estimate import APPROXIMATIONS, Estimate, Settings
-from pymc_composite.evidence.methods import estimate, prepare
+from pymc_composite.evidence.handover import Referral, refer
+from pymc_composite.evidence.methods import estimate_fully, prepare
 from pymc_composite.evidence.result import Evidence
 
 
@@ -42,7 +47,7 @@ def log_evidence(
     model: pm.Model | None = None,
     *,
     idata: xr.DataTree | None = None,
-    method: str = "bridge",
+    method: str | None = None,
     draws: int = 1000,
     tune: int = 300,
     chains: int = 4,
@@ -64,11 +69,12 @@ def log_evidence(
         By default the enclosing one. It is not changed.
     idata : DataTree, optional
         Posterior draws of `model`, from any MCMC sampler, for the bridge to use.
-    method : {"bridge", "importance", "smc", "laplace", "max"}, default "bridge"
-        ``"bridge"`` is NUTS and then warped bridge sampling. ``"importance"`` is far quicker where
-        the posterior is roughly normal, and falls back to the bridge where it is not. ``"smc"``
-        is for several modes. ``"laplace"`` and ``"max"``, the maximum log-likelihood, are
-        approximations.
+    method : {"bridge", "importance", "smc", "laplace", "max"}, optional
+        By default the bridge, which hands over to SMC if there are several modes or its estimate
+        is in doubt. A method that is named does not. ``"bridge"`` is NUTS and then warped bridge
+        sampling. ``"importance"`` is far quicker where the posterior is roughly normal, and falls
+        back to the bridge where it is not. ``"smc"`` is sequential Monte Carlo. ``"laplace"`` and
+        ``"max"``, the maximum log-likelihood, are approximations.
     draws, tune, chains : int
         The effort. Methods without chains use about ``draws * chains`` points.
     target_mcse : float, optional
@@ -115,6 +121,7 @@ def log_evidence(
     if not isinstance(model, pm.BaseModel | None):
         raise TypeError("The first argument is the model. Pass draws as `idata=`.")
     model = pm.modelcontext(model)
+    allowed = name_set(allow_improper)
     settings = Settings(
         method=method,
         draws=draws,
@@ -123,14 +130,16 @@ def log_evidence(
         max_iterations=max_iterations,
         target_mcse=target_mcse,
         max_draws=max_draws,
+        improper=bool(allowed),
         seed=resolve_seed(random_seed),
     )
-    if idata is not None and method != "bridge":
+    if idata is not None and method not in (None, "bridge"):
         raise ValueError(f"`method={method!r}` has no use for `idata`. Leave out one or the other.")
-    parts = _checked_parts(model, name_set(allow_improper), method, read_initvals(initvals, model))
 
-    with staged_progress(progressbar and bool(parts.free)) as report:
-        result = _run(model, parts, idata, replace(settings, report=report))
+    with interruptible():
+        parts = _checked_parts(model, allowed, method, read_initvals(initvals, model))
+        with staged_progress(progressbar and bool(parts.free)) as report:
+            result = _run(model, parts, idata, replace(settings, report=report))
 
     notes = ["The log evidence is in doubt.", *result.doubts] if result.doubts else []
     if target_mcse is not None and result.mcse > target_mcse:
@@ -143,7 +152,9 @@ def log_evidence(
     )
 
 
-def _checked_parts(model: pm.Model, allowed: set[str], method: str, initvals: dict) -> ModelParts:
+def _checked_parts(
+    model: pm.Model, allowed: set[str], method: str | None, initvals: dict
+) -> ModelParts:
     refuse_calibrated(
         model,
         "The adjustment was fitted to its own data and rescales its likelihood, so its evidence "
@@ -175,31 +186,32 @@ def _run(
 ) -> Estimate:
     flat = flatten(parts.frozen())
     program = program_of(Objective.of(flat, likelihood_only=settings.method == "max"))
-    target = settings.target_mcse or np.inf
+    density = cache(partial(prepare, program, flat, flat.start(()), ()))
+    first, longer = None, settings.next_round()
     if idata is not None and flat.shapes:
         require_same_data(idata, model)
         given = read_chains(idata, model, flat)
-        with np.errstate(all="ignore"):
-            result = _bridge_given(program, flat, given, settings)
+        first = _bridge_given(program, flat, given, settings)
         size = given.positions[..., 0].size
         longer = replace(settings, draws=max(size // settings.chains, settings.draws)).next_round()
-    else:
-        result = estimate(prepare(program, flat, flat.start(()), (), settings.method), settings)
-        longer = settings.next_round()
-    while result.mcse > target and longer is not None:
-        result = estimate(prepare(program, flat, flat.start(()), (), settings.method), longer)
+    result = estimate_fully(density, settings, first)
+    while result.mcse > (settings.target_mcse or np.inf) and longer is not None:
+        result = estimate_fully(density, longer, Referral.again(result))
         longer = longer.next_round()
     return result
 
 
-def _bridge_given(program: Program, flat: FlatModel, given: Chains, settings: Settings) -> Estimate:
+@np.errstate(all="ignore")
+def _bridge_given(
+    program: Program, flat: FlatModel, given: Chains, settings: Settings
+) -> Estimate | Referral:
     """Bridge, and look for a mode that the draws may have missed however well the chains agree."""
-    first = given.positions[0, 0]
-    density = program.density(first, gradient=False)
-    result = bridge_draws(density, settings, given)
-    try:
+    starts, mode = given.positions[:, 0], None
+    result = bridge_draws(program.density(starts[0], gradient=False), settings, given)
+    with suppress(ValueError):  # no gradient to climb by, or nowhere to climb from
         density = program.density(flat.start(()))
-        mode = mode_near(density, first, settings.rng("mode"), settings.chains)
-    except ValueError:  # no gradient to climb by, or nowhere to climb from
-        return result
-    return replace(result, doubts=(*mode_doubts(mode), *result.doubts))
+        own = mode_near(density, starts[0], settings.rng("mode"), settings.chains)
+        result = replace(result, doubts=(*mode_doubts(own), *result.doubts))
+        if result.doubts and settings.method is None:
+            mode = find_mode(density, settings.rng("mode"), settings.chains, also_from=starts)
+    return result if settings.method else refer(result, mode, starts.shape[1], settings)

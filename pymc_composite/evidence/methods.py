@@ -5,14 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_composite.engine import Chains, Density, FlatModel, Program, find_mode, has_jumps, sample
+from pymc_composite.engine import Chains, Density, FlatModel, Program, find_mode, sample
 from pymc_composite.evidence.approximations import laplace, maximum
 from pymc_composite.evidence.bridge import bridge
 from pymc_composite.evidence.estimate import Estimate, Settings
+from pymc_composite.evidence.handover import HANDED_OVER, Referral, bridge_or_refer, hand_over
 from pymc_composite.evidence.importance import importance
 from pymc_composite.evidence.smc import smc
 
-_ESTIMATORS: dict[str, Callable[[Density, Settings], Estimate]] = {
+# Prepares one integral for a method.
+type Prepare = Callable[[str | None], Density | float]
+
+_ESTIMATORS: dict[str | None, Callable[[Density, Settings], Estimate | Referral]] = {
+    None: bridge_or_refer,
     "bridge": bridge,
     "importance": importance,
     "smc": smc,
@@ -26,7 +31,7 @@ def prepare(
     flat: FlatModel,
     start: np.ndarray,
     arguments: Sequence[np.ndarray],
-    method: str,
+    method: str | None,
     count: int = 1,
 ) -> Density | float:
     """Give what `method` needs for one of `count` integrals or, with nothing to vary, its value.
@@ -39,23 +44,46 @@ def prepare(
         gradient = program.has_gradient  # to look for modes with
         density = program.density(start, arguments, gradient=gradient, searches=count, points=2e5)
         return replace(density, prior_points=flat.prior_points(arguments[: len(flat.slots)], 100))
-    return program.density(start, arguments, searches=count, points=2e3, sampled=method == "bridge")
+    gradient = method is not None or program.has_gradient  # the default can leave it to SMC
+    sampled = method in (None, "bridge")
+    return program.density(
+        start, arguments, gradient=gradient, searches=count, points=2e3, sampled=sampled
+    )
 
 
-def estimate(density: Density | float, settings: Settings) -> Estimate:
-    """Estimate the log of the integral of `density`."""
+def estimate(
+    density: Density | float, settings: Settings, referral: Referral | None = None
+) -> Estimate | Referral:
+    """Estimate the log of the integral of `density`.
+
+    The default method may answer with a `Referral`. Call again with that, and with the density
+    prepared for SMC, which takes work that most integrals never need.
+    """
     if isinstance(density, float):
         return Estimate.exact(density)
     with np.errstate(all="ignore"):
+        if referral is not None:
+            return hand_over(density, settings, referral)
         return _ESTIMATORS[settings.method](density, settings)
 
 
-def posterior_draws(density: Density, settings: Settings) -> Chains:
-    """Give the draws that the estimate used or, if it used none, those of NUTS."""
+def estimate_fully(
+    density: Prepare, settings: Settings, first: Estimate | Referral | None = None
+) -> Estimate:
+    """Estimate in this process, with any hand-over, from the outcome of a `first` try if given."""
+    outcome = first or estimate(density(settings.method), settings)
+    if isinstance(outcome, Referral):
+        outcome = estimate(density("smc"), settings, outcome)
+    assert isinstance(outcome, Estimate)
+    return outcome
+
+
+def posterior_draws(density: Prepare, settings: Settings, found: Estimate) -> Chains:
+    """Make again the draws behind an estimate or, if it used none, draw by NUTS."""
+    prepared = density("smc" if HANDED_OVER in found.diagnostics else settings.method)
+    assert isinstance(prepared, Density)
     with np.errstate(all="ignore"):
-        if settings.method == "smc":
-            return smc(density, settings).draws or Chains(np.empty(0))
-        mode = find_mode(density, settings.rng("mode"), settings.chains)
-        if has_jumps(density, mode.position, mode.factor):
-            return smc(density, settings, mode).draws or Chains(np.empty(0))
-        return sample(density, settings, mode)
+        if found.method == "smc":
+            return smc(prepared, settings, found.mode).draws or Chains(np.empty(0))
+        mode = find_mode(prepared, settings.rng("mode"), settings.chains)
+        return sample(prepared, settings, mode)

@@ -26,6 +26,7 @@ class Evidence:
         Each reason for doubt, with its remedy.
     diagnostics : dict
         The figures behind the verdict, such as ``r_hat``, ``ess``, ``divergences``, ``pareto_k``.
+        If SMC took over from the bridge, ``handed_over`` says why.
 
     Examples
     --------

@@ -5,7 +5,8 @@ Here a pilot run chooses the temperatures and the moves. Then `BATCHES` independ
 that fixed plan side by side, so that each is an unbiased estimate of the evidence.
 
 Tempering alone can lose a narrow mode, so particles also start at, and jump to, those that a
-search has found.
+search has found. That search must go on until it has them all, for particles that start at some of
+the modes never reach the others.
 """
 
 from collections.abc import Iterator
@@ -15,7 +16,16 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import logsumexp, softmax
 
-from pymc_composite.engine import Chains, Density, Mode, find_mode, finite_start, fit_normal
+from pymc_composite.engine import (
+    MAX_CLIMBS,
+    Chains,
+    Density,
+    Mode,
+    all_modes,
+    find_mode,
+    finite_start,
+    fit_normal,
+)
 from pymc_composite.evidence import checks
 from pymc_composite.evidence.estimate import BATCHES, Estimate, Settings
 from pymc_composite.evidence.points import HeavyTailedMixture
@@ -91,9 +101,20 @@ def smc(density: Density, settings: Settings, mode: Mode | None = None) -> Estim
     rng = settings.rng("smc")
     if mode is None and density.gradient is not None:
         mode = find_mode(density, settings.rng("mode"), settings.chains)
-    modes = [m for m in (mode, *mode.others) if m.peaked] if mode and mode.others else []
+    centre, scales = _around_prior(density, rng)
+    peaks, doubts = [], []
+    if mode is not None and mode.others:
+        settings.report("Looking for modes", 0.0)
+        # A flat prior has no scale of its own.
+        reach = np.max([abs(m.position - centre) for m in (mode, *mode.others)], axis=0)
+        peaks, settled = all_modes(density, mode, centre, np.maximum(scales, reach / 2), rng)
+        if not settled:
+            doubts.append(
+                f"New modes were still turning up after {MAX_CLIMBS} climbs, beyond the "
+                f"{len(peaks)} found, so the value may be too low. Tighten the priors."
+            )
     reference = HeavyTailedMixture(
-        [_around_prior(density, rng), *((m.position, m.factor) for m in modes)]
+        [(centre, np.diag(scales)), *((peak.position, peak.factor) for peak in peaks)]
     )
     pilot = _Particles(
         density, reference, (1, max(settings.total_draws // 2, 20 * density.size)), rng
@@ -117,28 +138,29 @@ def smc(density: Density, settings: Settings, mode: Mode | None = None) -> Estim
 
     shares = softmax(runs)
     spread = float(np.std(BATCHES * shares, ddof=1))
-    doubts = list(checks.undefined_doubts(particles.undefined))
+    doubts += checks.undefined_doubts(particles.undefined)
     if spread > _MAX_SPREAD:
         doubts.append(
-            f"Independent runs vary by {spread:.2g} times their mean, above {_MAX_SPREAD:g}, so a "
-            "few decide the value. Raise `draws`, or use `method='bridge'` if there is one mode."
+            f"Independent runs of SMC vary by {spread:.2g} times their mean, above "
+            f"{_MAX_SPREAD:g}, so a few decide the value. Raise `draws`."
         )
     chosen = np.searchsorted(shares.cumsum(), (rng.random() + np.arange(BATCHES)) / BATCHES)
     draws = Chains(rng.permutation(particles.positions[chosen].reshape(-1, density.size))[None])
     diagnostics = {"stages": len(stages), "spread": spread, "draws": BATCHES * count}
+    diagnostics |= {"modes": len(peaks)} if peaks else {}
     value = float(logsumexp(runs) - np.log(BATCHES))
-    return Estimate(value, BATCHES * shares - 1, "smc", tuple(doubts), diagnostics, draws)
+    return Estimate(value, BATCHES * shares - 1, "smc", tuple(doubts), diagnostics, draws, mode)
 
 
 def _around_prior(density: Density, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Give the centre and factor of a t distribution that covers the prior."""
+    """Give the centre and scales of a t distribution that covers the prior."""
     centre, scales = finite_start(density, rng)
     for i, column in enumerate(() if density.prior_points is None else density.prior_points.T):
         if (column := column[np.isfinite(column)]).size > 10 and np.ptp(column) > 0:
             low, high = np.quantile(column, [0.05, 0.95])
             centre = np.where(np.arange(centre.size) == i, (low + high) / 2, centre)
             scales[i] = (high - low) / 3
-    return centre, np.diag(scales)
+    return centre, scales
 
 
 def _plan(particles: _Particles) -> Iterator[_Stage]:

@@ -1,4 +1,4 @@
-"""Both sides of a ratio must score the same data, and learn from the same training data."""
+"""Both sides of a ratio must score the same data alike, and learn from the same training data."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from pymc_composite._support.symbolic import current_value
 from pymc_composite.clues import BoundClue
 from pymc_composite.engine import ModelParts, Outline
 from pymc_composite.errors import listing
+from pymc_composite.hypotheses.masses import point_masses
 
 
 @dataclass(frozen=True)
@@ -21,17 +22,18 @@ class Scored:
 
     values: np.ndarray  # (member, everything else), with NaN for gaps
     layout: Hashable
+    masses: np.ndarray  # whether each value is scored by a probability, and not by a density
 
     @classmethod
     def of(cls, clue: BoundClue) -> "Scored":
         """Read a clue's observations."""
         values = current_value(clue.value).astype(float)
         values[~clue.present] = np.nan
-        by_member = (
-            values[None] if clue.clue_axis is None else np.moveaxis(values, clue.clue_axis, 0)
-        )
-        layout = by_member.shape, None if clue.members is None else tuple(clue.members)
-        return cls(by_member.reshape(len(by_member), -1), layout)
+        both = np.stack([values, point_masses(clue.dist, values) & ~np.isnan(values)])
+        both = both[:, None] if clue.clue_axis is None else np.moveaxis(both, clue.clue_axis + 1, 1)
+        layout = both.shape[1:], None if clue.members is None else tuple(clue.members)
+        by_member, masses = both.reshape(2, both.shape[1], -1)
+        return cls(by_member, layout, masses > 0)
 
     def matches(self, other: "Scored | None") -> np.ndarray:
         """Flag the members that have the same observations in `other`."""
@@ -39,6 +41,12 @@ class Scored:
             return np.zeros(len(self.values), dtype=bool)
         both_missing = np.isnan(self.values) & np.isnan(other.values)
         return ((self.values == other.values) | both_missing).all(axis=1)
+
+    def same_measure(self, other: "Scored | None") -> np.ndarray:
+        """Flag the members whose every value is a mass in both, or a density in both."""
+        if other is None or other.layout != self.layout:
+            return np.zeros(len(self.values), dtype=bool)
+        return (self.masses == other.masses).all(axis=1)
 
 
 def require_same_training(ours: ModelParts, null: ModelParts, labels: tuple) -> None:

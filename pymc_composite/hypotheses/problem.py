@@ -17,7 +17,7 @@ from pymc_composite.distributions.pool_weights import PoolWeights, pool_weights
 from pymc_composite.hypotheses.labels import under
 from pymc_composite.hypotheses.outside import Outside
 from pymc_composite.hypotheses.submodels import SubModel, SubModels
-from pymc_composite.weights import ClueIndex, choose_null, resolve_weights
+from pymc_composite.weights import ClueIndex, choose_null, implied_null, resolve_weights
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def read_problem(
     and must all be built. Otherwise each stands alone, and a rival may fail without the others.
     """
     labels = list(thetas)
-    null_at = choose_null(null, labels, weights)
+    null_at = _null_position(null, labels, weights)
     failures = _add_all(submodels, thetas, null_at, report, inside)
     if len(failures) == len(labels) - 1:
         raise next(iter(failures.values()))
@@ -106,7 +106,7 @@ def read_problems(
 ) -> list[Problem]:
     """Do so for each case, of which any may fail without the others."""
     labels = list(thetas)
-    null_at = choose_null(null, labels, weights)
+    null_at = _null_position(null, labels, weights)
     built = []
     for i, case in enumerate(cases.values()):
         report("Building", i / len(cases))
@@ -125,6 +125,11 @@ def read_problems(
         submodels, labels, null_at, null is None, weights, normalize, allow_negative
     )
     return [Problem(labels, null_at, own, *resolved, failures) for own, failures in built]
+
+
+def _null_position(null: Hashable, labels: list[Hashable], weights: Any) -> int:
+    implied = implied_null(weights, labels) if null is None else None
+    return choose_null(null, labels, weights) if implied is None else implied
 
 
 def _add_all(

@@ -17,7 +17,6 @@ from pymc_composite._support.symbolic import (
     building_many,
     current_shape,
     current_value,
-    is_discrete,
     random_ancestors,
 )
 from pymc_composite.clues import BoundClue, Clue, bind_clues, clue_list
@@ -33,7 +32,7 @@ from pymc_composite.engine import (
     require_known_initvals,
     require_whole_densities,
 )
-from pymc_composite.errors import CompositeWarning, listing, warn
+from pymc_composite.errors import CompositeWarning, listing
 from pymc_composite.evidence import require_normalised
 from pymc_composite.hypotheses.agreement import Scored, require_same_priors, require_same_training
 from pymc_composite.hypotheses.outside import Outside
@@ -59,6 +58,7 @@ class SubModel:
     coords: dict[str, Any]
     dims: dict[str, Any]
     agrees: dict[str, np.ndarray]  # whether each member has the null's observations
+    same_measure: dict[str, np.ndarray]  # whether it has the null's point masses among them
     has_data: dict[str, np.ndarray]  # whether it has any
     base: int  # sub-models with one number have the same priors and training data
 
@@ -159,6 +159,7 @@ class SubModels:
             model.coords,
             model.named_vars_to_dims,
             {name: ours.matches(null_scored.get(name)) for name, ours in scored.items()},
+            {name: ours.same_measure(null_scored.get(name)) for name, ours in scored.items()},
             {name: ~np.isnan(ours.values).all(axis=1) for name, ours in scored.items()},
             base,
         )
@@ -207,10 +208,14 @@ class SubModels:
                     "distribution and not the observations, and give weight 0 to a clue whose "
                     "parameters are NaN."
                 )
-            if len({is_discrete(f.clues[name].dist) for f in (top, bottom)}) > 1:
-                warn(
-                    f"Clue {name!r} is discrete under one hypothesis and continuous under another, "
-                    "so their ratio depends on its units. Discretise the continuous one."
+            if not submodel.same_measure[name][members].all():
+                raise ValueError(
+                    f"Clue {name!r} is discrete under one of the hypotheses {pair} and continuous "
+                    "under the other, at some or all of its observations, so the odds would "
+                    "depend on its units. Give both the same point masses: censor both alike, or "
+                    "round the continuous one, as in `pm.CustomDist.dist(mu, dist=lambda mu, "
+                    "size: pm.math.round(pm.Normal.dist(mu, size=size)))`. A `CustomDist` whose "
+                    "`logp` is a probability needs `dtype='int64'`."
                 )
         seen = [name for name, members in counted.items() if submodel.has_data[name][members].any()]
         if counted and not (seen or self.data_vary):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Generator, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 
 import loky
@@ -14,7 +14,7 @@ from threadpoolctl import ThreadpoolController
 from pymc_composite._support.interrupts import interruptible
 from pymc_composite.engine import Density
 from pymc_composite.errors import describe_error
-from pymc_composite.evidence import Estimate, Settings, estimate
+from pymc_composite.evidence import Estimate, Referral, Settings, estimate
 from pymc_composite.odds.workers import on_executor, on_processes
 
 # A new process takes several seconds to import PyMC and load the compiled code.
@@ -36,21 +36,23 @@ class Failure:
 
 
 type Outcome = Estimate | Failure
+# A density, and what an earlier try has left to SMC, if anything.
+type Job = tuple[Density | float, Referral | None]
 
 
 def run_all(
-    densities: Sequence[Density | float],
+    jobs: Sequence[Job],
     settings: Settings,
     *,
     executor: Executor | None,
     cores: int | None,
     keep_draws: bool,
-) -> Generator[tuple[int, Outcome]]:
+) -> Generator[tuple[int, Outcome | Referral]]:
     """Yield each position and its outcome, in the order in which they finish."""
     pending = []
-    for i, density in enumerate(densities):
+    for i, (density, _) in enumerate(jobs):
         if isinstance(density, float):
-            yield i, _run_task([density], settings, keep_draws)[0]
+            yield i, _run_task([jobs[i]], settings, keep_draws)[0]
         else:
             pending.append(i)
 
@@ -62,14 +64,14 @@ def run_all(
         if workers > 1 and len(pending) > 1 and (cores or expected > _SECONDS_WORTH_SHARING):
             break
         began, i = time.perf_counter(), pending.pop(0)
-        (outcome,) = _run_task([densities[i]], settings, keep_draws)
+        (outcome,) = _run_task([jobs[i]], settings, keep_draws)
         seconds.append(time.perf_counter() - began)
         yield i, outcome
     if not pending:
         return
 
     def task(chunk: list[int]) -> partial:
-        return partial(_run_task, [densities[i] for i in chunk], settings, keep_draws)
+        return partial(_run_task, [jobs[i] for i in chunk], settings, keep_draws)
 
     size = math.ceil(len(pending) / _MAX_TASKS)
     chunks = [pending[at : at + size] for at in range(0, len(pending), size)]
@@ -85,16 +87,16 @@ def run_all(
 
 
 def _run_task(
-    densities: Sequence[Density | float], settings: Settings, keep_draws: bool
-) -> list[Outcome]:
-    outcomes: list[Outcome] = []
+    jobs: Sequence[Job], settings: Settings, keep_draws: bool
+) -> list[Outcome | Referral]:
+    outcomes: list[Outcome | Referral] = []
     # Threaded linear algebra rounds differently from one machine, or worker, to the next.
     with _thread_pools().limit(limits=1):
-        for density in densities:
+        for density, referral in jobs:
             try:
                 with interruptible():
-                    result = estimate(density, settings)
-                outcomes.append(result if keep_draws else replace(result, draws=None))
+                    result = estimate(density, settings, referral)
+                outcomes.append(result if keep_draws else result.without_draws())
             except Exception as error:
                 outcomes.append(Failure.of(error))
     return outcomes

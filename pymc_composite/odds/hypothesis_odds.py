@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from pytensor.graph.basic import Variable
 
+from pymc_composite._support.interrupts import interruptible
 from pymc_composite._support.progress import Report, staged_progress
 from pymc_composite._support.types import Hypotheses, Initvals, Seed
 from pymc_composite.engine import name_set, read_initvals, resolve_seed
@@ -42,7 +43,7 @@ def hypothesis_odds(
     weights: Weights | Variable = None,
     normalize: bool | None = None,
     prior: Prior = None,
-    method: str = "bridge",
+    method: str | None = None,
     coords: Mapping[str, Any] | None = None,
     allow_negative: bool = False,
     allow_improper: str | Iterable[str] | None = None,
@@ -84,8 +85,9 @@ def hypothesis_odds(
         None demands weights that sum to 1, True rescales them, and False keeps them.
     prior : sequence, mapping or Series, optional
         Probabilities of the hypotheses, up to a factor. Uniform by default.
-    method : {"bridge", "importance", "smc", "laplace", "max"}, default "bridge"
-        As for `log_evidence`. ``"max"`` gives the maximum likelihood ratio.
+    method : {"bridge", "importance", "smc", "laplace", "max"}, optional
+        As for `log_evidence`: by default the bridge, with SMC for any side on which that is in
+        doubt. ``"max"`` gives the maximum likelihood ratio.
     coords : mapping, optional
         Coords for the `dims` that the function uses.
     allow_negative : bool, default False
@@ -120,8 +122,7 @@ def hypothesis_odds(
     Warns
     -----
     CompositeWarning
-        If any hypothesis failed, is in doubt, or missed `target_mcse`. Also if a matrix without
-        labels comes with no `null`, and the label 0 is not the first.
+        If any hypothesis failed, is in doubt, or missed `target_mcse`.
 
     Examples
     --------
@@ -142,6 +143,7 @@ def hypothesis_odds(
     thetas = read_hypotheses(hypotheses)
     labels = list(thetas)
     log_prior = single_log_prior(prior, labels)
+    improper = name_set(allow_improper)
     settings = Settings(
         method=method,
         draws=draws,
@@ -150,13 +152,14 @@ def hypothesis_odds(
         max_iterations=max_iterations,
         target_mcse=target_mcse,
         max_draws=max_draws,
+        improper=bool(improper),
         seed=resolve_seed(random_seed),
     )
     _check_workers(cores, executor)
     if keep_draws and method == "max":
         raise ValueError("`method='max'` has no posterior, and so no draws to keep.")
 
-    allowed = None if method == "max" else name_set(allow_improper)
+    allowed = None if method == "max" else improper
     named = None if cases is None else label_cases(cases)
     submodels = SubModels(
         clues, coords, allowed, read_initvals(initvals), data_vary=cases is not None
@@ -168,15 +171,16 @@ def hypothesis_odds(
         "allow_negative": allow_negative,
     }
     with staged_progress(progressbar) as report:
-        problems = (
-            [read_problem(submodels, thetas, report, **options)]
-            if named is None
-            else read_problems(submodels, thetas, named, report, **options)
-        )
-        report("Compiling", 0.0)
-        plan = make_plan(problems, method)
-        keep = keep_draws and method in ("bridge", "smc")
-        share = named is not None and method in ("bridge", "importance") and not keep_draws
+        with interruptible():
+            problems = (
+                [read_problem(submodels, thetas, report, **options)]
+                if named is None
+                else read_problems(submodels, thetas, named, report, **options)
+            )
+            report("Compiling", 0.0)
+            plan = make_plan(problems, method)
+        keep = keep_draws and method in (None, "bridge", "smc")
+        share = named is not None and method in (None, "bridge", "importance") and not keep_draws
         each = _each_ratio(
             plan, settings, report, share, executor=executor, cores=cores, keep_draws=keep
         )
@@ -227,7 +231,7 @@ def _collect(ratios: Any, plan: Plan) -> tuple[Outcomes, bool]:
     outcomes: Outcomes = dict.fromkeys(plan.ratios, Failure("Interrupted before it had finished."))
     outcomes |= {key: Failure.of(error) for key, error in plan.failures.items()}
     try:
-        with closing(ratios):
+        with interruptible(), closing(ratios):
             for label, outcome in ratios:
                 outcomes[label] = outcome
     except KeyboardInterrupt:
@@ -247,7 +251,8 @@ def _draws_of_sides(plan: Plan, outcomes: Outcomes, settings: Settings, key: Key
     for integral, estimate in zip(plan.ratios[key], (outcome.top, outcome.bottom), strict=True):
         draws = estimate.draws
         if draws is None and not isinstance(integral.density, float):
-            draws = posterior_draws(integral.density, outcome.settings)
+            with interruptible():
+                draws = posterior_draws(integral.prepare, outcome.settings, estimate)
         trees.append(integral.to_datatree(draws))
     return trees[0], trees[1]
 

@@ -1,9 +1,9 @@
 """Turn a description of the hypotheses into the distinct integrals that their odds need."""
 
 import itertools
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import xarray as xr
 
 from pymc_composite._support.interrupts import interruptible
 from pymc_composite.engine import Chains, Density, digest, label_draws
-from pymc_composite.evidence import prepare
+from pymc_composite.evidence import Prepare, prepare
 from pymc_composite.hypotheses import (
     Problem,
     Side,
@@ -31,12 +31,13 @@ class Integral:
 
     side: Side
     submodel: SubModel
-    prepare: Callable[[], Density | float]
+    method: str | None
+    prepare: Prepare  # which remembers what it has derived
 
-    @cached_property
+    @property
     def density(self) -> Density | float:
-        """What the estimators take. It is derived only if they are called on."""
-        return self.prepare()
+        """What `method` takes. It is derived only if that is called on."""
+        return self.prepare(self.method)
 
     def to_datatree(self, draws: Chains | None) -> xr.DataTree:
         """Label draws for ArviZ, on their natural scale. A side with no ψ has none."""
@@ -61,7 +62,7 @@ class Plan:
     failures: dict[Key, Exception]
 
 
-def make_plan(problems: Sequence[Problem], method: str) -> Plan:
+def make_plan(problems: Sequence[Problem], method: str | None) -> Plan:
     """Check each ratio of each case, and derive its sides. Equal columns share one denominator."""
     first = problems[0]
     clues, weights, null = first.clues, first.weights.current, first.labels[first.null]
@@ -96,15 +97,15 @@ def make_plan(problems: Sequence[Problem], method: str) -> Plan:
 
 
 def integrals_of(
-    sides: dict[Hashable, Side | Exception], submodels: dict[Hashable, SubModel], method: str
+    sides: dict[Hashable, Side | Exception], submodels: dict[Hashable, SubModel], method: str | None
 ) -> dict[Hashable, Integral | Exception]:
     """Give each side that could be derived the means to be integrated by `method`."""
     derived = {key: side for key, side in sides.items() if isinstance(side, Side)}
     integrals: dict[Hashable, Any] = dict(sides)
     programs = compile_sides(list(derived.values()))
     for (key, side), (program, arguments) in zip(derived.items(), programs, strict=True):
-        later = partial(prepare, program, side.flat, side.start, arguments, method, len(derived))
-        integrals[key] = Integral(side, submodels[key], later)
+        later = partial(prepare, program, side.flat, side.start, arguments, count=len(derived))
+        integrals[key] = Integral(side, submodels[key], method, cache(later))
     return integrals
 
 

@@ -1,15 +1,16 @@
 """Estimate each ratio, in rounds if there is a target for its error."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from pymc_composite._support.interrupts import interruptible
 from pymc_composite._support.progress import Report
-from pymc_composite.evidence import Estimate, Settings, standard_error
-from pymc_composite.odds.execution import Failure, Outcome, run_all
+from pymc_composite.evidence import Estimate, Referral, Settings, standard_error
+from pymc_composite.odds.execution import Failure, Job, Outcome, run_all
 from pymc_composite.odds.plan import Integral, Key, Plan
 
 
@@ -43,26 +44,58 @@ def estimate_ratios(
     """Yield each ratio as soon as it is known, and again whenever a longer run improves it."""
     wanted = dict(plan.ratios)
     current: Settings | None = settings
+    outcomes: dict[Integral, Outcome] = {}
     while wanted and current is not None:
         users: dict[Integral, list[Key]] = {}
         for label, pair in wanted.items():
             for integral in pair:
                 users.setdefault(integral, []).append(label)
-        integrals = list(users)
-        outcomes: dict[Integral, Outcome] = {}
-        again = {}
-        with closing(run_all([x.density for x in integrals], current, **execution)) as finished:
-            for i, outcome in finished:
-                outcomes[integrals[i]] = outcome
-                for label in users[integrals[i]]:
+        referred = {
+            integral: referral
+            for integral, earlier in outcomes.items()
+            if integral in users and isinstance(earlier, Estimate)
+            if (referral := Referral.again(earlier))
+        }
+        outcomes, again = {}, {}
+        with closing(_integrate(list(users), referred, current, execution)) as finished:
+            for finished_integral, outcome in finished:
+                outcomes[finished_integral] = outcome
+                for label in users[finished_integral]:
                     if all(integral in outcomes for integral in wanted[label]):
                         ratio = _combine(*(outcomes[x] for x in wanted[label]), settings=current)
                         if isinstance(ratio, Ratio) and ratio.misses_target:
                             again[label] = wanted[label]
                         if isinstance(ratio, Ratio) or not current.round:
                             yield label, ratio
-                report("Integrating", len(outcomes) / len(integrals))
+                report("Integrating", len(outcomes) / len(users))
         wanted, current = again, current.next_round()
+
+
+def _integrate(
+    integrals: list[Integral],
+    referred: dict[Integral, Referral],
+    settings: Settings,
+    execution: dict,
+) -> Generator[tuple[Integral, Outcome]]:
+    """Run the first method on all that are not yet `referred` to SMC, and then SMC on those."""
+    jobs: dict[Integral, Job] = {x: (x.density, None) for x in integrals if x not in referred}
+    referred = dict(referred)
+    while jobs or referred:
+        order = list(jobs)
+        with closing(run_all(list(jobs.values()), settings, **execution)) as finished:
+            for i, outcome in finished:
+                if isinstance(outcome, Referral):
+                    referred[order[i]] = outcome
+                else:
+                    yield order[i], outcome
+        jobs = {}
+        for integral in (x for x in integrals if x in referred):
+            try:
+                with interruptible():
+                    jobs[integral] = integral.prepare("smc"), referred.pop(integral)
+            except Exception as error:
+                del referred[integral]
+                yield integral, Failure.of(error)
 
 
 def _combine(*outcomes: Outcome, settings: Settings) -> Ratio | Failure:

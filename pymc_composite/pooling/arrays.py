@@ -16,6 +16,7 @@ from pymc_composite.weights import (
     DefaultNull,
     agreed_null,
     choose_null,
+    implied_null,
     is_learned,
     resolve_weights,
 )
@@ -143,6 +144,9 @@ def _first_case(flags: np.ndarray) -> str:
 
 
 def _null_position(null: Hashable, hypotheses: list[Hashable], weights: Any) -> int:
+    is_default = null is None or isinstance(null, DefaultNull)
+    if is_default and (implied := implied_null(weights, hypotheses)) is not None:
+        return implied
     if null is None or (isinstance(null, DefaultNull) and is_learned(weights)):
         return choose_null(None, hypotheses, weights)
     # An integer is a position only where it cannot be taken for a label.

@@ -273,5 +273,6 @@ def _warn_of_traps(problem: Problem, distances: dict[int, float]) -> None:
     labels = listing(problem.labels[j] for j in distances)
     warn(
         f"Chains may not cross to and from hypothesis {labels}: {cause}. The probabilities could "
-        f"be wrong however well the chains agree. Use `hypothesis_odds`{advice}."
+        f"be wrong however well the chains agree. Use `hypothesis_odds`{advice}: it integrates "
+        "each side on its own, and by default weighs every mode."
     )

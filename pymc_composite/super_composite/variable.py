@@ -8,6 +8,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
+from pymc_composite._support.interrupts import interruptible
 from pymc_composite._support.progress import staged_progress
 from pymc_composite._support.types import Hypotheses, Initvals, TensorLike
 from pymc_composite.distributions.pooled import PooledRV
@@ -117,7 +118,7 @@ class SuperCompositeEvidence:
         additions, thetas = Additions(model, name), read_hypotheses(hypotheses)
         log_prior = symbolic_log_prior(prior, list(thetas), model)
         allowed, starts = name_set(allow_improper), read_initvals(initvals)
-        with staged_progress(progressbar) as report:
+        with interruptible(), staged_progress(progressbar) as report:
             problem = read_problem(
                 SubModels(clues, coords_of(model), allowed, starts, one_prior=per_replicate),
                 thetas,

@@ -2,7 +2,7 @@
 
 from pymc_composite.weights.index import ClueIndex
 from pymc_composite.weights.learned import agreed_null, as_learned, choose_null, is_learned
-from pymc_composite.weights.matrix import Projection, Weights, resolve_weights
+from pymc_composite.weights.matrix import Projection, Weights, implied_null, resolve_weights
 from pymc_composite.weights.priors import (
     DEFAULT_NULL,
     DefaultNull,
@@ -25,6 +25,7 @@ __all__ = [
     "agreed_null",
     "as_learned",
     "choose_null",
+    "implied_null",
     "is_learned",
     "locate_null",
     "resolve_log_prior",

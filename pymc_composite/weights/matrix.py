@@ -1,5 +1,6 @@
 """One weight column per non-null hypothesis (equations 7 to 10)."""
 
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from numpy.typing import ArrayLike
 from pymc_composite._support.arrays import as_floats
 from pymc_composite._support.labels import axis_labels, label_order, same_labels
 from pymc_composite._support.tables import as_list
-from pymc_composite.errors import listing, warn
+from pymc_composite.errors import listing
 from pymc_composite.weights.index import ClueIndex
 from pymc_composite.weights.learned import is_learned, without_serial_labels
 from pymc_composite.weights.saving import with_own_labels
@@ -74,19 +75,40 @@ def resolve_weights(
     ]
     matrix = np.stack(vectors, axis=1)
     if null_is_default and by_position and not is_learned(weights):
-        _warn_of_two_defaults(matrix, hypotheses, null)
+        _require_one_reading(matrix, hypotheses)
     return matrix
 
 
-def _warn_of_two_defaults(matrix: np.ndarray, hypotheses: Sequence[Hashable], null: int) -> None:
-    """`pool` takes the label 0 for the null and `hypothesis_odds` the first, and both must stay."""
+def implied_null(weights: Any, hypotheses: Sequence[Hashable]) -> int | None:
+    """Tell from a matrix's labels whether its null is the first hypothesis, or a later 0.
+
+    The answer is the position of the one that has no column, or None if there is nothing to tell.
+    """
+    if 0 not in hypotheses[1:] or is_learned(weights):
+        return None
+    entries = weights.clues if isinstance(weights, Projection) else None
+    axes: list[Any] = []
+    if isinstance(entries, Mapping | pd.Series):
+        axes = [list(entries.keys())]
+    elif isinstance(weights, Mapping):
+        axes = [] if any(map(np.isscalar, weights.values())) else [list(weights)]
+    elif isinstance(weights, xr.DataArray) and {"clue", "hypothesis"} & set(weights.dims):
+        axes = [weights.indexes.get(dim) for dim in weights.dims if dim != "clue"]
+    elif isinstance(weights, pd.DataFrame | xr.DataArray) and weights.ndim == 2:
+        axes = list(axis_labels(weights))[::-1]
+        axes = axes if axes[0] is not None else []  # the rows may be clues that are numbered
+    for axis, null in itertools.product(axes, (0, list(hypotheses).index(0))):
+        if same_labels(axis, [label for i, label in enumerate(hypotheses) if i != null]):
+            return null
+    return None
+
+
+def _require_one_reading(matrix: np.ndarray, hypotheses: Sequence[Hashable]) -> None:
     if 0 in hypotheses[1:] and (matrix != matrix[:, :1]).any():
-        rivals = [label for i, label in enumerate(hypotheses) if i != null]
-        warn(
-            f"The null is taken to be {listing([hypotheses[null]])}, and the columns of the weight "
-            f"matrix to be for {listing(rivals)}. By default `pool` takes the label 0 and "
-            f"`hypothesis_odds` the first, {listing(hypotheses[:1])}, so they read this matrix "
-            "differently. Name the null with `null=`."
+        raise ValueError(
+            f"The null could be the first hypothesis, {listing(hypotheses[:1])}, or the one "
+            "labelled 0, and the weight matrix means something else under each. Name it with "
+            "`null=`, or label the matrix's columns with the other hypotheses."
         )
 
 

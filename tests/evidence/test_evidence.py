@@ -78,7 +78,8 @@ def beta_draws(a, b, chains=4):
 def test_draws_of_another_model_are_doubted():
     assert_right(evidence(binomial(), idata=beta_draws(4, 8)), -2.397895)
     with pytest.warns(pmc.CompositeWarning, match="do not follow this model"):
-        assert not evidence(binomial(), idata=beta_draws(8, 4)).reliable
+        assert not evidence(binomial(), idata=beta_draws(8, 4), method="bridge").reliable
+    assert_right(evidence(binomial(), idata=beta_draws(8, 4)), -2.397895)
 
 
 def test_bad_chains_are_doubted():
@@ -86,12 +87,13 @@ def test_bad_chains_are_doubted():
     idata["posterior"]["p"].values[0] *= 0.3
     idata["sample_stats"] = xr.Dataset({"diverging": idata["posterior"]["p"] > 0.7})
     with pytest.warns(pmc.CompositeWarning, match=r"R-hat is .* above 1.05.*divergences"):
-        assert not evidence(binomial(), idata=idata).reliable
+        assert not evidence(binomial(), idata=idata, method="bridge").reliable
 
 
 def test_a_bridge_cut_short_is_doubted():
     with pytest.warns(pmc.CompositeWarning, match="did not converge.*max_iterations"):
-        assert not evidence(binomial(), max_iterations=1).reliable
+        assert not evidence(binomial(), max_iterations=1, method="bridge").reliable
+    assert_right(evidence(binomial(), max_iterations=1), -2.397895)
 
 
 def test_target_mcse():
@@ -193,8 +195,12 @@ def test_given_draws_that_miss_a_mode_are_doubted(prior_mean):
         grid = np.linspace(-4, -2, 20_001)
         p = stats.norm.pdf(grid, prior_mean, 2) * stats.norm.pdf(9, grid**2, 0.5)
         draws = np.random.default_rng(0).choice(grid, (4, 500), p=p / p.sum())
+        idata = az.from_dict({"posterior": {"x": draws}})
         with pytest.warns(pmc.CompositeWarning, match="several modes"):
-            assert not evidence(idata=az.from_dict({"posterior": {"x": draws}})).reliable
+            assert not evidence(idata=idata, method="bridge").reliable
+        x = np.linspace(-4, 4, 80_001)
+        joint = stats.norm.pdf(x, prior_mean, 2) * stats.norm.pdf(9, x**2, 0.5)
+        assert_right(evidence(idata=idata), np.log(integrate.trapezoid(joint, x)), 0.1)
 
 
 def test_importance_falls_back_on_heavy_tails():

@@ -49,6 +49,15 @@ def test_two_modes_are_doubted_and_one_is_not(size):
     assert found["reliable"].iloc[40:].all()
 
 
+@pytest.mark.parametrize("size", [1, 3])
+def test_the_default_weighs_two_modes_and_leaves_one_to_the_bridge(size):
+    rng = np.random.default_rng([1, size])
+    family = [make(size, rng) for make in (two_modes.two, two_modes.one) for _ in range(8)]
+    found = two_modes.outcomes(family, None)
+    assert (found["reliable"] & ~found["wrong"]).all()
+    assert (found["method"].iloc[8:] == "bridge").all()
+
+
 TIMES = np.arange(100.0)
 SERIES = np.random.default_rng(0).normal(TIMES > 60.5, 1)
 
@@ -60,7 +69,7 @@ def change_point():
         yield model
 
 
-@pytest.mark.parametrize("method", ["bridge", "importance"])
+@pytest.mark.parametrize("method", [None, "bridge", "importance"])
 def test_a_change_point_goes_to_smc(change_point, method):
     terms = [stats.norm.logpdf(SERIES, c < TIMES).sum() for c in np.arange(99) + 0.5]
     found = evidence(method)

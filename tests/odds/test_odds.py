@@ -92,7 +92,7 @@ def test_branching_on_theta_far_in_the_tails():
     assert odds.log_probability[0] == pytest.approx(-899.65, abs=0.1)
     assert odds.submodel(1)[0].is_empty
     with pytest.warns(pmc.CompositeWarning, match="did not converge"):
-        assert not odds_of(far_out, [0, 1], max_iterations=1).reliable[1]
+        assert not odds_of(far_out, [0, 1], max_iterations=1, method="bridge").reliable[1]
 
 
 def test_different_families():

@@ -10,11 +10,13 @@ from functools import partial
 
 import numba
 import numpy as np
+import pymc as pm
 import pytest
 from numpy.testing import assert_array_equal
 
 import pymc_composite as pmc
 from pymc_composite._support.interrupts import interruptible
+from pymc_composite.engine import Density
 from pymc_composite.odds import execution, plan, workers
 from tests.odds.test_odds_execution import assert_same, run
 
@@ -35,11 +37,11 @@ def ctrl_c():
 def on_call(number, action, function):
     calls = []
 
-    def wrapped(*args):
+    def wrapped(*args, **options):
         calls.append(1)
         if len(calls) == number:
             action()
-        return function(*args)
+        return function(*args, **options)
 
     return wrapped
 
@@ -72,6 +74,16 @@ def test_ctrl_c_in_disguise_stops_the_run(interrupt, serial, monkeypatch):
     with pytest.warns(pmc.CompositeWarning, match="interrupted"):
         odds = run(cores=1)
     assert_array_equal(odds.log_bayes_factor, [*serial.log_bayes_factor[:3], *[np.nan] * 10])
+
+
+@pytest.mark.usefixtures("ctrl_c")
+@pytest.mark.parametrize("interrupt", [inside_numba, swallowed])
+def test_ctrl_c_in_the_smc_of_one_evidence(interrupt, monkeypatch):
+    monkeypatch.setattr(Density, "__call__", on_call(20, interrupt, Density.__call__))
+    with pm.Model():
+        pm.Normal("z", pm.Normal("m"), observed=1.0)
+        with pytest.raises(KeyboardInterrupt):
+            pmc.log_evidence(method="smc", progressbar=False)
 
 
 def test_it_also_stops_the_compiling(monkeypatch):

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
+import xarray as xr
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
@@ -31,17 +32,13 @@ def by_joint(weights, **null):
     return model["t_probability"].eval(mode="FAST_COMPILE")
 
 
-# Each with the position of its default null.
 VERBS = {
-    "pool": (lambda w, **null: np.exp(pmc.pool(TABLE, w, **null)), 1),
-    "explain": (lambda w, **null: pmc.explain(TABLE, w, **null).probability, 1),
-    "graph": (lambda w, **null: pmc.pooling_graph(TABLE, w, **null).eliminate().marginals["θ"], 1),
-    "add_pool": (by_graph, 1),
-    "odds": (
-        lambda w, **null: pmc.hypothesis_odds(clues, THETAS, weights=w, **null).probability,
-        0,
-    ),
-    "joint": (by_joint, 0),
+    "pool": lambda w, **null: np.exp(pmc.pool(TABLE, w, **null)),
+    "explain": lambda w, **null: pmc.explain(TABLE, w, **null).probability,
+    "graph": lambda w, **null: pmc.pooling_graph(TABLE, w, **null).eliminate().marginals["θ"],
+    "add_pool": by_graph,
+    "odds": lambda w, **null: pmc.hypothesis_odds(clues, THETAS, weights=w, **null).probability,
+    "joint": by_joint,
 }
 
 
@@ -50,16 +47,27 @@ def equation_7(matrix, null):
     return special.softmax((np.insert(matrix, null, 0, axis=1) * ratios).sum(axis=0))
 
 
-@pytest.mark.parametrize(("verb", "default"), VERBS.values(), ids=VERBS)
-def test_the_two_defaults_stay_and_warn_where_they_differ(verb, default):
-    for weights, matrix in (MATRIX, MATRIX), (pmc.Projection([0, 1]), np.eye(2)):
-        with pytest.warns(pmc.CompositeWarning, match=f"null is taken to be {THETAS[default]},"):
-            assert_allclose(verb(weights), equation_7(matrix, default))
-    # Silence where the null is named, implied by the labels, or of no account.
-    assert_allclose(verb(MATRIX, null=0), equation_7(MATRIX, 1))
-    named = pd.DataFrame(MATRIX, columns=np.delete(THETAS, default))
-    assert_allclose(verb(named), equation_7(MATRIX, default))
+@pytest.mark.parametrize("verb", VERBS.values(), ids=VERBS)
+def test_a_matrix_that_could_mean_two_nulls_is_refused(verb):
+    for weights in MATRIX, pd.DataFrame(MATRIX), pmc.Projection([0, 1]):
+        with pytest.raises(ValueError, match=r"first hypothesis, -1, or the one labelled 0.*null="):
+            verb(weights)
     assert_allclose(verb(MATRIX[:, [0, 0]]), equation_7(MATRIX[:, [0, 0]], 2))
+
+
+@pytest.mark.parametrize("null", [0, 1])
+@pytest.mark.parametrize("verb", VERBS.values(), ids=VERBS)
+def test_its_name_or_the_labels_of_the_columns_settle_it(verb, null):
+    rivals = np.delete(THETAS, null).tolist()
+    assert_allclose(verb(MATRIX, null=THETAS[null]), equation_7(MATRIX, null))
+    for weights in (
+        pd.DataFrame(MATRIX, columns=rivals),
+        dict(zip(rivals, MATRIX.T, strict=True)),
+        xr.DataArray(MATRIX.T, {"hypothesis": rivals}, ("hypothesis", "clue")),
+    ):
+        assert_allclose(verb(weights), equation_7(MATRIX, null))
+    projection = pmc.Projection(dict(zip(rivals, [0, 1], strict=True)))
+    assert_allclose(verb(projection), equation_7(np.eye(2), null))
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +78,7 @@ def learned():
     return pmc.learn_weights(values, truth, per_hypothesis=True, null=2)
 
 
-@pytest.mark.parametrize("verb", [verb for verb, _ in VERBS.values()], ids=VERBS)
+@pytest.mark.parametrize("verb", VERBS.values(), ids=VERBS)
 def test_a_null_of_0_does_not_give_way_to_learned_weights(verb, learned):
     for null in {}, {"null": 1}:
         assert_allclose(verb(learned, **null), equation_7(learned.values, 2))
