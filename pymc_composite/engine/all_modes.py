@@ -23,6 +23,8 @@ MAX_MODES, MAX_CLIMBS = 256, 200
 _REPEATS_PER_MODE = 5
 # Two coordinates or heights are the same within this many standard deviations, or logs.
 _SAME = 0.02
+# A climb that gets this many scales from the centre is running down a funnel.
+_ASTRAY = 20
 
 
 @np.errstate(all="ignore")
@@ -33,7 +35,7 @@ def all_modes(
 
     Returns them, `mode` included, and whether new ones had stopped turning up.
     """
-    search = _Search(density, mode)
+    search = _Search(density, mode, centre, scales)
     distinct = sum(search.add(other) for other in mode.others) + 1
     repeats = last_new = 0
     for climb in range(MAX_CLIMBS):
@@ -70,8 +72,10 @@ class _Symmetry:
 class _Search:
     """The peaks found so far, and the images of them that are still to be tried."""
 
-    def __init__(self, density: Density, mode: Mode) -> None:
-        self.density, self.peaks = density, [mode]
+    def __init__(
+        self, density: Density, mode: Mode, centre: np.ndarray, scales: np.ndarray
+    ) -> None:
+        self.density, self.centre, self.scales, self.peaks = density, centre, scales, [mode]
         self.positions, self.whiteners = mode.position[None], np.linalg.inv(mode.factor)[None]
         self.widths = _widths(mode)[None]
         self.symmetries: list[_Symmetry] = []
@@ -112,11 +116,14 @@ class _Search:
         def is_known(here: Iterate) -> bool:
             return self._squared_distances(here.position).min() < max(1, self.density.size / 4)
 
+        def is_astray(here: Iterate) -> bool:
+            return (abs(here.position - self.centre) > _ASTRAY * self.scales).any()
+
         if not np.isfinite(self.density(start)):
             return False
-        end = bfgs(self.density, start, frame, FINE, is_known)
-        if is_known(end):
-            return True
+        end = bfgs(self.density, start, frame, FINE, lambda x: is_known(x) or is_astray(x))
+        if is_known(end) or is_astray(end):
+            return is_known(end)
         top = maximum_near(self.density, end, NEAR)
         if top.shape != "peak":
             return False

@@ -37,6 +37,7 @@ class Mode:
     regular: bool = False  # and the density falls roughly as the fit says
     rival: float | None = None  # the log of a second mode's mass relative to this one's
     others: tuple["Mode", ...] = ()  # the rivals that are peaks
+    funnel: bool = False  # whether a climb rose above any peak on its way to infinity
 
     @property
     def log_mass(self) -> float:
@@ -101,7 +102,10 @@ def _best_of(density: Density, ends: list[Maximum], scales: np.ndarray) -> tuple
     regular = best.peaked and is_top and _is_bell(density, best)
     lesser = any(m.peaked and m.log_mass < best.log_mass + np.log(RIVAL_SHARE) for m in modes)
     rival = max(shares, default=None)
-    return replace(best, regular=regular, rival=rival, others=tuple(others[1:])), lesser
+    floor = best.value if best.peaked else -np.inf
+    funnel = any(end.shape == "boundary" and end.value > floor for end in ends)
+    found = replace(best, regular=regular, rival=rival, others=tuple(others[1:]), funnel=funnel)
+    return found, lesser
 
 
 def mode_near(density: Density, position: np.ndarray, rng: np.random.Generator, pairs: int) -> Mode:

@@ -64,18 +64,22 @@ def refer(
     # A density that jumps has been to SMC already, and a NaN is a fault of the model.
     if not bridged.doubts or bridged.method == "smc" or bridged.diagnostics["undefined"]:
         return bridged
-    if size > MAX_SMC_PARAMETERS:
-        return _doubted(
-            bridged,
-            f"SMC was not tried, since it is slow with {size} parameters, above "
-            f"{MAX_SMC_PARAMETERS}.",
-        )
-    if settings.improper and (mode is None or not mode.others):
-        # Chains that wander may be the one sign of an infinite integral, which SMC would cut short.
-        return _doubted(
-            bridged, "SMC was not tried, since with an improper prior the evidence may be infinite."
-        )
+    if obstacle := _obstacle_to_smc(bridged, mode, size, settings):
+        return _doubted(bridged, f"SMC was not tried, since {obstacle}.")
     return Referral(" ".join(bridged.doubts), mode, bridged)
+
+
+def _obstacle_to_smc(
+    bridged: Estimate, mode: Mode | None, size: int, settings: Settings
+) -> str | None:
+    if size > MAX_SMC_PARAMETERS:
+        return f"it is slow with {size} parameters, above {MAX_SMC_PARAMETERS}"
+    # In these two the bridge's trouble is the one sign of mass that SMC would miss in silence.
+    if settings.improper and not (mode and mode.others):
+        return "with an improper prior the evidence may be infinite"
+    if mode and mode.funnel and (bridged.diagnostics["divergences"] or not mode.peaked):
+        return "the posterior has a funnel, whose neck it would miss too"
+    return None
 
 
 def hand_over(density: Density, settings: Settings, referral: Referral) -> Estimate:

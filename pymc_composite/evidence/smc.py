@@ -113,6 +113,11 @@ def smc(density: Density, settings: Settings, mode: Mode | None = None) -> Estim
                 f"New modes were still turning up after {MAX_CLIMBS} climbs, beyond the "
                 f"{len(peaks)} found, so the value may be too low. Tighten the priors."
             )
+    if mode is not None and mode.funnel and not mode.peaked:
+        doubts.append(
+            "The posterior has no peak but rises down a funnel, whose neck the particles cannot "
+            "enter, so the value may be too low. Reparameterise: non-centre any hierarchy."
+        )
     reference = HeavyTailedMixture(
         [(centre, np.diag(scales)), *((peak.position, peak.factor) for peak in peaks)]
     )

@@ -96,7 +96,7 @@ def implied_null(weights: Any, hypotheses: Sequence[Hashable]) -> int | None:
         axes = [weights.indexes.get(dim) for dim in weights.dims if dim != "clue"]
     elif isinstance(weights, pd.DataFrame | xr.DataArray) and weights.ndim == 2:
         axes = list(axis_labels(weights))[::-1]
-        axes = axes if axes[0] is not None else []  # the rows may be clues that are numbered
+        axes = [axis for axis in axes if not isinstance(axis, pd.RangeIndex)]
     for axis, null in itertools.product(axes, (0, list(hypotheses).index(0))):
         if same_labels(axis, [label for i, label in enumerate(hypotheses) if i != null]):
             return null
@@ -152,6 +152,7 @@ def _split_columns(
             "other hypothesis is compared with. Drop that column, or choose another `null`."
         )
     order = label_order(keys, rivals, "The weight matrix")
+    by_position |= isinstance(keys, pd.RangeIndex)  # a table's default, which says nothing
     return {label: columns[i] for label, i in zip(rivals, order, strict=True)}, by_position
 
 

@@ -99,7 +99,13 @@ def test_the_draws_of_smc_are_made_again_and_workers_agree(odds):
 
 @pytest.mark.slow
 def test_processes_hand_over_too():
-    alone, shared = (pmc.hypothesis_odds(power_of_m, [1, 2, 4], cores=n, **QUIET) for n in (1, 2))
+    thetas = [1.5, 2.5, 3.5]
+
+    def clues(factor):
+        return pmc.Clue("z", pm.Normal.dist(factor * pm.Normal("m", 0, 3) ** 2, 0.2), READINGS)
+
+    alone, shared = (pmc.hypothesis_odds(clues, thetas, cores=n, **QUIET) for n in (1, 2))
+    assert alone.summary()["method"].tolist() == ["null", "smc", "smc"]
     xr.testing.assert_identical(alone.to_datatree(), shared.to_datatree())
 
 
@@ -148,18 +154,14 @@ def test_a_flat_prior_with_two_modes():
 
 
 @pytest.mark.slow
-def test_a_funnel():
-    y, errors = np.array([28, 8, -3, 7, -1, 1, 18, 12.0]), np.array([15, 10, 16, 11, 9, 11, 10, 18])
+def test_a_funnel_is_not_passed_off_as_settled_by_smc():
     with pm.Model():
-        effects = pm.Normal("effects", pm.Normal("mu", 0, 5), pm.HalfCauchy("tau", 5), shape=8)
-        pm.Normal("y", effects, errors, observed=y)
-        found = pmc.log_evidence(**QUIET)
-
-    def joint(tau):
-        covariance = np.diag(errors**2 + tau**2) + 25
-        return stats.halfcauchy.pdf(tau, 0, 5) * stats.multivariate_normal.pdf(y, cov=covariance)
-
-    assert_by_smc(found, np.log(integrate.quad(joint, 0, 500, epsabs=0)[0]), largest_error=0.1)
+        effects = pm.Normal("effects", 0, pm.HalfCauchy("tau", 5), shape=3)
+        pm.Normal("y", effects, 10, observed=[8, -3, 7])
+        with pytest.warns(pmc.CompositeWarning, match="non-centre.*SMC was not tried.*funnel"):
+            assert pmc.log_evidence(**QUIET).method == "bridge"
+        with pytest.warns(pmc.CompositeWarning, match="funnel"):
+            assert not pmc.log_evidence(method="smc", **QUIET).reliable
 
 
 @pytest.mark.slow

@@ -49,9 +49,11 @@ def equation_7(matrix, null):
 
 @pytest.mark.parametrize("verb", VERBS.values(), ids=VERBS)
 def test_a_matrix_that_could_mean_two_nulls_is_refused(verb):
-    for weights in MATRIX, pd.DataFrame(MATRIX), pmc.Projection([0, 1]):
+    for weights in MATRIX, pmc.Projection([0, 1]):
         with pytest.raises(ValueError, match=r"first hypothesis, -1, or the one labelled 0.*null="):
             verb(weights)
+    with pytest.raises(ValueError, match="null"):
+        verb(pd.DataFrame(MATRIX))
     assert_allclose(verb(MATRIX[:, [0, 0]]), equation_7(MATRIX[:, [0, 0]], 2))
 
 
@@ -62,10 +64,11 @@ def test_its_name_or_the_labels_of_the_columns_settle_it(verb, null):
     assert_allclose(verb(MATRIX, null=THETAS[null]), equation_7(MATRIX, null))
     for weights in (
         pd.DataFrame(MATRIX, columns=rivals),
-        dict(zip(rivals, MATRIX.T, strict=True)),
         xr.DataArray(MATRIX.T, {"hypothesis": rivals}, ("hypothesis", "clue")),
     ):
         assert_allclose(verb(weights), equation_7(MATRIX, null))
+    if null:  # the other keys could be clues as well
+        assert_allclose(verb(dict(zip(rivals, MATRIX.T, strict=True))), equation_7(MATRIX, null))
     projection = pmc.Projection(dict(zip(rivals, [0, 1], strict=True)))
     assert_allclose(verb(projection), equation_7(np.eye(2), null))
 
