@@ -14,7 +14,7 @@ import numpy as np
 
 from pymc_composite.engine.curvature import lower_triangular
 from pymc_composite.engine.maximum import maximum_near
-from pymc_composite.engine.mode import NEAR, RIVAL_SHARE, Mode, lie_apart
+from pymc_composite.engine.mode import NEAR, RIVAL_SHARE, Mode, is_astray, lie_apart
 from pymc_composite.engine.optimiser import FINE, Iterate, bfgs
 from pymc_composite.engine.program import Density
 
@@ -23,8 +23,6 @@ MAX_MODES, MAX_CLIMBS = 256, 200
 _REPEATS_PER_MODE = 5
 # Two coordinates or heights are the same within this many standard deviations, or logs.
 _SAME = 0.02
-# A climb that gets this many scales from the centre is running down a funnel.
-_ASTRAY = 20
 
 
 @np.errstate(all="ignore")
@@ -116,13 +114,13 @@ class _Search:
         def is_known(here: Iterate) -> bool:
             return self._squared_distances(here.position).min() < max(1, self.density.size / 4)
 
-        def is_astray(here: Iterate) -> bool:
-            return (abs(here.position - self.centre) > _ASTRAY * self.scales).any()
+        def may_stop(here: Iterate) -> bool:
+            return is_known(here) or is_astray(here.position, self.centre, self.scales)
 
         if not np.isfinite(self.density(start)):
             return False
-        end = bfgs(self.density, start, frame, FINE, lambda x: is_known(x) or is_astray(x))
-        if is_known(end) or is_astray(end):
+        end = bfgs(self.density, start, frame, FINE, may_stop)
+        if may_stop(end):
             return is_known(end)
         top = maximum_near(self.density, end, NEAR)
         if top.shape != "peak":

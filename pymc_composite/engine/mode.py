@@ -21,7 +21,10 @@ from pymc_composite.engine.survey import signs_of_other_modes
 RIVAL_SHARE, _VALLEY = 1e-3, 2.0
 # Or, with no valley, if it is this much wider or narrower: no one step size suits both.
 _UNLIKE_WIDTH = 2.0
+# The most searches to add where the first has met lesser peaks and no rival.
 _MORE_SEARCHES = 6
+# A climb that gets this many of the prior's scales from its centre is running down a funnel.
+_ASTRAY = 20
 # The gain at which the curvature is measured: for a proposal, and for a result in its own right.
 NEAR, EXACT = 1e-7, 1e-15
 
@@ -103,7 +106,8 @@ def _best_of(density: Density, ends: list[Maximum], scales: np.ndarray) -> tuple
     lesser = any(m.peaked and m.log_mass < best.log_mass + np.log(RIVAL_SHARE) for m in modes)
     rival = max(shares, default=None)
     floor = best.value if best.peaked else -np.inf
-    funnel = any(end.shape == "boundary" and end.value > floor for end in ends)
+    astray = [m for m in modes if not m.peaked and is_astray(m.position, density.start, scales)]
+    funnel = any(m.value > floor for m in astray)
     found = replace(best, regular=regular, rival=rival, others=tuple(others[1:]), funnel=funnel)
     return found, lesser
 
@@ -194,6 +198,11 @@ def _search(
 def _is_bell(density: Density, mode: Mode) -> bool:
     falls = mode.value - density(mode.position + np.stack([mode.factor.T, -mode.factor.T]))
     return bool(((falls > 0.05) & (falls < 10)).all())
+
+
+def is_astray(position: np.ndarray, centre: np.ndarray, scales: np.ndarray) -> bool:
+    """Tell whether a climb has left the prior far behind."""
+    return bool((abs(position - centre) > _ASTRAY * scales).any())
 
 
 def lie_apart(density: Density, one: Mode, other: Mode) -> bool:

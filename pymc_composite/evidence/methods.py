@@ -1,11 +1,11 @@
-"""Run whichever estimator the settings name."""
+"""Run whichever estimator the settings name, or the default if they name none."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from pymc_composite.engine import Chains, Density, FlatModel, Program, find_mode, sample
+from pymc_composite.engine import Chains, Density, FlatModel, Program, find_mode, has_jumps, sample
 from pymc_composite.evidence.approximations import laplace, maximum
 from pymc_composite.evidence.bridge import bridge
 from pymc_composite.evidence.estimate import Estimate, Settings
@@ -86,4 +86,6 @@ def posterior_draws(density: Prepare, settings: Settings, found: Estimate) -> Ch
         if found.method == "smc":
             return smc(prepared, settings, found.mode).draws or Chains(np.empty(0))
         mode = find_mode(prepared, settings.rng("mode"), settings.chains)
+        if has_jumps(prepared, mode.position, mode.factor):
+            return smc(prepared, settings, mode).draws or Chains(np.empty(0))
         return sample(prepared, settings, mode)

@@ -78,6 +78,7 @@ def hypothesis_odds(
         ``clues(theta, case)``, and a case with no observations keeps the prior.
     null : hashable, optional
         The label of the null: by default the first, or the one that learned weights carry.
+        If a later one is labelled 0, a matrix needs `null`, or labels on its columns.
     weights : optional
         A vector, as for `CompositePotential`, or a matrix with a column per non-null hypothesis,
         as for `pool`.

@@ -46,9 +46,10 @@ def pool(
         Probabilities of the hypotheses, up to a factor. Leading axes give each case its own.
         Uniform by default.
     null : hashable, default 0
-        The label of the null hypothesis. By default it is the one that learned weights carry, or
-        else the one labelled 0, or else the first. It matters only for a matrix. Any `null`
-        that is given, even 0, must be the one that a learned matrix carries.
+        The label of the null hypothesis, which matters only for a matrix. By default it is the one
+        that learned weights carry, or else the first. If a later one is labelled 0, either could
+        be meant, so give `null` or label the matrix's columns. Any `null` that is given, even 0,
+        must be the one that a learned matrix carries.
     normalize : bool, optional
         None demands weights that sum to 1, True rescales them, and False keeps them.
     allow_negative : bool, default False
