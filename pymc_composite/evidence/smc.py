@@ -102,7 +102,8 @@ def smc(density: Density, settings: Settings, mode: Mode | None = None) -> Estim
     if mode is None and density.gradient is not None:
         mode = find_mode(density, settings.rng("mode"), settings.chains)
     centre, scales = _around_prior(density, rng)
-    peaks, doubts = [], []
+    peaks: list[Mode] = []
+    doubts = []
     if mode is not None and mode.others:
         settings.report("Looking for modes", 0.0)
         # A flat prior has no scale of its own.

@@ -61,11 +61,6 @@ def pool(
         Log posterior probabilities of shape ``(..., hypothesis)``, labelled as the input was.
         If any argument is a tensor, so is the result. Random weights are used as they are.
 
-    Warns
-    -----
-    CompositeWarning
-        If a matrix without labels comes with no `null`, and the label 0 is not the first.
-
     Examples
     --------
     Two copies of one clue count once:
