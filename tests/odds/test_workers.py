@@ -79,7 +79,7 @@ def test_ctrl_c_in_disguise_stops_the_run(interrupt, serial, monkeypatch):
 @pytest.mark.usefixtures("ctrl_c")
 @pytest.mark.parametrize("interrupt", [inside_numba, swallowed])
 def test_ctrl_c_in_the_smc_of_one_evidence(interrupt, monkeypatch):
-    monkeypatch.setattr(Density, "__call__", on_call(20, interrupt, Density.__call__))
+    monkeypatch.setattr(Density, "__call__", on_call(5, interrupt, Density.__call__))
     with pm.Model():
         pm.Normal("z", pm.Normal("m"), observed=1.0)
         with pytest.raises(KeyboardInterrupt):
