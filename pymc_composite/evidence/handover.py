@@ -8,15 +8,16 @@ import numpy as np
 from pymc_composite.engine import Density, Mode, find_mode
 from pymc_composite.evidence.bridge import bridge
 from pymc_composite.evidence.estimate import Estimate, Settings
-from pymc_composite.evidence.smc import smc
+from pymc_composite.evidence.smc import FEW_PARAMETERS, smc
 
 # The key, in an estimate's diagnostics, of why SMC took over.
 HANDED_OVER = "handed_over"
-# SMC moves by random walks, so its work grows with about the fourth power of this.
+# With several modes, SMC is tried up to this size. Its random walks are too slow beyond it.
 MAX_SMC_PARAMETERS = 60
 # Beside a second peak with this share of the first one's mass, the bridge's value is of no use.
 _DECISIVE_SHARE = 0.05
-_MAX_DISAGREEMENT = 5
+# In joint errors of the two estimates.
+_MAX_DISAGREEMENT = 4
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def refer(
         if size > MAX_SMC_PARAMETERS:
             raise ValueError(
                 f"{reason} NUTS would weigh only one, and with {size} parameters, above "
-                f"{MAX_SMC_PARAMETERS}, SMC may take hours. Leave one mode, as an ordered "
+                f"{MAX_SMC_PARAMETERS}, SMC is slow and rough. Leave one mode, as an ordered "
                 "transform does for a mixture's components, or pass `method='smc'` all the same."
             )
         return Referral(reason, mode)
@@ -72,8 +73,8 @@ def refer(
 def _obstacle_to_smc(
     bridged: Estimate, mode: Mode | None, size: int, settings: Settings
 ) -> str | None:
-    if size > MAX_SMC_PARAMETERS:
-        return f"it is slow with {size} parameters, above {MAX_SMC_PARAMETERS}"
+    if size > FEW_PARAMETERS:
+        return f"it is slow and rough with {size} parameters, above {FEW_PARAMETERS}"
     # In these two the bridge's trouble is the one sign of mass that SMC would miss in silence.
     if settings.improper and not (mode and mode.others):
         return "with an improper prior the evidence may be infinite"
@@ -99,14 +100,8 @@ def hand_over(density: Density, settings: Settings, referral: Referral) -> Estim
 
     # Either method errs by missing some of the mass, and so by being too low.
     excess = (found.value - bridged.value) / np.hypot(found.mcse, bridged.mcse)
-    if found.doubts and excess < _MAX_DISAGREEMENT:
+    if excess < -_MAX_DISAGREEMENT or (found.doubts and excess < _MAX_DISAGREEMENT):
         return _doubted(bridged, "SMC was tried too, and did no better.")
-    if excess < -_MAX_DISAGREEMENT:
-        return _doubted(
-            found,
-            f"The bridge, though in doubt, is {-excess:.0f} errors higher, above "
-            f"{_MAX_DISAGREEMENT}, so SMC may have missed some of the mass. Raise `draws`.",
-        )
     return found
 
 

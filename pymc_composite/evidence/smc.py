@@ -32,7 +32,9 @@ from pymc_composite.evidence.points import HeavyTailedMixture
 
 _ESS_KEPT = 0.7
 _MAX_STAGES, _MAX_MOVES = 300, 40
-_MAX_SPREAD = 1.0
+# Beyond this many parameters, runs that vary by half their mean can all lie far below the truth.
+FEW_PARAMETERS = 30
+_MAX_SPREAD, _MAX_SPREAD_OF_MANY = 1.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ def smc(density: Density, settings: Settings, mode: Mode | None = None) -> Estim
     if mode is None and density.gradient is not None:
         mode = find_mode(density, settings.rng("mode"), settings.chains)
     centre, scales = _around_prior(density, rng)
-    peaks: list[Mode] = []
+    peaks = [mode] if mode is not None and mode.peaked else []
     doubts = []
     if mode is not None and mode.others:
         settings.report("Looking for modes", 0.0)
@@ -145,15 +147,16 @@ def smc(density: Density, settings: Settings, mode: Mode | None = None) -> Estim
     shares = softmax(runs)
     spread = float(np.std(BATCHES * shares, ddof=1))
     doubts += checks.undefined_doubts(particles.undefined)
-    if spread > _MAX_SPREAD:
+    if spread > (limit := _MAX_SPREAD if density.size <= FEW_PARAMETERS else _MAX_SPREAD_OF_MANY):
         doubts.append(
             f"Independent runs of SMC vary by {spread:.2g} times their mean, above "
-            f"{_MAX_SPREAD:g}, so a few decide the value. Raise `draws`."
+            f"{limit:g}, so a few decide the value. Raise `draws`, or use `method='bridge'` if "
+            "there is one mode."
         )
     chosen = np.searchsorted(shares.cumsum(), (rng.random() + np.arange(BATCHES)) / BATCHES)
     draws = Chains(rng.permutation(particles.positions[chosen].reshape(-1, density.size))[None])
     diagnostics = {"stages": len(stages), "spread": spread, "draws": BATCHES * count}
-    diagnostics |= {"modes": len(peaks)} if peaks else {}
+    diagnostics |= {"modes": len(peaks)} if len(peaks) > 1 else {}
     value = float(logsumexp(runs) - np.log(BATCHES))
     return Estimate(value, BATCHES * shares - 1, "smc", tuple(doubts), diagnostics, draws, mode)
 

@@ -165,6 +165,19 @@ def test_a_funnel_is_not_passed_off_as_settled_by_smc():
 
 
 @pytest.mark.slow
+def test_smc_reaches_a_hierarchy_whose_spread_is_far_out_in_its_prior():
+    y = np.random.default_rng(0).normal(0, 28, 25)
+    with pm.Model():
+        pm.Normal("y", pm.HalfCauchy("tau", 5) * pm.Normal("effects", shape=25), 13, observed=y)
+        found = pmc.log_evidence(max_iterations=1, **QUIET)
+    tau = np.linspace(0, 100, 2001)
+    joint = stats.halfcauchy.pdf(tau, 0, 5) * stats.norm.pdf(y[:, None], 0, np.hypot(tau, 13)).prod(
+        0
+    )
+    assert_by_smc(found, np.log(integrate.trapezoid(joint, tau)), largest_error=0.15)
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Numba will use object mode")
 def test_a_density_with_no_gradient():
     opaque = wrap_py([pt.dscalar], [pt.dscalar])(lambda x: np.asarray(2 * x))
@@ -195,7 +208,7 @@ def test_two_modes_among_too_many_parameters_are_refused():
 @pytest.mark.parametrize(
     ("declare", "allowed", "reason"),
     [
-        (lambda: pm.Normal("m", shape=70), None, "slow with 70 parameters"),
+        (lambda: pm.Normal("m", shape=40), None, "with 40 parameters"),
         (lambda: pm.Flat("m"), "m", "may be infinite"),
     ],
 )
@@ -211,7 +224,7 @@ def test_where_smc_cannot_help_the_bridge_keeps_its_doubt(declare, allowed, reas
     ("value", "doubts", "method", "reliable"),
     [
         (0.1, (), "smc", True),
-        (-3, (), "smc", False),
+        (-3, (), "bridge", False),
         (0.1, ("Rough.",), "bridge", False),
         (3, ("Rough.",), "smc", False),
     ],
