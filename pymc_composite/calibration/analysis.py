@@ -248,7 +248,7 @@ class Analysis:
 
     @cached_property
     def _df_shares(self) -> np.ndarray:
-        """Halve the degrees of freedom of σ and its like.
+        """The share of its degrees of freedom that each value keeps: a third for σ and its like.
 
         Satterthwaite's are for normal scores. A scale's are squares of residuals, whose variance is
         estimated as poorly as it would be from fewer clusters: up to seven times fewer.
@@ -256,7 +256,7 @@ class Analysis:
         is_scale, axes = self.likelihood.is_positive, np.eye(len(self.best.position))
         slopes = self.likelihood.natural_frame(self.best.position, axes, self.units.arguments)
         is_other = slopes[:, ~is_scale].any(axis=1) | ~slopes.any(axis=1)
-        return np.where(is_other | is_scale.all(), 1, 0.5)
+        return np.where(is_other | is_scale.all(), 1, 1 / 3)
 
     @cached_property
     def _member(self) -> Any:

@@ -6,6 +6,7 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from pymc_composite._support.bambi import is_bambi
+from pymc_composite._support.interrupts import interruptible
 from pymc_composite._support.progress import staged_progress
 from pymc_composite._support.types import Clusters, Initvals, Potentials, Seed
 from pymc_composite.calibration.adjustment import METHODS, adjusted_model
@@ -120,7 +121,7 @@ def calibrate(
         "potentials": potentials,
         "initvals": initvals,
     }
-    with staged_progress(progressbar) as report:
+    with interruptible(), staged_progress(progressbar) as report:
         units, dependence = read_options(model, small_sample, options, limit=None)
         _refuse_dims(units.likelihood.model)
         fit = Calibrator(units.likelihood, small_sample).fit(

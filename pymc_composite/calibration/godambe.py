@@ -10,6 +10,7 @@ import pymc as pm
 from numpy.typing import ArrayLike
 from scipy import sparse
 
+from pymc_composite._support.interrupts import interruptible
 from pymc_composite._support.progress import staged_progress
 from pymc_composite._support.types import Clusters, Initvals, Potentials, Seed
 from pymc_composite.calibration.analysis import Analysis, analyse
@@ -157,7 +158,7 @@ def examine(
     **options: Any,
 ) -> tuple[Analysis, Godambe]:
     """Take the arguments of `godambe`, and give its result with what lies behind it."""
-    with staged_progress(progressbar) as report:
+    with interruptible(), staged_progress(progressbar) as report:
         units, dependence = read_options(model, small_sample, options)
         analysis = analyse(units, dependence, small_sample, random_seed=random_seed, report=report)
         if isinstance(analysis, str):

@@ -8,6 +8,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 
+from pymc_composite._support.interrupts import interruptible
 from pymc_composite._support.progress import staged_progress
 from pymc_composite._support.types import Initvals, Seed
 from pymc_composite.clues.axes import along_clue_axis
@@ -96,7 +97,7 @@ def clue_posteriors(
 
     weights = [pool.weights.to_numpy(), *(pool.weights.index == label for label in labels)]
     fits, doubts = [], []
-    with staged_progress(progressbar) as report:
+    with interruptible(), staged_progress(progressbar) as report:
         for i, vector in enumerate(weights):
             report("Sampling each clue", i / len(weights))
             arguments = [np.array(vector, dtype=float)]

@@ -15,6 +15,7 @@ import pymc as pm
 import xarray as xr
 
 from pymc_composite._support.bambi import pymc_model
+from pymc_composite._support.interrupts import interruptible
 from pymc_composite._support.memory import require_memory
 from pymc_composite._support.progress import staged_progress
 from pymc_composite._support.symbolic import as_tensor, current_shape, is_discrete
@@ -95,7 +96,7 @@ def integrated_terms(
     scored = replace(problem.target, weights=weights)
     fitted, positions, power = _as_fitted(read_calibration(model), own, problem, positions)
 
-    with staged_progress(progressbar) as report:
+    with interruptible(), staged_progress(progressbar) as report:
         ratios = scores = _at_each(scored, positions, lambda done: report("Scoring", done))
         if (fitted.weights != weights).any():
             ratios = _at_each(fitted, positions, lambda done: report("Weighing", done))

@@ -172,8 +172,7 @@ class Program:
         except (NotImplementedError, NullTypeGradError) as error:
             raise ValueError(
                 f"The log density has no gradient ({error}). Write it from functions that have "
-                "one. Only `log_evidence(method='smc')`, `log_evidence(idata=...)` and "
-                "`hypothesis_odds(method='smc')` do without."
+                "one. Only `log_evidence` and `hypothesis_odds` do without, if no method is named."
             ) from error
         return Kernel([self.position, *self.slots], [target, gradient])
 

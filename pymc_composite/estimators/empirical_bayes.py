@@ -9,6 +9,7 @@ import pandas as pd
 import pymc as pm
 from scipy.special import logsumexp, softmax
 
+from pymc_composite._support.interrupts import interruptible
 from pymc_composite._support.progress import Report, relabelled, staged_progress
 from pymc_composite._support.symbolic import is_discrete
 from pymc_composite._support.types import Initvals, Seed
@@ -122,7 +123,7 @@ def empirical_bayes(
             f"{listing(known)}."
         )
     sampling = Sampling(draws=draws, tune=tune, chains=chains, seed=resolve_seed(random_seed))
-    with staged_progress(progressbar) as report, np.errstate(all="ignore"):
+    with interruptible(), staged_progress(progressbar) as report, np.errstate(all="ignore"):
         profile = Profile(
             model, [name for name in known if name in chosen], read_initvals(initvals, model)
         )

@@ -12,6 +12,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from pytensor.graph.basic import Variable
 
+from pymc_composite._support.interrupts import interruptible
 from pymc_composite._support.labels import in_order, is_serial, reordering, storable_labels
 from pymc_composite._support.memory import require_memory
 from pymc_composite._support.places import require_planar
@@ -122,7 +123,7 @@ def krige(
     require_memory((*fitted.shape, *shape), "The result", "Thin the posterior with `draws`.")
 
     rng = np.random.default_rng(resolve_seed(random_seed))
-    with staged_progress(progressbar) as report:
+    with interruptible(), staged_progress(progressbar) as report:
         values = _residuals(fitted, p, observed, sites.points, nearest, rng, report)
         finish = fitted.function([], [mean, p.noise])
         for i, own in enumerate(np.split(values, fitted.count)):

@@ -6,8 +6,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_composite._support.labels import as_index, is_storable, storable_labels
-from pymc_composite._support.literals import from_literal, survives, to_literal
-from pymc_composite.errors import listing, warn
+from pymc_composite._support.literals import from_literal, to_literal
 from pymc_composite.evidence import APPROXIMATIONS, BATCHES
 from pymc_composite.odds.execution import Failure
 from pymc_composite.odds.plan import Key, Plan
@@ -90,12 +89,6 @@ def to_stored(table: xr.Dataset) -> xr.Dataset:
     for dim in (dim for dim in _LABELS if dim in table.dims):
         labels = list(table.indexes[dim])
         plain = is_storable(labels)
-        if lost := [] if plain else [label for label in labels if not survives(label)]:
-            warn(
-                f"The label {listing(lost)} is stored as its description, and will come back as "
-                "text. To avoid that, give `hypotheses` and `cases` as mappings whose keys are "
-                "text, numbers, times or tuples of these."
-            )
         table = table if plain else table.assign_coords({dim: list(map(to_literal, labels))})
         table = table.assign_attrs({_LABELS[dim]: "plain" if plain else "literal"})
     return table

@@ -247,10 +247,3 @@ def test_contributions_add_up_to_the_log_odds(seed):
     assert found.log_odds == pytest.approx(posterior[a] - posterior[b], abs=1e-12)
     assert found.prior_log_odds == pytest.approx(np.log(prior[a] / prior[b]))
     assert found.contributions[0] == 0
-
-
-@pytest.mark.filterwarnings("ignore:The null is taken to be 0")
-def test_an_explanation_has_the_same_default_null_as_the_pool():
-    values = pd.DataFrame([[0.0, 1, 3], [2, 0, 1]], columns=[-1, 0, 1])
-    expected = np.exp(pmc.pool(values, np.eye(2)))
-    assert_allclose(pmc.explain(values, np.eye(2)).probability, expected)

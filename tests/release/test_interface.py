@@ -27,7 +27,7 @@ OPTIONS = [
     "progressbar=True",
 ]
 # Defaults that have changed, each with its upgrade step in the changelog.
-CHANGED = {"small_sample=False": "small_sample=None"}
+CHANGED = {"small_sample=False": "small_sample=None", "method='bridge'": "method=None"}
 
 
 def positional(parameters):
