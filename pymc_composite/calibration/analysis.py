@@ -93,9 +93,14 @@ class Analysis:
         matrix = self.sandwich.variability.matrix
         if not self.uses_df:
             return self.sandwich
-        if self.own_leverage:
-            return self._with(self.own_leverage.widened(matrix, self.contrasts, self._df_shares))
-        return self._with(enlarged(matrix, self.contrasts, t_ratio(self.df) ** 2))
+        if not self.own_leverage:
+            return self._with(enlarged(matrix, self.contrasts, t_ratio(self.df) ** 2))
+        matrix, frame = self.own_leverage.widened(matrix, self.contrasts), self.best.frame
+        # Each scale then gets its further widening by itself, which widens no coefficient.
+        further = t_ratio(self.df) / t_ratio(self.own_leverage.df(self.contrasts))
+        factors = np.where(self._slopes != 0, further[:, None], 1).max(axis=0)
+        scaling = np.linalg.solve(frame, factors[:, None] * frame)
+        return self._with(scaling @ matrix @ scaling.T)
 
     @cached_property
     def contrasts(self) -> np.ndarray:
@@ -253,10 +258,15 @@ class Analysis:
         Satterthwaite's are for normal scores. A scale's are squares of residuals, whose variance is
         estimated as poorly as it would be from fewer clusters: up to seven times fewer.
         """
-        is_scale, axes = self.likelihood.is_positive, np.eye(len(self.best.position))
-        slopes = self.likelihood.natural_frame(self.best.position, axes, self.units.arguments)
+        is_scale, slopes = self.likelihood.is_positive, self._slopes
         is_other = slopes[:, ~is_scale].any(axis=1) | ~slopes.any(axis=1)
         return np.where(is_other | is_scale.all(), 1, 1 / 3)
+
+    @cached_property
+    def _slopes(self) -> np.ndarray:
+        """The derivatives of each natural value along the unconstrained coordinates."""
+        at = self.best.position
+        return self.likelihood.natural_frame(at, np.eye(len(at)), self.units.arguments)
 
     @cached_property
     def _member(self) -> Any:

@@ -97,7 +97,9 @@ def read_dependence(
         return Dependence(source, locations.by_window(units, given[source], grid))
     if source == "bandwidth":
         points = locations.places_of(units, given.get("locations"), given.get("bandwidth"))
-        places = np.tile(np.unique(points, axis=0, return_inverse=True)[1], len(units.counts))
+        places = np.tile(
+            np.unique(points, axis=0, return_inverse=True)[1].ravel(), len(units.counts)
+        )
         return Dependence(source, locations.by_distance(points), places=places)
     if not callable(given[source]):
         raise TypeError("`simulate` must be a function of the estimate and a random generator.")

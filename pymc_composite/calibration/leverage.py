@@ -100,17 +100,14 @@ class Leverage:
         pairs = itertools.product(range(count), repeat=2)
         return count * (count + 1) / sum(trace(s, t, s, t) + trace(s, s, t, t) for s, t in pairs)
 
-    def widened(
-        self, variability: np.ndarray, contrasts: np.ndarray, df_shares: np.ndarray | float = 1.0
-    ) -> np.ndarray:
+    def widened(self, variability: np.ndarray, contrasts: np.ndarray) -> np.ndarray:
         """Enlarge J so that normal intervals of 95% are as wide as those of Student's t.
 
         To scale each parameter by its own ratio would distort the contrasts between them. So this
         scales the axes that part what few clusters decide from what many share, and then brings
-        each of the `contrasts` to its own ratio by the least change that does so. Each counts
-        only its entry of `df_shares` of its degrees of freedom.
+        each of the `contrasts` to its own ratio by the least change that does so.
         """
-        df, varies = self.df(contrasts) * df_shares, contrasts.any(axis=1)
+        df, varies = self.df(contrasts), contrasts.any(axis=1)
         contrasts = contrasts[varies]
         axes = np.linalg.eigh(np.tensordot(self.hessians, self.hessians, ((0, 2), (0, 2))))[1]
         widen = (axes * t_ratio(self.df(axes.T))) @ axes.T

@@ -86,7 +86,7 @@ def places_of(units: Units, locations: Any, bandwidth: Any) -> np.ndarray:
 def by_distance(points: np.ndarray) -> Estimator:
     """Weigh two units by the product, over the axes, of max(0, 1 - distance)."""
     places, codes = np.unique(points, axis=0, return_inverse=True)
-    tree = KDTree(places)
+    tree, codes = KDTree(places), codes.ravel()  # NumPy 2.0.0 gives them a second axis
     some = places[:: max(len(places) // 1000, 1)]
     nearby = tree.query_ball_point(some, 1, p=np.inf, return_length=True).mean()
     if nearby * len(places) > MAX_CLOSE_PAIRS:

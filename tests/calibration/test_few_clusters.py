@@ -10,6 +10,7 @@ from scipy import stats
 
 import pymc_composite as pmc
 from pymc_composite.calibration.leverage import Leverage
+from pymc_composite.calibration.record import read_calibration
 from tests import reference
 from tests.helpers import log_likelihood
 
@@ -175,6 +176,18 @@ def test_a_free_sigma_leaves_the_coefficients_their_cr2():
         f.test({"b[1]": 0.1, "b[2]": 0.2}, "wald") for f in (fit, pickle.loads(pickle.dumps(fit)))
     ]
     assert tests[0] == tests[1]
+
+
+def test_the_widening_of_sigma_widens_no_coefficient():
+    rng, clusters = np.random.default_rng(0), np.arange(160) // 20
+    x, y = np.column_stack([np.ones(160), rng.normal(size=8)[clusters]]), rng.normal(size=160)
+    y += rng.exponential(size=8)[clusters]  # skewed, so that the scores of b and σ correlate
+    with pm.Model():
+        pm.Normal("y", x @ pm.Flat("b", shape=2), pm.HalfFlat("sigma"), observed=y)
+        model = pmc.calibrate(clusters=clusters, progressbar=False)
+    fit = model.godambe
+    wanted = fit.se * stats.t.ppf(0.975, fit.df)
+    np.testing.assert_allclose(1.96 * read_calibration(model).sd, wanted, rtol=0.03)
 
 
 def test_the_interval_of_sigma_gives_back_what_the_means_took():
