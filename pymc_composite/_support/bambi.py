@@ -35,7 +35,7 @@ def pymc_model(model: Any) -> pm.Model:
 
 
 def built(model: Any) -> Any:
-    """Give a built copy of a Bambi model, whose PyMC model knows its centring and weights.
+    """Give a built copy of a Bambi model, whose PyMC model knows its centring, weights and index.
 
     Whatever the user added to the PyMC model of one that was built already comes along.
     """
@@ -45,6 +45,7 @@ def built(model: Any) -> Any:
         new.backend.model = cloudpickle.loads(cloudpickle.dumps(model.backend.model))
     new.backend.model.centring = bambi_centring(new)
     new.backend.model.response_weights = bambi_weights(new)
+    new.backend.model.table_index = bambi_rows(new).index
     return new
 
 
@@ -70,8 +71,9 @@ def named_columns(model: Any, given: Any) -> Any:
         )
     if len(given) == len(data) != len(kept):
         table = Rows(len(data), "rows", data.index, True).take(given, "The column")
-        is_pandas = isinstance(table, pd.Series | pd.DataFrame)
-        return table.iloc[rows].reset_index(drop=True) if is_pandas else [table[i] for i in rows]
+        if isinstance(table, pd.Series | pd.DataFrame):
+            return table.iloc[rows].reset_index(drop=True)
+        return table[rows] if isinstance(table, np.ndarray) else [table[i] for i in rows]
     if labels is None:
         return given
     table = Rows(len(kept), "rows", kept.index, True).take(given, "The column")
@@ -82,8 +84,9 @@ def refuse_centred(model: pm.Model) -> None:
     """Refuse the PyMC model inside a Bambi model, given on its own."""
     if _may_be_centred(model):
         raise ValueError(
-            "This is the PyMC model inside a Bambi model. Bambi centres the predictors there, so "
-            "its intercept is not the one that Bambi reports. Pass the Bambi model itself."
+            "This is the PyMC model inside a Bambi model. Bambi may centre the predictors there, "
+            "and its intercept is then not the one that Bambi reports. Pass the Bambi model "
+            "itself, to `pmc.godambe`, `pmc.calibrate` or `pmc.maximum_likelihood`."
         )
 
 

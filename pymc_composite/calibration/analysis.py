@@ -26,6 +26,7 @@ from pymc_composite.calibration.leverage import (
 )
 from pymc_composite.calibration.likelihood import Arguments, Likelihood
 from pymc_composite.calibration.sandwich import Sandwich
+from pymc_composite.calibration.unit_curvature import UnitCurvature
 from pymc_composite.calibration.unit_weights import kish
 from pymc_composite.calibration.units import Units
 from pymc_composite.calibration.variability import Variability, by_simulation
@@ -33,10 +34,11 @@ from pymc_composite.engine import Maximum, find_maximum
 from pymc_composite.errors import listing
 
 FEW_DF = 10
+_MOST_TAIL = 1.5
 # By default, intervals that a correction would widen by less than this are left as they are.
 _NEGLIGIBLE = 1.01
 # Under strata the plain errors are those that surveys publish, so they stand unless well short
-# of the jackknife's. That, and not CR2, makes up for degrees of freedom that are the design's.
+# of the corrected ones.
 _NEGLIGIBLE_IN_STRATA = 1.1
 # The clusters' Hessians are measured unasked if they hold at most so many numbers, and if they
 # take at most so many evaluations of a term or else some parameter has few degrees of freedom.
@@ -98,7 +100,7 @@ class Analysis:
         matrix, frame = self.own_leverage.widened(matrix, self.contrasts), self.best.frame
         # Each scale then gets its further widening by itself, which widens no coefficient.
         further = t_ratio(self.df) / t_ratio(self.own_leverage.df(self.contrasts))
-        factors = np.where(self._slopes != 0, further[:, None], 1).max(axis=0)
+        factors = np.where(self.curvature.slopes != 0, further[:, None], 1).max(axis=0)
         scaling = np.linalg.solve(frame, factors[:, None] * frame)
         return self._with(scaling @ matrix @ scaling.T)
 
@@ -109,13 +111,17 @@ class Analysis:
         return self.likelihood.natural_frame(best.position, best.frame, self.units.arguments)
 
     @cached_property
+    def curvature(self) -> UnitCurvature:
+        """The means to measure each unit's curvature."""
+        return UnitCurvature(self.units, self.best, self.variability, self.is_kinked)
+
+    @cached_property
     def leverage(self) -> Leverage | None:
         """Each cluster's Hessian. It is None under other designs, and where it is too dear."""
         if self.dependence.source not in ("clusters", "strata"):
             return None
         size = len(self.best.position)
-        is_jackknife = self.small_sample == "CR3" or self.dependence.source == "strata"
-        power = POWERS["CR3" if is_jackknife else "CR2"]
+        power = POWERS["CR3" if self.small_sample == "CR3" else "CR2"]
         shape = (self._member.shape[0], size, size)
         if isinstance(self.small_sample, str):
             require_memory(shape, "The clusters' Hessians", "Leave `small_sample` out.", copies=8)
@@ -162,8 +168,8 @@ class Analysis:
         few clusters make many. This gives that back, as REML does (Cox and Reid 1987).
         """
         at, frame, _ = self.best.differences
-        is_scale = self.likelihood.is_positive
-        if self.is_kinked or is_scale.all() or not is_scale.any():
+        is_scale = self.curvature.is_scale
+        if self.is_kinked or not is_scale.any():
             return np.zeros(len(at))
         density, means = (
             self.likelihood.density(self.units.arguments),
@@ -191,8 +197,26 @@ class Analysis:
         at, frame, _ = self.best.differences
         log_prior, axes = self.likelihood.density(self.units.arguments).log_prior, np.eye(len(at))
         slopes = (log_prior(at + 1e-4 * axes) - log_prior(at - 1e-4 * axes)) / 2e-4
-        root, slopes = frame @ self.widened.spread, np.where(self.likelihood.is_positive, slopes, 0)
-        return excess_pull(root @ root.T, frame @ frame.T, np.nan_to_num(slopes))
+        root, slopes = frame @ self.widened.spread, np.where(self.curvature.is_scale, slopes, 0)
+        pull = excess_pull(root @ root.T, frame @ frame.T, np.nan_to_num(slopes))
+        # No prior stays flat for ever, so the pull is trusted for one standard error.
+        return pull / max(np.linalg.norm(np.linalg.solve(root, pull)), 1)
+
+    def doubts_of_a_stretch(self) -> list[str]:
+        """Name the positive parameters that a stretch of their log would give too long a tail."""
+        frame, curvature = self.best.frame, self.curvature
+        naive, wanted = (np.linalg.norm(x, axis=1) for x in (frame, frame @ self.widened.spread))
+        # For a likelihood that is normal in the parameter itself: two errors up, in each way.
+        excess = np.expm1(np.minimum(wanted / naive * np.log1p(2 * naive), 50)) / (2 * wanted)
+        is_off = curvature.is_natural & (curvature.log_errors > 0.5) & (excess > _MOST_TAIL)
+        if not is_off.any():
+            return []
+        return [
+            f"{self.likelihood.names_of(is_off)} lies within two errors of 0, and its log is "
+            f"stretched. That can take its upper limit {excess[is_off].max():.2g} times as far as "
+            f"the sandwich's, above {_MOST_TAIL}. Give it a prior on the whole line, or use "
+            "`pmc.calibrate(method='magnitude')`."
+        ]
 
     def doubts(self) -> list[str]:
         """List reasons not to trust the errors as they stand."""
@@ -217,15 +241,12 @@ class Analysis:
         if leverage is None:
             factors = 1 / (1 - self._rough.shortfall)
             return enlarged(self.variability.matrix, self.contrasts, factors)
-        scores = leverage.corrected(self._member @ found.slopes)
-        if self.dependence.source == "clusters":
-            return scores.T @ scores
-        assert self.dependence.estimator is not None
-        # One unit stands for each cluster. The strata's own factors allow for fitting a mean.
-        slopes = np.zeros_like(found.slopes)
-        slopes[np.unique(np.asarray(self.dependence.codes), return_index=True)[1]] = scores
-        matrix = self.dependence.estimator(replace(found, slopes=slopes)).matrix
-        return matrix * (1 - 1 / self.variability.count) ** 2
+        scores = self._member @ found.slopes
+        if (strata := self.dependence.strata) is not None:
+            scores = leverage.corrected_in_strata(scores, strata)
+        else:
+            scores = leverage.corrected(scores)
+        return scores.T @ scores
 
     @cached_property
     def _rough(self) -> RoughLeverage:
@@ -243,8 +264,8 @@ class Analysis:
         They have a mean of 0 and much noise. Without them, a normal regression's CR2 is that of
         least squares.
         """
-        is_scale = self.likelihood.is_positive
-        if is_scale.all() or not is_scale.any():
+        is_scale = self.curvature.is_scale
+        if not is_scale.any():
             return hessians
         means = linalg.null_space(self.best.frame[is_scale])
         among_means = means @ means.T
@@ -258,15 +279,9 @@ class Analysis:
         Satterthwaite's are for normal scores. A scale's are squares of residuals, whose variance is
         estimated as poorly as it would be from fewer clusters: up to seven times fewer.
         """
-        is_scale, slopes = self.likelihood.is_positive, self._slopes
+        is_scale, slopes = self.curvature.is_scale, self.curvature.slopes
         is_other = slopes[:, ~is_scale].any(axis=1) | ~slopes.any(axis=1)
-        return np.where(is_other | is_scale.all(), 1, 1 / 3)
-
-    @cached_property
-    def _slopes(self) -> np.ndarray:
-        """The derivatives of each natural value along the unconstrained coordinates."""
-        at = self.best.position
-        return self.likelihood.natural_frame(at, np.eye(len(at)), self.units.arguments)
+        return np.where(is_other, 1, 1 / 3)
 
     @cached_property
     def _member(self) -> Any:
@@ -279,18 +294,9 @@ class Analysis:
         factors = np.ones((1, len(weights)))
         if np.ptp(weights[weights > 0]) > 1e-9 * weights.max():
             factors = np.vstack([factors, weights / kish(weights)])
-        at, frame, step = self.best.differences
-        steps = np.full(len(directions), 10 * step)
-        if self.is_kinked:  # so far that each cluster has several kinks within reach
-            variances = ((directions @ self.variability.matrix) * directions).sum(axis=1)
-            steps = 2 * span_for(self.variability.count) * np.sqrt(variances)
-            steps /= (directions**2).sum(axis=1)
-        terms, top = self.units.terms, 2 * self.units.terms(at)
-        falls = [
-            self._member @ (factors * (top - terms(at + move) - terms(at - move))).T
-            for move in steps[:, None] * directions @ frame.T
-        ]
-        return np.transpose(falls) / steps**2
+        return np.transpose(
+            [self._member @ (factors * x).T for x in self.curvature.along(directions)]
+        )
 
 
 @np.errstate(all="ignore")

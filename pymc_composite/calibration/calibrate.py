@@ -1,5 +1,7 @@
 """A copy of a model, with its likelihood adjusted to give the posterior the sandwich's width."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -27,7 +29,7 @@ from pymc_composite.calibration.groupings import Crossed
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.record import Calibration, Maximised
 from pymc_composite.calibration.result import Godambe
-from pymc_composite.distributions.record import CLUSTERS, CURVATURE, MAGNITUDE
+from pymc_composite.distributions.record import CLUSTERS, CURVATURE, MAGNITUDE, RULES, RULES_VERSION
 from pymc_composite.errors import listing, warn
 
 
@@ -130,7 +132,8 @@ def calibrate(
         record, marker = _record(fit, units.likelihood)
         has_clusters = clusters is not None and units.are_replicates
         by_name = units.split(np.asarray(dependence.codes)) if has_clusters else {}
-        markers = [marker, *(pt.constant(codes, name=CLUSTERS + k) for k, codes in by_name.items())]
+        markers = [marker, pt.constant(RULES_VERSION, name=RULES)]
+        markers += [pt.constant(codes, name=CLUSTERS + name) for name, codes in by_name.items()]
         new = adjusted_model(units.likelihood, fit.adjustment, markers)
         new = _with_godambe(new, record.godambe)
     if new.godambe.doubts:
@@ -149,6 +152,8 @@ def _record(
         return record, record.marker(CURVATURE, np.append(1 / fit.magnitude, sd / result.naive_se))
     analysis, adjustment, wanted = fit.analysis, fit.adjustment, fit.analysis.widened
     result = tabulated(analysis)
+    if adjustment.stretch is not None:
+        result = replace(result, doubts=(*result.doubts, *analysis.doubts_of_a_stretch()))
     sd = pd.Series(np.linalg.norm(analysis.contrasts @ wanted.spread, axis=1), result.se.index)
     maximum = Maximised(
         tuple(likelihood.names), wanted.position, wanted.frame, analysis.contrasts, wanted.magnitude

@@ -111,7 +111,7 @@ def checksum(units: Units) -> float | None:
     """Sum a hash of each observation times its weights, so that order and layout do not matter."""
     model, total = units.likelihood.model, 0.0
     pools = {name: pool for pool in units.likelihood.pools for name in pool.clue_axes}
-    observations, by_unit = find_observations(model), units.split(units.weights.sample)
+    observations, by_unit = find_observations(model), units.split(units.weights.by_row)
     for name, axis in units.likelihood.clue_axes.items():
         if name not in observations or is_given_logp(model[name]):
             return None
@@ -119,7 +119,6 @@ def checksum(units: Units) -> float | None:
         hashes = pd.util.hash_array(values.ravel()).reshape(values.shape) / 2**64
         weights = pools[name].weights_of(name).to_numpy() if name in pools else np.ones(1)
         hashes *= along_clue_axis(weights, values.ndim, axis)
-        if len(np.unique(by_unit[name])) > 1:
-            hashes *= along_clue_axis(by_unit[name], values.ndim, units.axes[name])
+        hashes *= along_clue_axis(by_unit[name], values.ndim, units.axes[name])
         total += hashes[~np.isnan(values)].sum()
     return total

@@ -34,6 +34,7 @@ class Dependence:
     simulate: Any = None
     simulations: int = 0
     places: np.ndarray | None = None  # under a bandwidth: a code for each unit's place, likewise
+    strata: np.ndarray | None = None  # that of each cluster
 
     def groupings(self, unit_count: int) -> list[np.ndarray]:
         """Give each way to group the units so that those of one group may depend in any way."""
@@ -126,4 +127,7 @@ def _clustered(
     layers, names = units.codes(strata, "`strata`", combine=True)
     # Surveys number their clusters afresh in each stratum.
     codes = groupings.intersection(layers, codes)
-    return Dependence("strata", groupings.by_strata(codes, layers, names), codes)
+    stratum_of = np.zeros(codes.max() + 1, dtype=int)
+    stratum_of[codes] = layers
+    estimator = groupings.by_strata(codes, stratum_of, names)
+    return Dependence("strata", estimator, codes, strata=stratum_of)

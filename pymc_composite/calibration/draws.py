@@ -10,15 +10,15 @@ import xarray as xr
 from arviz_stats.base import array_stats
 from scipy import special
 
-from pymc_composite._support.bambi import pymc_model, uncentred
+from pymc_composite._support.bambi import is_bambi, pymc_model
 from pymc_composite._support.types import Clusters
 from pymc_composite.calibration.analysis import Analysis
 from pymc_composite.calibration.godambe import examine
-from pymc_composite.calibration.own_record import OwnRecord
+from pymc_composite.calibration.own_record import OwnRecord, reported_draws
 from pymc_composite.calibration.record import read_calibration
 from pymc_composite.distributions.calibrated import calibration_of
 from pymc_composite.distributions.record import OPEN_FACED, constants_of
-from pymc_composite.engine import draws_of, element_labels, label_draws, read_chains, with_chains
+from pymc_composite.engine import label_draws, read_chains, with_chains
 from pymc_composite.errors import listing, warn
 
 # At this factor too narrow, a 95% interval covers 88% of the time.
@@ -81,7 +81,7 @@ def check_calibration(
     se = fit.se if record is None else record.sd
     if record and own and calibration_of(idata):
         se = own.sd(record)
-    draws = _draws_of(fit.se.index, idata, model)
+    draws = reported_draws(fit.se.index, idata, model)
     chains = draws.reshape(idata["posterior"].sizes["chain"], -1, len(se))
     mcse = partial(array_stats.mcse, chains, chain_axis=0, draw_axis=1)
     table = pd.DataFrame({"sd": draws.std(axis=0, ddof=1), "sd_mcse": mcse(method="sd")}, se.index)
@@ -129,24 +129,6 @@ def check_calibration(
     return table
 
 
-def _draws_of(labels: pd.Index, idata: xr.DataTree, model: pm.Model) -> np.ndarray:
-    """Give the draws of the labelled elements as columns, on the scale that `godambe` reports."""
-    wanted = {label.partition("[")[0] for label in labels}
-    variables = [*model.free_RVs, *(x for x in model.deterministics if x.name in wanted)]
-    if absent := sorted(wanted - {x.name.partition("[")[0] for x in variables}):
-        raise ValueError(
-            f"The model was calibrated with {listing(absent)} free, so its sandwich errors no "
-            "longer apply. Change the plain model first, and calibrate that."
-        )
-    values = dict(zip((x.name for x in variables), draws_of(idata, model, variables), strict=True))
-    kept = {name: x.shape[1:] for name, x in values.items() if name.partition("[")[0] in wanted}
-    each = (dict(zip(values, draw, strict=True)) for draw in zip(*values.values(), strict=True))
-    rows = [
-        np.hstack([np.ravel(x[name]) for name in kept]) for x in (uncentred(d, model) for d in each)
-    ]
-    return np.array(rows)[:, element_labels(model, kept).get_indexer(labels)]
-
-
 @with_chains
 def open_faced_sandwich(
     idata: xr.DataTree, model: pm.Model | None = None, *, clusters: Clusters = None, **options: Any
@@ -191,6 +173,8 @@ def open_faced_sandwich(
     >>> round(float(wider["posterior"]["mu"].std() / idata["posterior"]["mu"].std()), 2)
     1.89
     """
+    if is_bambi(model):
+        raise TypeError(f"The draws of a Bambi model cannot be corrected afterwards. {_CALIBRATE}")
     model = pm.modelcontext(model).root
     if isinstance(idata, xr.DataTree) and calibration_of(idata):
         raise ValueError("These draws are calibrated already. Pass those of the plain model.")

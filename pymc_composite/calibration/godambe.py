@@ -91,7 +91,7 @@ def godambe(
     small_sample : {None, False, True, "CR2", "CR3"}, default None
         None corrects each cluster for its leverage, by CR2, wherever that and Student's t change an
         interval by more than 1%. Under any other dependence it takes the design's degrees of
-        freedom, and under `strata` the jackknife's errors if they are over 10% larger.
+        freedom, and under `strata` it corrects for leverage if an error grows by over 10%.
         ``"CR2"`` always corrects, and ``"CR3"``, the jackknife, does so twice over. False
         gives the plain sandwich with normal intervals, and True multiplies that J by n / (n - 1),
         for n clusters.

@@ -93,10 +93,8 @@ def by_crossed(groupings: list[np.ndarray], scaled: bool) -> Estimator:
     return estimate
 
 
-def by_strata(codes: np.ndarray, strata: np.ndarray, names: pd.Index | None) -> Estimator:
-    """Compare each cluster with the others of its stratum. `codes` are nested in the `strata`."""
-    stratum_of = np.zeros(codes.max() + 1, dtype=int)
-    stratum_of[codes] = strata
+def by_strata(codes: np.ndarray, stratum_of: np.ndarray, names: pd.Index | None) -> Estimator:
+    """Compare each cluster with the others of its stratum."""
     sizes = np.bincount(stratum_of)
     if (sizes == 1).any():
         assert names is not None

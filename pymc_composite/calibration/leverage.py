@@ -23,12 +23,14 @@ from typing import Self
 import numpy as np
 from scipy import stats
 
+from pymc_composite._support.rows import membership
+
 POWERS = {"CR2": -0.5, "CR3": -1.0}
 # With this many degrees of freedom, or more, a parameter's own sandwich error is sound.
 AMPLE_DF = 20
 # A cluster with this share of a direction is alone in it, and its score there is 0.
 _ALONE = 1 - 1e-6
-_MOST_IF_INDEFINITE, _SWEEPS = 0.95, 10
+_MOST_IF_INDEFINITE, _MOST_IN_A_STRATUM, _SWEEPS = 0.95, 0.5, 10
 
 # Gives each cluster's curvature along each row of directions, as (..., cluster, direction).
 type Bends = Callable[[np.ndarray], np.ndarray]
@@ -65,6 +67,26 @@ class Leverage:
     def corrected(self, scores: np.ndarray) -> np.ndarray:
         """Correct each cluster's score for its own pull on the fit."""
         return np.einsum("gik,gk->gi", self.gains, scores)
+
+    def corrected_in_strata(self, scores: np.ndarray, strata: np.ndarray) -> np.ndarray:
+        """Centre the scores in their strata, and correct them for the leverage that is left.
+
+        The factor n / (n - 1) allows for what a stratum's n clusters have in common. What is left
+        is D_g, the difference between H_g and the mean Hessian of the others. The gain is the
+        jackknife's (I - D_g)⁻¹, with each eigenvalue of D_g taken as positive. That caution makes
+        up for degrees of freedom that are the design's, however unequal the clusters are.
+        """
+        member, sizes = membership(strata), np.bincount(strata)[strata, None]
+
+        def centred(values: np.ndarray) -> np.ndarray:
+            rows = values.reshape(len(values), -1)
+            return ((rows - (member @ rows)[strata] / sizes) * sizes / (sizes - 1)).reshape(
+                values.shape
+            )
+
+        values, axes = np.linalg.eigh(centred(self.hessians))
+        left = self.of_eigenvalues(np.minimum(abs(values), _MOST_IN_A_STRATUM), axes, POWERS["CR3"])
+        return left.corrected(centred(scores)) * np.sqrt((sizes - 1) / sizes)
 
     def df(self, contrasts: np.ndarray) -> np.ndarray:
         """Compute the degrees of freedom of the variance of each row of `contrasts`."""

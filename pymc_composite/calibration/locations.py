@@ -37,7 +37,7 @@ def by_window(units: Units, window: Any, grid: Any) -> Estimator:
         )
     if grid is None:
         _refuse_scattered_sites(units, int(lags[0]))
-        if (days := _steps_by_date(units.shared_rows.labels)) is not None:
+        if (days := _steps_by_date(_labels_of(units))) is not None:
             return by_distance(days[:, None] / (lags + 1))
     _refuse_shuffled(units)
     lags = np.minimum(lags, shape)
@@ -65,7 +65,7 @@ def places_of(units: Units, locations: Any, bandwidth: Any) -> np.ndarray:
     geometry = _geometry(units)
     if locations is None:
         if geometry is None or geometry.coordinates is None:
-            labels = _as_times(units.shared_rows.labels)
+            labels = _as_times(_labels_of(units))
             if labels is None:
                 raise ValueError(
                     f"`bandwidth` needs the `locations` of the {units.count} {units.kind}."
@@ -161,6 +161,12 @@ def _steps_by_date(labels: pd.Index | None) -> np.ndarray | None:
     return np.asarray((times - distinct[0]) / distinct.diff().to_series().median(), dtype=float)
 
 
+def _labels_of(units: Units) -> pd.Index | None:
+    """Take the units' own labels or, for a Bambi model, the index of its table."""
+    index = getattr(units.likelihood.model, "table_index", None)
+    return index if index is not None and len(index) == units.count else units.shared_rows.labels
+
+
 def _geometry(units: Units) -> Any:
     """Give what a builder knows of the places of the units, if they are its clues."""
     model = units.likelihood.model
@@ -170,7 +176,7 @@ def _geometry(units: Units) -> Any:
 
 def _refuse_shuffled(units: Units) -> None:
     """Refuse units whose labels have an order, and are not in it."""
-    labels = units.shared_rows.labels
+    labels = _labels_of(units)
     if labels is None or labels.is_monotonic_increasing or labels.is_monotonic_decreasing:
         return
     if labels.inferred_type == "string":  # which has an order only if it spells numbers or dates

@@ -20,6 +20,7 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
+from pymc_composite._support.bambi import uncentred
 from pymc_composite._support.symbolic import interpreted
 from pymc_composite.calibration.record import Calibration, Maximised, read_calibration
 from pymc_composite.distributions.calibrated import CalibratedRV, calibration_of
@@ -28,6 +29,8 @@ from pymc_composite.distributions.record import (
     CURVATURE,
     MAGNITUDE,
     OPEN_FACED,
+    RULES,
+    RULES_VERSION,
     SAMPLE_WEIGHT_MEAN,
     constants_of,
 )
@@ -38,10 +41,20 @@ from pymc_composite.distributions.same_data import (
     require_own_draws,
     require_same_data,
 )
-from pymc_composite.engine import FlatModel, ModelParts, flatten, label_draws
+from pymc_composite.engine import (
+    FlatModel,
+    ModelParts,
+    draws_of,
+    element_labels,
+    flatten,
+    label_draws,
+)
+from pymc_composite.errors import listing
 
 # The record leaves out a shift of σ of up to one error, which moves the log density by about 1.
 _UNRECORDED = 2.5
+# Pilots differ by such a share between machines, and earlier rules by up to so many errors.
+_PILOT_NOISE, _FAR = 0.25, 5
 
 
 @dataclass(frozen=True)
@@ -69,15 +82,13 @@ class OwnRecord:
         if is_scaled and has_same_adjustment(idata, model):
             return None
         stored = then[name].to_numpy() if name in (MAGNITUDE, CURVATURE) else np.ones(())
-        maximum = record and record.maximum
-        if name == CURVATURE and stored.ndim == 1:
-            return cls(scale / stored[0], is_whole=False)
-        if name != CURVATURE:
-            own = cls(scale * stored.item())
-        elif maximum and stored.shape == maximum.frame.shape:
-            own = cls(scale, stored, maximum)
-        else:
-            return cls(cls(scale, stored).average_power, is_whole=False)
+        maximum = record.maximum if record else None
+        is_stretch = name == CURVATURE and maximum and stored.shape == maximum.frame.shape
+        if record and name == CURVATURE and not is_stretch:
+            _require_same_fit(idata, model, record)
+            power = scale / stored[0] if stored.ndim == 1 else cls(scale, stored).average_power
+            return cls(power, is_whole=False)
+        own = cls(scale, stored, maximum) if is_stretch else cls(scale * stored.item())
         # Potentials keep today's adjustment, and corrected draws keep their old `lp`.
         if not model.potentials and name != OPEN_FACED:
             own._require_log_density(idata, model)
@@ -126,6 +137,40 @@ class OwnRecord:
             return [evaluate(at)[0] + self.power * evaluate(read)[1] for at, read in pairs]
 
         require_log_density(idata, model, lambda: uncalibrated(model), log_density, _UNRECORDED)
+
+
+def _require_same_fit(idata: xr.DataTree, model: pm.Model, record: Calibration) -> None:
+    """Look for signs of another model, where the record is too scant to give the log density."""
+    then, estimate = constants_of(idata), record.godambe.estimate
+    if RULES in then and then[RULES] == RULES_VERSION:
+        is_same = has_same_adjustment(idata, model, _PILOT_NOISE)
+    else:
+        medians = np.median(reported_draws(estimate.index, idata, model), axis=0)
+        is_far = abs(medians - estimate) > _FAR * record.sd + 1e-9
+        is_same = not (record.maximum is None and is_far.any())  # else the prior may explain it
+    if not is_same:
+        raise ValueError(
+            "These draws are not this model's, or were calibrated with other options. Pass the "
+            "model that was sampled."
+        )
+
+
+def reported_draws(labels: pd.Index, idata: xr.DataTree, model: pm.Model) -> np.ndarray:
+    """Give the draws of the labelled elements as columns, on the scale that `godambe` reports."""
+    wanted = {label.partition("[")[0] for label in labels}
+    variables = [*model.free_RVs, *(x for x in model.deterministics if x.name in wanted)]
+    if absent := sorted(wanted - {x.name.partition("[")[0] for x in variables}):
+        raise ValueError(
+            f"The model was calibrated with {listing(absent)} free, so its sandwich errors no "
+            "longer apply. Change the plain model first, and calibrate that."
+        )
+    values = dict(zip((x.name for x in variables), draws_of(idata, model, variables), strict=True))
+    kept = {name: x.shape[1:] for name, x in values.items() if name.partition("[")[0] in wanted}
+    each = (dict(zip(values, draw, strict=True)) for draw in zip(*values.values(), strict=True))
+    rows = [
+        np.hstack([np.ravel(x[name]) for name in kept]) for x in (uncentred(d, model) for d in each)
+    ]
+    return np.array(rows)[:, element_labels(model, kept).get_indexer(labels)]
 
 
 def uncalibrated(model: pm.Model) -> FlatModel:

@@ -248,7 +248,10 @@ class Godambe:
 
     def __getstate__(self) -> dict[str, Any]:
         # The model and its compiled functions are not things to store.
-        known = {"df": self.df} if self._analysis else {}
+        known: dict[str, Any] = {"df": self.df} if self._analysis else {}
+        # Nor are thousands of Hessians, with which a joint test has ample degrees of freedom.
+        if self._degrees and (leverage := self._degrees.leverage) and leverage.gains.size > 10**5:
+            known["_degrees"] = replace(self._degrees, leverage=None)
         return vars(self) | known | {"_analysis": None}
 
     @property

@@ -18,6 +18,7 @@ class UnitWeights(NamedTuple):
 
     sample: np.ndarray
     clue: np.ndarray  # the typical weight of the clues
+    by_row: np.ndarray  # the sample weights, or else any counts
 
 
 type WeightReader = Callable[[Sequence[np.ndarray], Mapping[str, int]], UnitWeights]
@@ -33,15 +34,15 @@ def weight_reader(flat: FlatModel, names: Iterable[str], model: pm.Model) -> Wei
     for name in names:
         rv = flat.parts.observed.get(name)
         clue, *sample = (rv is not None and unweighted(rv)[1]) or [pt.ones(())]
-        is_survey = sample and name not in counted
-        found += [sample[0] if is_survey else pt.as_tensor(from_bambi.get(name, 1.0)), clue]
+        found += [sample[0] if sample else pt.as_tensor(from_bambi.get(name, 1.0)), clue]
     evaluate = interpreted(flat.slots, [x.ravel() + 0.0 for x in found])
 
     def read(arguments: Sequence[np.ndarray], counts: Mapping[str, int]) -> UnitWeights:
         values, sizes = evaluate(*arguments), [counts[name] for name in names]
         # In a single replicate the units are clues, and its one sample weight is common to them.
-        sample = [np.resize(x, size) for x, size in zip(values[::2], sizes, strict=True)]
-        return UnitWeights(np.concatenate(sample), np.repeat([*map(kish, values[1::2])], sizes))
+        by_row = np.concatenate([np.resize(*x) for x in zip(values[::2], sizes, strict=True)])
+        sample = np.where(np.repeat([name in counted for name in names], sizes), 1.0, by_row)
+        return UnitWeights(sample, np.repeat([*map(kish, values[1::2])], sizes), by_row)
 
     return read
 

@@ -97,9 +97,12 @@ class ReplicateWeighting:
 
 
 def replicate_weights(
-    sample_weight: Any, counts: Any, clues: Sequence[BoundClue]
+    sample_weight: Any, counts: Any, clues: Sequence[BoundClue], earlier_mean: float | None
 ) -> ReplicateWeighting | None:
-    """Read either, and put it in the order of the replicates that the clues share."""
+    """Read either, and put it in the order of the replicates that the clues share.
+
+    `earlier_mean` is what the sample weights of another pool of the model were divided by.
+    """
     if sample_weight is not None and counts is not None:
         raise ValueError("Give `sample_weight` or `counts`, and not both.")
     if (given := sample_weight if counts is None else counts) is None:
@@ -120,6 +123,14 @@ def replicate_weights(
 
     # Rows outside a subpopulation, and those with no data, are no part of the sample's size.
     mean = float(ordered[(ordered > 0) & has_data].mean()) if counts is None else None
+    if mean and earlier_mean:
+        if abs(np.log(mean / earlier_mean)) > np.log(1.25):
+            raise ValueError(
+                f"{what} has a mean of {mean:.4g}, and that of another pool {earlier_mean:.4g}. To "
+                "scale each to 1 would lose their ratio. If they are of one survey, put all rows "
+                "in one pool, with NaN where a clue lacks them. If not, divide each by its mean."
+            )
+        mean = mean if isinstance(given, Variable) else earlier_mean
     if not isinstance(given, Variable):
         return ReplicateWeighting(pt.constant(ordered / (mean or 1)), mean)
     tensor = as_tensor(given)

@@ -31,7 +31,7 @@ from pymc_composite.distributions.pool_weights import (
     refuse_random_weights,
     replicate_weights,
 )
-from pymc_composite.distributions.record import new_record, reserved_names
+from pymc_composite.distributions.record import SAMPLE_WEIGHT_MEAN, new_record, reserved_names
 from pymc_composite.distributions.weighted import WeightedRV
 from pymc_composite.errors import listing, warn
 from pymc_composite.weights import Weights
@@ -108,7 +108,8 @@ class CompositePotential:
         require_counted_data(bound, resolved.current, f"Pool {name!r}")
         require_free_names(model, bound, reserved_names(model.name_for(name)))
         hint_at_clue_axis(bound)
-        by_row = replicate_weights(sample_weight, counts, bound)
+        means = (x.data for x in model.root.data_vars if x.name.endswith(f"_{SAMPLE_WEIGHT_MEAN}"))
+        by_row = replicate_weights(sample_weight, counts, bound, next(map(float, means), None))
         variables = register_pool(model, name, bound, resolved, by_row)
         return variables[clues.name] if isinstance(clues, Clue) else variables
 

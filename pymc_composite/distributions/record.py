@@ -35,6 +35,8 @@ from pymc_composite.errors import listing
 # What a calibration records: its power, its map, or a mark on draws that were corrected.
 MAGNITUDE, CURVATURE = "calibration_magnitude", "calibration_curvature"
 OPEN_FACED = "calibration_open_faced"
+# Which rules made it. Raise the version whenever the same call would give another adjustment.
+RULES, RULES_VERSION = "calibration_rules", 2
 # Before an observed variable's name: the cluster of each replicate, with a row for each crossed
 # way.
 CLUSTERS = "calibration_clusters::"

@@ -17,6 +17,7 @@ from pymc_composite.distributions.record import (
     CURVATURE,
     MAGNITUDE,
     OPEN_FACED,
+    RULES,
     constants_of,
     read_records,
 )
@@ -41,7 +42,7 @@ def require_same_data(idata: xr.DataTree, model: pm.Model) -> None:
         )
     observed = idata["observed_data"].data_vars if "observed_data" in idata else {}
     fitted = {**constants_of(idata).data_vars, **observed}
-    for name in OPEN_FACED, MAGNITUDE, CURVATURE:
+    for name in OPEN_FACED, MAGNITUDE, CURVATURE, RULES:
         fitted.pop(name, None)  # each is read from the fit itself
     present = {**constants_of(model).data_vars, **find_observations(model)}
 
@@ -137,21 +138,22 @@ def _refuse_foreign(idata: xr.DataTree, model: pm.Model) -> None:
     foreign = [name for name in names if name not in known]
     if not foreign or require_own_draws(idata, model):
         return
-    if not has_same_adjustment(idata, model):
+    # `open_faced_sandwich` has checked the draws that it corrected.
+    if not (has_same_adjustment(idata, model) or calibration_of(idata) == OPEN_FACED):
         raise ValueError(
             f"The draws hold {listing(foreign)}, which the model does not. Pass the model that was "
             "sampled. If you added that after sampling, drop it from the posterior."
         )
 
 
-def has_same_adjustment(idata: xr.DataTree, model: pm.Model) -> bool:
+def has_same_adjustment(idata: xr.DataTree, model: pm.Model, tolerance: float = 1e-4) -> bool:
     """Tell whether the draws and the model bear the same calibration."""
     name = calibration_of(idata)
     if name is None or name != calibration_of(model):
         return False
     then, now = constants_of(idata)[name].to_numpy(), model[name].data
     # It is computed, so its last digits may differ between releases and machines.
-    return then.shape == now.shape and np.allclose(then, now, 1e-4, 1e-6 * abs(then).max())
+    return then.shape == now.shape and np.allclose(then, now, tolerance, 1e-6 * abs(then).max())
 
 
 def data_digests(model: pm.Model) -> dict[str, Hashable]:

@@ -62,6 +62,7 @@ def _by_chain(idata: Any) -> Any:
         if not own:
             return group
         bare = group.drop_vars([*own, *_SAMPLE_DIMS], errors="ignore").rename({own[0]: "draw"})
+        bare = bare.assign_coords(draw=np.arange(bare.sizes["draw"]))
         return bare.expand_dims(chain=[0]).transpose(*_SAMPLE_DIMS, ...)
 
     return idata.map_over_datasets(renamed)

@@ -8,6 +8,7 @@ import pymc as pm
 
 from pymc_composite._support.types import Initvals, Potentials
 from pymc_composite.calibration.analysis import maximum_of
+from pymc_composite.calibration.bambi import read_model
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.distributions.same_data import data_digests
 from pymc_composite.engine import Maximum
@@ -65,7 +66,7 @@ def maximum_likelihood(
 
     Parameters
     ----------
-    model : Model, optional
+    model : Model or bambi.Model, optional
         By default the enclosing one. It is not changed.
     potentials : {"prior", "likelihood"} or mapping, optional
         What each `pm.Potential` is. Needed if the model has any.
@@ -93,7 +94,8 @@ def maximum_likelihood(
     ...     print(pmc.maximum_likelihood().estimate["p"].round(6))
     0.3
     """
-    likelihood = Likelihood(pm.modelcontext(model).root, potentials, initvals)
+    inner, options = read_model(model, {"potentials": potentials})
+    likelihood = Likelihood(inner, options["potentials"], initvals)
     best, _ = maximum_of(likelihood)
     if fault := best.fault(likelihood.names_of):
         if (cause := likelihood.fault_of(best)) != fault:

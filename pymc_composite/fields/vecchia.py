@@ -152,6 +152,7 @@ def _check_without_nugget(field: Field, p: FieldParameters, points: np.ndarray) 
         return
     for row, flags in zip(gaps, is_singular.all(axis=0), strict=True):
         _, place, counts = np.unique(points[~row], axis=0, return_inverse=True, return_counts=True)
+        place = place.ravel()  # NumPy 2.0.0 gives it a second axis
         if len(shared := place[flags[~row] & (counts[place] > 1)]):
             names = field.names(np.flatnonzero(~row)[place == shared[0]])
             raise ValueError(

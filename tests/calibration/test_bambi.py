@@ -38,7 +38,7 @@ def test_the_intercept_is_the_one_that_bambi_reports_and_dropped_rows_drop():
     forms = (
         data["child"].sort_index(),
         complete.sort_index(),
-        data["child"].to_numpy(),
+        data[["child"]].to_numpy(),
         list(complete),
     )
     for clusters in "child", *forms:
@@ -62,6 +62,22 @@ def test_a_table_that_is_sorted_in_place_afterwards():
     data.reset_index(drop=True, inplace=True)
     with pytest.raises(ValueError, match="changed in place"):
         pmc.godambe(model, clusters="child")
+
+
+def test_a_window_goes_by_the_tables_index():
+    dated = DATA.set_axis(pd.date_range("2020", periods=240))
+    fits = [
+        pmc.godambe(bmb.Model("y ~ age", data), window=8, progressbar=False)
+        for data in (DATA, dated.sample(240, random_state=0))
+    ]
+    np.testing.assert_allclose(fits[1].se, fits[0].se, rtol=1e-6)
+    with pytest.raises(ValueError, match="not in order"):
+        pmc.godambe(bmb.Model("y ~ age", DATA.sample(240, random_state=0)), window=8)
+
+
+def test_the_maximum_likelihood():
+    estimate = pmc.maximum_likelihood(bmb.Model("y ~ age", DATA)).estimate
+    np.testing.assert_allclose(estimate[["Intercept", "age"]], by_hand(DATA)[0], rtol=1e-5)
 
 
 def test_a_column_of_dates():

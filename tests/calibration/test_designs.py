@@ -145,13 +145,35 @@ def test_a_joint_test_in_strata_has_the_designs_f_law():
         assert test.p_value == pytest.approx(stats.f.sf(wald * 10 / 15 / 6, 6, 10), rel=1e-4)
 
 
-def test_covariates_of_psus_get_the_errors_of_the_stratified_jackknife():
+def test_covariates_of_psus_get_errors_no_smaller_than_the_stratified_jackknifes():
     x, y, psu, fit = survey(0.8)
-    estimate = np.linalg.lstsq(x, y)[0]
-    moves = np.array([np.linalg.lstsq(x[psu != g], y[psu != g])[0] - estimate for g in range(30)])
-    wanted = np.linalg.norm(moves[::2] - moves[1::2], axis=0) * 29 / 30
+    # Each replicate drops one PSU, and doubles the other of its stratum.
+    weights = [(psu != g) * (1.0 + (psu == g ^ 1)) for g in range(30)]
+    refits = [np.linalg.solve(x.T * w @ x, x.T * w @ y) for w in weights]
+    jackknife = np.linalg.norm(refits - np.linalg.lstsq(x, y)[0], axis=0) / 2**0.5
     assert (fit.small_sample, set(fit.df)) == ("CR3", {15})
-    np.testing.assert_allclose(fit.se, wanted, rtol=1e-4)
+    assert (fit.se.between(0.98 * jackknife, 1.35 * jackknife)).all()
+
+
+def test_means_of_whole_strata_keep_their_plain_errors():
+    psu = np.arange(360) // 12
+    with pm.Model():
+        pm.Normal("y", pm.Flat("mu", shape=5)[psu // 6], observed=Y)
+        fit = godambe(clusters=psu, strata=psu // 2)
+    gaps = np.diff(Y.reshape(5, 3, 2, 12).sum(axis=-1))[..., 0]
+    np.testing.assert_allclose(fit.se, np.linalg.norm(gaps, axis=1) / 72, rtol=1e-6)
+
+
+def test_the_sample_weights_of_two_pools_keep_their_ratio_or_are_refused():
+    with pm.Model() as model:
+        dist = pm.Normal.dist(pm.Flat("mu"))
+        for name, weight in ("a", 1000), ("b", 1200):
+            clue = pmc.Clue(name, dist, Y + weight / 100)
+            pmc.CompositePotential(f"pool_{name}", clue, sample_weight=np.full(360, weight))
+        with pytest.raises(ValueError, match="lose their ratio"):
+            pmc.CompositePotential("c", pmc.Clue("z", dist, Y), sample_weight=np.full(360, 9000))
+    wanted = Y.mean() + np.average([10, 12], weights=[1000, 1200])
+    assert godambe(model).estimate["mu"] == pytest.approx(wanted)
 
 
 def test_only_clusters_and_strata_with_weight_give_degrees_of_freedom():

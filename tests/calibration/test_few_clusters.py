@@ -12,7 +12,7 @@ import pymc_composite as pmc
 from pymc_composite.calibration.leverage import Leverage
 from pymc_composite.calibration.record import read_calibration
 from tests import reference
-from tests.helpers import log_likelihood
+from tests.helpers import log_likelihood, sample
 
 
 def regression(x, y, sigma=1.0):
@@ -198,6 +198,53 @@ def test_the_interval_of_sigma_gives_back_what_the_means_took():
         fit = pmc.godambe(progressbar=False)
     centre = np.sqrt(fit.interval(0.95).loc["sigma"].prod())
     assert centre == pytest.approx(np.sqrt(np.linalg.lstsq(x, y)[1].item() / 50), rel=0.02)
+
+
+def with_a_slope(prior, slope, noise=0.0):
+    """A regression whose estimate is `slope`, with an error of 0.07 but for the clusters' noise."""
+    rng, clusters = np.random.default_rng(1), np.arange(200) // 5
+    x = np.column_stack(
+        [np.ones(200), rng.normal(size=200) + noise * rng.normal(size=40)[clusters]]
+    )
+    y = rng.normal(size=200) + noise * rng.normal(size=40)[clusters]
+    y += x @ ([1, slope] - np.linalg.lstsq(x, y)[0])
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("a") + prior() * x[:, 1], pm.HalfNormal("sigma"), observed=y)
+    return model, clusters, by_hand(x, y, clusters, -0.5)
+
+
+@pytest.mark.parametrize("slope", [0.03, 0.4])
+@pytest.mark.parametrize("prior", [lambda: pm.HalfNormal("b"), lambda: pm.Uniform("b", 0, 1)])
+def test_the_transform_of_a_coefficients_prior_changes_nothing(prior, slope):
+    model, clusters, (se, df) = with_a_slope(prior, slope)
+    fit = pmc.godambe(model, clusters=clusters, progressbar=False)
+    np.testing.assert_allclose([fit.se[:2], fit.df[:2]], [se, df], rtol=0.01)
+    wanted = slope + se[1] * stats.t.ppf([0.025, 0.975], df[1])
+    np.testing.assert_allclose(fit.interval(0.95).loc["b"], wanted, atol=0.002)
+
+
+@pytest.mark.slow
+def test_a_positive_coefficient_near_zero_keeps_its_posterior():
+    model, clusters, (se, df) = with_a_slope(lambda: pm.HalfNormal("b"), 0.05)
+    draws = sample(pmc.calibrate(model, clusters=clusters, progressbar=False))["posterior"]["b"]
+    sd = se[1] * stats.t.ppf(0.975, df[1]) / 1.96
+    wanted = stats.truncnorm(-0.05 / sd, np.inf, 0.05, sd).ppf([0.5, 0.975])
+    np.testing.assert_allclose(draws.quantile([0.5, 0.975]), wanted, rtol=0.2)
+
+
+def test_a_strong_stretch_of_a_positive_coefficient_near_zero_is_a_doubt():
+    model, clusters, _ = with_a_slope(lambda: pm.HalfNormal("b"), 0.05, noise=2)
+    with pytest.warns(pmc.CompositeWarning, match="'b' lies within two errors of 0"):
+        assert not pmc.calibrate(model, clusters=clusters, progressbar=False).godambe.reliable
+
+
+def test_a_pickle_leaves_thousands_of_hessians_behind():
+    rng = np.random.default_rng(0)
+    x = np.column_stack([np.arange(2000) < 10, rng.normal(size=(2000, 9))])
+    fit = pmc.godambe(regression(x, rng.normal(size=2000)), progressbar=False)
+    assert fit.small_sample == "CR2"
+    assert len(pickled := pickle.dumps(fit)) < 10**5
+    assert pickle.loads(pickled).test({"b[0]": 0}, "wald") == fit.test({"b[0]": 0}, "wald")
 
 
 def weighted_regression(x, y, weights):

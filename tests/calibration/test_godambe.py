@@ -214,11 +214,14 @@ def test_clic_table():
         lambda: mean_model(weight=[2, 0, 1, 1]),
         lambda: mean_model(np.where(Z > 2, np.nan, Z)),
         lambda: mean_model(sample_weight=1 + np.arange(60) % 2),
+        lambda: mean_model(counts=np.arange(60) > 11),
     ],
 )
 def test_clic_refuses_other_observations_or_weights(other):
     with pytest.raises(ValueError, match="different observations, or give them different weights"):
-        pmc.compare_clic({"plain": godambe(mean_model()), "other": godambe(other())})
+        pmc.compare_clic(
+            {"plain": godambe(mean_model()), "other": godambe(other(), clusters=range(60))}
+        )
 
 
 def test_a_covariate_of_noise_cannot_win_by_its_gaps():

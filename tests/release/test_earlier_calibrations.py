@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 import pymc_composite as pmc
-from tests.saved.earlier_calibrations import CLUSTER, FITS, X, regression
+from tests.saved.earlier_calibrations import CLUSTER, FITS, X, regression, sites
 
 FOLDER = Path(__file__).parents[1] / "saved" / "calibrated-61b341c"
 pytestmark = pytest.mark.filterwarnings("ignore:Estimated shape parameter of Pareto")
@@ -56,3 +56,10 @@ def test_they_are_still_told_from_another_models(name):
     model = pmc.calibrate(regression(X[::-1]), clusters=CLUSTER, progressbar=False)
     with pytest.raises(ValueError, match="not this model's"):
         pmc.loo(xr.load_datatree(FOLDER / f"{name}.nc"), model=model, progressbar=False)
+
+
+@pytest.mark.slow
+def test_a_model_with_effects_is_told_from_another_too():
+    idata = xr.load_datatree(FOLDER / "shared_effects.nc")
+    with pytest.raises(ValueError, match="not this model's"):
+        pmc.loo(idata, model=pmc.calibrate(sites(-X), clusters=CLUSTER, progressbar=False))

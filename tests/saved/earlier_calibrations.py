@@ -26,10 +26,10 @@ def regression(x=X, sample_weight=None):
     return model
 
 
-def sites():
+def sites(x=X):
     with pm.Model() as model:
         level = pm.Normal("level", pm.Normal("a", 0, 10), pm.HalfNormal("tau", 2), shape=16)
-        mean = level[SITE] + pm.Normal("b", 0, 10) * X
+        mean = level[SITE] + pm.Normal("b", 0, 10) * x
         pm.Normal("y", mean, pm.HalfNormal("sigma", 10), observed=Y_BY_SITE)
     return model
 

@@ -73,7 +73,7 @@ class EffectsProblem:
     @cached_property
     def typical_weight(self) -> float:
         """J over H, if the terms were independent."""
-        sample, clue = self.unit_weights
+        sample, clue, _ = self.unit_weights
         return kish(sample * clue * self.target.weights[self.joint.units])
 
     @cached_property
