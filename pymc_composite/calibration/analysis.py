@@ -20,7 +20,6 @@ from pymc_composite.calibration.leverage import (
     Leverage,
     RoughLeverage,
     enlarged,
-    excess_pull,
     pieced_together,
     t_ratio,
 )
@@ -34,7 +33,6 @@ from pymc_composite.engine import Maximum, find_maximum
 from pymc_composite.errors import listing
 
 FEW_DF = 10
-_MOST_TAIL = 1.5
 # By default, intervals that a correction would widen by less than this are left as they are.
 _NEGLIGIBLE = 1.01
 # Under strata the plain errors are those that surveys publish, so they stand unless well short
@@ -141,7 +139,7 @@ class Analysis:
         if self.variability.df is not None:
             return np.full(len(self.contrasts), float(self.variability.df))
         df = self.leverage.df(self.contrasts) if self.leverage else self._rough.df
-        return np.maximum(df * self._df_shares, 1)
+        return np.maximum(df * self.df_shares, 1)
 
     @property
     def fewest_df(self) -> float:
@@ -149,74 +147,7 @@ class Analysis:
         if self.variability.df is not None:
             return self.variability.df
         is_ample = self._rough.df.min() > 4 * FEW_DF
-        return float((self._rough.df if is_ample else self.df / self._df_shares).min())
-
-    @property
-    def log_shifts(self) -> np.ndarray:
-        """How far the log of each value of σ's kind falls short. It is NaN for the other values."""
-        at, arguments = self.best.position, self.units.arguments
-        shifts, is_scale = np.full(len(self.contrasts), np.nan), self._df_shares < 1
-        if is_scale.any():
-            ends = self.likelihood.natural(np.array([at, at + self.bias_of_scales()]), arguments)
-            shifts[is_scale] = np.log(ends[1, is_scale] / ends[0, is_scale])
-        return shifts
-
-    def bias_of_scales(self, stretch: np.ndarray | None = None) -> np.ndarray:
-        """Find how far the maximum, or a posterior under `stretch`, falls short in σ and its like.
-
-        Fitting the means takes as much from the residuals as they have effective parameters, which
-        few clusters make many. This gives that back, as REML does (Cox and Reid 1987).
-        """
-        at, frame, _ = self.best.differences
-        is_scale = self.curvature.is_scale
-        if self.is_kinked or not is_scale.any():
-            return np.zeros(len(at))
-        density, means = (
-            self.likelihood.density(self.units.arguments),
-            linalg.null_space(frame[is_scale]),
-        )
-
-        def drift(variability: np.ndarray) -> np.ndarray:
-            """Give the step of the scales that the mean gradient calls for, as the means vary."""
-            moves = (frame @ means @ np.linalg.cholesky(means.T @ variability @ means)).T / 10
-            total = sum(density.with_gradient(at + move)[1] for move in (*moves, *-moves))
-            gradient = 50 * (total - 2 * len(moves) * density.with_gradient(at)[1]) @ frame
-            return frame @ (gradient - means @ (means.T @ gradient))
-
-        shift = drift(self.sandwich.variability.matrix)
-        if stretch is not None:
-            shift -= np.linalg.solve(stretch, drift(np.eye(len(at))))
-        # An expansion says nothing from further off than a standard error.
-        spread = (self.sandwich if stretch is None else self.widened).spread
-        errors = np.linalg.norm(np.linalg.solve(frame @ spread, shift))
-        return shift / max(errors, 1) if np.isfinite(errors) else np.zeros(len(at))
-
-    @property
-    def pull_on_scales(self) -> np.ndarray:
-        """How far too far the prior would raise σ and its like, under the widened sandwich."""
-        at, frame, _ = self.best.differences
-        log_prior, axes = self.likelihood.density(self.units.arguments).log_prior, np.eye(len(at))
-        slopes = (log_prior(at + 1e-4 * axes) - log_prior(at - 1e-4 * axes)) / 2e-4
-        root, slopes = frame @ self.widened.spread, np.where(self.curvature.is_scale, slopes, 0)
-        pull = excess_pull(root @ root.T, frame @ frame.T, np.nan_to_num(slopes))
-        # No prior stays flat for ever, so the pull is trusted for one standard error.
-        return pull / max(np.linalg.norm(np.linalg.solve(root, pull)), 1)
-
-    def doubts_of_a_stretch(self) -> list[str]:
-        """Name the positive parameters that a stretch of their log would give too long a tail."""
-        frame, curvature = self.best.frame, self.curvature
-        naive, wanted = (np.linalg.norm(x, axis=1) for x in (frame, frame @ self.widened.spread))
-        # For a likelihood that is normal in the parameter itself: two errors up, in each way.
-        excess = np.expm1(np.minimum(wanted / naive * np.log1p(2 * naive), 50)) / (2 * wanted)
-        is_off = curvature.is_natural & (curvature.log_errors > 0.5) & (excess > _MOST_TAIL)
-        if not is_off.any():
-            return []
-        return [
-            f"{self.likelihood.names_of(is_off)} lies within two errors of 0, and its log is "
-            f"stretched. That can take its upper limit {excess[is_off].max():.2g} times as far as "
-            f"the sandwich's, above {_MOST_TAIL}. Give it a prior on the whole line, or use "
-            "`pmc.calibrate(method='magnitude')`."
-        ]
+        return float((self._rough.df if is_ample else self.df / self.df_shares).min())
 
     def doubts(self) -> list[str]:
         """List reasons not to trust the errors as they stand."""
@@ -273,7 +204,7 @@ class Analysis:
         return among_means @ hessians @ among_means + among_scales @ hessians @ among_scales
 
     @cached_property
-    def _df_shares(self) -> np.ndarray:
+    def df_shares(self) -> np.ndarray:
         """The share of its degrees of freedom that each value keeps: a third for σ and its like.
 
         Satterthwaite's are for normal scores. A scale's are squares of residuals, whose variance is

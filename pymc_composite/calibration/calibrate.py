@@ -29,6 +29,7 @@ from pymc_composite.calibration.groupings import Crossed
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.record import Calibration, Maximised
 from pymc_composite.calibration.result import Godambe
+from pymc_composite.calibration.scales import doubts_of_a_stretch
 from pymc_composite.distributions.record import CLUSTERS, CURVATURE, MAGNITUDE, RULES, RULES_VERSION
 from pymc_composite.errors import listing, warn
 
@@ -153,7 +154,7 @@ def _record(
     analysis, adjustment, wanted = fit.analysis, fit.adjustment, fit.analysis.widened
     result = tabulated(analysis)
     if adjustment.stretch is not None:
-        result = replace(result, doubts=(*result.doubts, *analysis.doubts_of_a_stretch()))
+        result = replace(result, doubts=(*result.doubts, *doubts_of_a_stretch(analysis)))
     sd = pd.Series(np.linalg.norm(analysis.contrasts @ wanted.spread, axis=1), result.se.index)
     maximum = Maximised(
         tuple(likelihood.names), wanted.position, wanted.frame, analysis.contrasts, wanted.magnitude

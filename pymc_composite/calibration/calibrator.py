@@ -40,6 +40,7 @@ from pymc_composite.calibration.effects.stretch import EffectsAdjustment
 from pymc_composite.calibration.leverage import AMPLE_DF
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.posterior import AdjustedPosterior
+from pymc_composite.calibration.scales import bias_of_scales, pull_on_scales
 from pymc_composite.calibration.units import Units
 from pymc_composite.engine import MAX_PARAMETERS, Density, finite_start, resolve_seed
 from pymc_composite.errors import listing
@@ -64,7 +65,7 @@ class SandwichFit:
         adjustment = Adjustment.of(self.method, self.analysis.widened)
         if not self.analysis.uses_df or adjustment.stretch is None:
             return adjustment
-        shift = self.analysis.bias_of_scales(adjustment.stretch) - self.analysis.pull_on_scales
+        shift = bias_of_scales(self.analysis, adjustment.stretch) - pull_on_scales(self.analysis)
         return adjustment._replace(shift=shift)
 
 

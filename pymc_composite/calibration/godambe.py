@@ -20,6 +20,7 @@ from pymc_composite.calibration.dependence import Dependence, SmallSample, read_
 from pymc_composite.calibration.groupings import Crossed
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.result import Degrees, Godambe
+from pymc_composite.calibration.scales import log_shifts
 from pymc_composite.calibration.units import Units
 from pymc_composite.distributions.same_data import data_digests
 from pymc_composite.engine import MAX_PARAMETERS
@@ -202,7 +203,7 @@ def tabulated(analysis: Analysis) -> Godambe:
         mcse = errors.std(axis=0) * np.sqrt(len(errors) - 1)
     degrees = None
     if analysis.uses_df:
-        degrees = Degrees(analysis.df, analysis.own_leverage, forward, analysis.log_shifts)
+        degrees = Degrees(analysis.df, analysis.own_leverage, forward, log_shifts(analysis))
     return Godambe(
         pd.Series(likelihood.natural(sandwich.position[None])[0], labels),
         pd.Series(np.linalg.norm(forward @ sandwich.spread, axis=1), labels),

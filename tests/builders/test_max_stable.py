@@ -125,7 +125,7 @@ def test_bad_input_is_named(message, options):
 @pytest.mark.slow
 def test_swiss_rainfall():
     wanted = reference.answers("designs")["brown_resnick"]["exact"]
-    fit = pmc.godambe(reference.brown_resnick_model(), progressbar=False)
+    fit = pmc.godambe(reference.brown_resnick_model(), small_sample=False, progressbar=False)
     assert_allclose(fit.estimate, wanted["estimate"], rtol=1e-4)
     assert_allclose(fit.se, wanted["se"], rtol=2e-3)
     assert fit.log_likelihood == pytest.approx(wanted["log_likelihood"], abs=1e-3)
@@ -145,7 +145,7 @@ def test_a_calibrated_posterior_has_the_sandwichs_spread():
         margins = {"loc": pm.Normal("loc"), "shape": 0}
         clue = pmc.pairwise_max_stable("z", maxima, pairs=pairs, semivariogram=gamma, **margins)
         pmc.CompositePotential("pool", clue)
-        calibrated = pmc.calibrate(progressbar=False)
+        calibrated = pmc.calibrate(small_sample=False, progressbar=False)
     idata = sample(calibrated)
     for name, truth in {"width": 1.5, "loc": 0}.items():
         draws = idata["posterior"][name]

@@ -151,7 +151,9 @@ def test_bad_input_is_named(message, options):
 @pytest.mark.slow
 def test_five_factors_as_lavaan_has_them():
     wanted = pd.DataFrame(reference.answers("designs")["bfi"]["parameters"], ["estimate", "se"]).T
-    found = pmc.godambe(reference.personality_model(), progressbar=False).summary()
+    found = pmc.godambe(
+        reference.personality_model(), small_sample=False, progressbar=False
+    ).summary()
     items, factors = reference.personality_answers().columns, np.array(list("ACENO"))
     loadings, upper = [f"f{item[0]} =~ {item}" for item in items], np.triu_indices(5, 1)
     between = [f"f{a} ~~ f{b}" for a, b in zip(*factors[np.array(upper)], strict=True)]
@@ -169,7 +171,7 @@ def test_a_calibrated_posterior_has_the_sandwichs_spread():
     with pm.Model():
         options = {"thresholds": pm.Normal("cut") * np.ones((6, 1)), "corr": pm.Uniform("corr")}
         pmc.CompositePotential("pool", pmc.pairwise_ordinal("a", answers, pairs=pairs, **options))
-        calibrated = pmc.calibrate(progressbar=False)
+        calibrated = pmc.calibrate(small_sample=False, progressbar=False)
     idata = sample(calibrated)
     for name, truth in {"cut": 0.3, "corr": 0.5}.items():
         draws = idata["posterior"][name]

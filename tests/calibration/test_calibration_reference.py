@@ -77,7 +77,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_exact_values(name):
     exact, (model, clusters) = case(name)["exact"], MODELS[name]()
-    fit = pmc.godambe(model, clusters=clusters, progressbar=False)
+    fit = pmc.godambe(model, clusters=clusters, small_sample=False, progressbar=False)
     found = {
         "estimate": fit.estimate,
         "se_sandwich": fit.se,
@@ -100,7 +100,9 @@ def test_exact_values(name):
 )
 def test_calibrated_schlather_posteriors(method, key):
     bayes = case("swiss_schlather")["bayes"]
-    model = pmc.calibrate(reference.schlather_model(), method=method, progressbar=False)
+    model = pmc.calibrate(
+        reference.schlather_model(), method=method, small_sample=False, progressbar=False
+    )
     if method == "curvature":
         found = model["calibration_curvature"].data
         np.testing.assert_allclose(found, bayes["C_unconstrained_symmetric"], rtol=1e-4)
@@ -122,7 +124,7 @@ def test_mercer_and_halls_wheat():
         clue = pmc.lattice_clue("plots", given, pm.Data("grain", grain.to_numpy()))
         pmc.CompositePotential("pool", clue, weights=1, normalize=False)
         fit = pmc.godambe(neighbours=clue.neighbours, progressbar=False)
-        alone = pmc.godambe(clusters=range(414), progressbar=False)
+        alone = pmc.godambe(clusters=range(414), small_sample=False, progressbar=False)
         simulated = pmc.godambe(simulate=interior(grain, fit), random_seed=0, progressbar=False)
     np.testing.assert_allclose(fit.estimate, exact["estimate"], rtol=1e-5)
     np.testing.assert_allclose(fit.H, exact["H"], rtol=1e-5, atol=1e-3)

@@ -13,7 +13,7 @@ from tests import reference
 
 
 def godambe(model, **options):
-    return pmc.godambe(model, progressbar=False, **options)
+    return pmc.godambe(model, small_sample=False, progressbar=False, **options)
 
 
 def regression(x, y, weight=1.0, prior=lambda size: pm.Normal("b", 0, 50, shape=size)):

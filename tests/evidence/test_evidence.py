@@ -254,7 +254,7 @@ def test_named_dims():
         ({"target_mcse": 0.1, "method": "laplace"}, "draws nothing"),
         ({"allow_improper": "q"}, "names 'q'"),
         ({"idata": beta_draws(4, 8), "method": "smc"}, "no use for `idata`"),
-        ({"idata": az.from_dict({"posterior": {"q": np.ones((2, 99))}})}, "lack 'p'"),
+        ({"idata": az.from_dict({"posterior": {"q": np.ones((2, 99))}})}, "hold 'q'"),
     ],
 )
 def test_bad_arguments(options, message):

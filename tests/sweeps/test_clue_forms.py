@@ -124,7 +124,7 @@ def test_calibration(form):
     below, at, above = (form.logp(best + step, form.z) for step in (-1e-3, 0, 1e-3))
     information = -(below - 2 * at + above).sum() / 1e-6
     se = np.linalg.norm((above - below) / 2e-3) / information
-    calibrated = pmc.calibrate(form.model(), **QUIET)
+    calibrated = pmc.calibrate(form.model(), small_sample=False, **QUIET)
     assert calibrated.godambe.se["mu"] == pytest.approx(se, rel=1e-4)
     moved = best + (0.7 - best) / se / np.sqrt(information)
     wanted = form.logp(moved, form.z).sum() + stats.norm.logpdf(0.7, 0, 0.5)
