@@ -76,7 +76,13 @@ def growth(sites):
 
 
 def fit(name):
-    print(once(lambda: pmc.godambe(getattr(reference, f"{name}_model")(), progressbar=False))[1])
+    print(
+        once(
+            lambda: pmc.godambe(
+                getattr(reference, f"{name}_model")(), small_sample=False, progressbar=False
+            )
+        )[1]
+    )
 
 
 def speed():
