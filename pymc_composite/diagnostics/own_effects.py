@@ -100,7 +100,7 @@ def integrated_terms(
         ratios = scores = _at_each(scored, positions, lambda done: report("Scoring", done))
         if (fitted.weights != weights).any():
             ratios = _at_each(fitted, positions, lambda done: report("Weighing", done))
-    # Scores bear the sample weights as they stand, as they do in a model with no effects.
+    # Scores bear Bambi's unscaled weights as they stand, as they do in a model with no effects.
     sample, ends = problem.unit_weights.sample, np.cumsum(list(counts.values()))[:-1]
     ratios, scores = (
         power * ratios.reshape(shape),

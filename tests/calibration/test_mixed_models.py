@@ -334,13 +334,12 @@ def test_informative_weights_give_the_design_based_mean():
 
 
 @slow
-def test_loo_scores_bear_the_sample_weights_as_they_stand():
+def test_loo_does_not_depend_on_the_scale_of_the_sample_weights():
     rng, psu = np.random.default_rng(0), np.arange(160) // 4
     y = rng.normal(rng.normal(size=40)[psu])
     models = [calibrate(survey_model(y, psu, w), clusters=psu) for w in (None, np.full(160, 1.5))]
     plain, heavy = (pmc.loo(sample(model), model=model, progressbar=False) for model in models)
-    # The score's own spread over the draws adds a little, which grows with the square of a weight.
-    assert heavy.elpd == pytest.approx(1.5 * plain.elpd, abs=3)
+    assert heavy.elpd == pytest.approx(plain.elpd, abs=1)
 
 
 def test_firms_intercepts_under_crossed_clusters():

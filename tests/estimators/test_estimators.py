@@ -150,7 +150,7 @@ def test_a_study_with_limits_that_follow_the_data_and_a_labelled_truth():
             lambda *_: {"data": z}, truth, sizes=30, repeats=2, ci_prob=0.9, progressbar=False
         )
     np.testing.assert_allclose(table["bias"], z.mean(axis=0) - [5, 8], atol=1e-6)
-    width = 2 * stats.norm.ppf(0.95) * z.std(axis=0) / 30**0.5
+    width = 2 * stats.t.ppf(0.95, 29) * z.std(axis=0, ddof=1) / 30**0.5
     np.testing.assert_allclose(table["width"], width, rtol=1e-5)
 
 
