@@ -31,10 +31,10 @@ class Rows:
             raise ValueError(
                 f"{what} must have {entry} for each of the {self.count} {self.description}."
             )
+        order = reordering(labels, self.labels, what)
         if labels is not None and not same_labels(labels, self.labels):
-            reordering(labels, self.labels, what)  # refuses other labels of the same kind
             self._require_sorted(labels, what)
-        if (order := reordering(labels, self.labels, what)) is None:
+        if order is None:
             return given
         assert self.labels is not None
         # PyMC takes observations by position, so 0, 1, 2, ... may not be the labels that they had.

@@ -116,6 +116,11 @@ def is_discrete(variable: Variable) -> bool:
     return np.dtype(variable.dtype).kind != "f"
 
 
+def is_log(transform: Any) -> bool:
+    """Tell whether a variable's transform, which may be None, is the logarithm."""
+    return getattr(transform, "name", None) == "log"
+
+
 def is_random(variable: Variable) -> bool:
     """Tell whether `variable` is drawn from a distribution."""
     return variable.owner is not None and isinstance(variable.owner.op, RNGConsumerOp)

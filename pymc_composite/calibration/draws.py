@@ -11,6 +11,7 @@ from arviz_stats.base import array_stats
 from scipy import special
 
 from pymc_composite._support.bambi import is_bambi, pymc_model
+from pymc_composite._support.symbolic import is_log
 from pymc_composite._support.types import Clusters
 from pymc_composite.calibration.analysis import Analysis
 from pymc_composite.calibration.godambe import examine
@@ -88,9 +89,11 @@ def check_calibration(
     median = np.median(draws, axis=0)
     table["se"], table["ratio"] = se, table["sd"] / se
     # Calibration widens a positive parameter's log, and a long tail would decide its own sd.
-    logs = {rv.name for rv, t in model.rvs_to_transforms.items() if getattr(t, "name", "") == "log"}
-    is_log = np.array([record is not None and k.partition("[")[0] in logs for k in se.index], bool)
-    table.loc[is_log, "ratio"] = np.log(draws[:, is_log]).std(axis=0) * (fit.estimate / se)[is_log]
+    logs = {rv.name for rv, t in model.rvs_to_transforms.items() if is_log(t)}
+    in_logs = np.array([record is not None and k.partition("[")[0] in logs for k in se.index], bool)
+    table.loc[in_logs, "ratio"] = (
+        np.log(draws[:, in_logs]).std(axis=0) * (fit.estimate / se)[in_logs]
+    )
     table["median"], table["estimate"] = median, fit.estimate
     table["shift"] = (median - fit.estimate) / se
     # Draws that never move have no Monte Carlo error, and agree only with an error of 0.

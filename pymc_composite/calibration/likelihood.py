@@ -12,7 +12,7 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import ancestors
 
 from pymc_composite._support.bambi import refuse_centred, uncentred
-from pymc_composite._support.symbolic import interpreted, is_discrete, substitute, unchecked
+from pymc_composite._support.symbolic import interpreted, is_discrete, is_log, substitute, unchecked
 from pymc_composite._support.types import Initvals, Potentials
 from pymc_composite.builders.unused_answers import unused_answers
 from pymc_composite.calibration.changing_data import ChangingData
@@ -106,10 +106,8 @@ class Likelihood:
     def is_positive(self) -> np.ndarray:
         """Flags for the coordinates that are the logs of parameters."""
         flat = self.flat
-        is_log = [
-            getattr(flat.parts.transforms[name], "name", None) == "log" for name in self.names
-        ]
-        return np.repeat(is_log, [len(flat.spans[name]) for name in self.names])
+        flags = [is_log(flat.parts.transforms[name]) for name in self.names]
+        return np.repeat(flags, [len(flat.spans[name]) for name in self.names])
 
     @cached_property
     def is_hierarchical(self) -> bool:

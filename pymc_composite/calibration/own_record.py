@@ -13,6 +13,7 @@ A fit with no ``{pool}_sample_weight_mean`` took its sample weights unscaled, wh
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -21,7 +22,6 @@ import pymc as pm
 import xarray as xr
 
 from pymc_composite._support.bambi import uncentred
-from pymc_composite._support.symbolic import interpreted
 from pymc_composite.calibration.record import Calibration, Maximised, read_calibration
 from pymc_composite.distributions.calibrated import CalibratedRV, calibration_of
 from pymc_composite.distributions.nested import NestedRV
@@ -91,7 +91,8 @@ class OwnRecord:
         own = cls(scale, stored, maximum) if is_stretch else cls(scale * stored.item())
         # Potentials keep today's adjustment, and corrected draws keep their old `lp`.
         if not model.potentials and name != OPEN_FACED:
-            own._require_log_density(idata, model)
+            flat = partial(uncalibrated, model)
+            require_log_density(idata, model, flat, _UNRECORDED, own.power, own._moved)
         return own
 
     @property
@@ -128,15 +129,6 @@ class OwnRecord:
         moved, centre = positions.copy(), self.maximum.position
         moved[:, columns] = centre + (positions[:, columns] - centre) @ self.stretch.T
         return moved
-
-    def _require_log_density(self, idata: xr.DataTree, model: pm.Model) -> None:
-        def log_density(flat: FlatModel, positions: np.ndarray) -> list[float]:
-            total = sum(terms.sum() for terms in flat.terms.values())
-            evaluate = interpreted([flat.position], [flat.log_prior, total])
-            pairs = zip(positions, self._moved(flat, positions), strict=True)
-            return [evaluate(at)[0] + self.power * evaluate(read)[1] for at, read in pairs]
-
-        require_log_density(idata, model, lambda: uncalibrated(model), log_density, _UNRECORDED)
 
 
 def _require_same_fit(idata: xr.DataTree, model: pm.Model, record: Calibration) -> None:

@@ -198,9 +198,12 @@ def refuse_counts(source: xr.DataTree | pm.Model, names: Iterable[str]) -> None:
 
 
 def _marked(source: xr.DataTree | pm.Model, suffix: str) -> set[str]:
-    constants, found = constants_of(source), set()
-    for key in map(str, constants.data_vars):
-        if (dim := key.removesuffix(suffix) + "variable") in constants.coords:
+    # A study asks for each data set, and `constants_of` would copy all of a model's data.
+    names = constants_of(source) if isinstance(source, xr.DataTree) else source.named_vars
+    found: set[str] = set()
+    for key in (name for name in map(str, names) if name.endswith(suffix)):
+        constants, dim = constants_of(source), key.removesuffix(suffix) + "variable"
+        if key in constants and dim in constants.coords:
             flags = constants[key].broadcast_like(constants[dim]).to_numpy()
             found |= set(map(str, constants[dim].to_numpy()[flags == 1]))
     return found

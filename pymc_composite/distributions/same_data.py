@@ -69,25 +69,24 @@ def require_same_data(idata: xr.DataTree, model: pm.Model) -> None:
 def require_own_draws(idata: xr.DataTree, model: pm.Model) -> bool:
     """Refuse draws whose recorded log density is not the model's. Say if that could be checked."""
 
-    def log_density(flat: FlatModel, positions: np.ndarray) -> list[float]:
-        total = flat.log_prior + sum(terms.sum() for terms in flat.terms.values())
-        evaluate = interpreted([flat.position], [total])
-        return [evaluate(position)[0] for position in positions]
-
     def flat() -> FlatModel:
         return flatten(ModelParts.of(model).frozen(), limit=None)
 
-    return not calibration_of(idata) and require_log_density(idata, model, flat, log_density, 0.02)
+    return not calibration_of(idata) and require_log_density(idata, model, flat, 0.02)
 
 
 def require_log_density(
     idata: xr.DataTree,
     model: pm.Model,
     flattened: Callable[[], FlatModel],
-    log_density: Callable[[FlatModel, np.ndarray], Sequence[float]],
     tolerance: float,
+    power: float = 1.0,
+    read_at: Callable[[FlatModel, np.ndarray], np.ndarray] = lambda flat, positions: positions,
 ) -> bool:
-    """Compare how a log density and the sampler's own vary over a few draws, if it kept that."""
+    """Compare how the log density and the sampler's own vary over a few draws, if it kept that.
+
+    The likelihood is raised to `power`, and read where `read_at` moves the draws.
+    """
     recorded = _recorded_log_density(idata)
     is_circular = any(isinstance(x, CircularTransform) for x in model.rvs_to_transforms.values())
     # A `SuperCompositeEvidence` has coordinates of its own, which depend on the release.
@@ -100,7 +99,11 @@ def require_log_density(
     some["chain"], flat = np.array([0]), flattened()
     chosen = xr.DataTree.from_dict({"posterior": idata["posterior"].to_dataset().isel(some)})
     then = recorded.isel(some).to_numpy().ravel()
-    now = log_density(flat, positions_of(chosen, model, flat))
+    positions = positions_of(chosen, model, flat)
+    likelihood = sum(terms.sum() for terms in flat.terms.values())
+    evaluate = interpreted([flat.position], [flat.log_prior, likelihood])
+    pairs = zip(positions, read_at(flat, positions), strict=True)
+    now = [evaluate(at)[0] + power * evaluate(read)[1] for at, read in pairs]
     gap = min(np.std(now - then), np.std(now + then))  # NumPyro's has the other sign
     if not gap <= tolerance + 1e-7 * abs(then).max():
         raise ValueError(

@@ -13,6 +13,7 @@ Two things are particular to variance components:
 import numpy as np
 
 from pymc_composite._support.progress import Report
+from pymc_composite._support.symbolic import is_log
 from pymc_composite.calibration.dependence import Dependence, SmallSample
 from pymc_composite.calibration.effects.fit import EffectsFit
 from pymc_composite.calibration.effects.matrices import matrix_power
@@ -64,8 +65,8 @@ def calibrate_nested(
 
     stretch, identity = stretch_to(found.widened), np.eye(len(columns))
     transforms = joint.flat.parts.transforms
-    is_log = [getattr(transforms[name], "name", None) == "log" for name in owner]
-    slopes = np.linalg.solve(target.near.axes.T, target.prior_slopes) * is_log
+    in_logs = [is_log(transforms[name]) for name in owner]
+    slopes = np.linalg.solve(target.near.axes.T, target.prior_slopes) * in_logs
     peak = target.maximum - excess_pull(stretch @ plain @ stretch.T, plain, slopes)
     centre, widened = target.posterior(sampled, stretch, peak)
     position = target.near.centre.position.copy()

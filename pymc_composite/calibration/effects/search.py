@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import linalg
 
+from pymc_composite._support.symbolic import is_log
 from pymc_composite.calibration.effects.joint import weighted
 from pymc_composite.calibration.effects.local import LocalLikelihood
 from pymc_composite.calibration.effects.marginal import Conditional, Marginal
@@ -60,8 +61,10 @@ def tight_start(problem: EffectsProblem) -> np.ndarray:
         return np.nan_to_num(terms[joint.units].sum(), nan=np.inf, neginf=np.inf)
 
     for name in roles.spreads:
-        is_log = getattr(joint.flat.parts.transforms[name], "name", None) == "log"
-        if is_log and (name in roles.multiplied or sets_width(joint, point, name, roles.nested)):
+        is_positive = is_log(joint.flat.parts.transforms[name])
+        if is_positive and (
+            name in roles.multiplied or sets_width(joint, point, name, roles.nested)
+        ):
             move = 2.0 * np.isin(np.arange(len(point)), joint.flat.spans[name])
             point = min(point - move, point + move, key=fit_at)  # it may be an sd or a precision
     return point
