@@ -1,4 +1,8 @@
-"""Labelled cases, checked and put in one order."""
+"""Labelled cases, checked and put in one order.
+
+A case without a label stays in the table with a count of 0, so that no values are copied. It says
+nothing about p(label | clues), and to label it by the pool's verdict would inflate the weights.
+"""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,6 +28,8 @@ from pymc_composite.errors import listing
 from pymc_composite.pooling import clue_and_hypothesis_last
 
 CELLS_PER_CHUNK = 2**20
+# Where labels are partial, two hypotheses must have so many labelled cases each.
+FEWEST_LABELS = 3
 # What learning holds at most, in numbers per weight, per entry of a chunk, and per case.
 _PER_WEIGHT, _PER_CHUNK, _PER_CASE = 100, 4, 12
 
@@ -38,6 +44,8 @@ class Cases:
     clues: list[Hashable] | None
     hypotheses: list[Hashable] | None
     disposable: bool = False  # whether learning may overwrite the values, from `empty_scores`
+    factors: np.ndarray | float = 1.0  # by hypothesis: the part of the counts due to `class_weight`
+    index: pd.Index | None = None  # the cases' labels
 
     @property
     def names(self) -> list[Hashable]:
@@ -90,18 +98,36 @@ def read_cases(
     hypotheses = _name_axis(own_hypotheses, hypotheses, values.shape[2], "hypotheses")
     names = hypotheses or list(range(values.shape[2]))
 
-    truth = _positions(_per_case(labels, index, len(values), "`labels`"), names)
+    truth = _positions(_per_case(labels, index, len(values), "`labels`", partial=True), names)
     if index is None and isinstance(labels, pd.Series):
         index = labels.index
-    counts = read_sample_weight(sample_weight, index, len(values))
-    counts = counts * class_factors(class_weight, truth, counts, names)[truth]
+    labelled = truth >= 0
+    if sample_weight is not None:
+        given = _per_case(sample_weight, index, len(values), "`sample_weight`", not labelled.all())
+        sample_weight = given[labelled]
+    if not labelled.all():
+        _require_enough_labels(truth[labelled], names)
+    truth, counts = np.maximum(truth, 0), np.zeros(len(values))
+    counts[labelled] = read_sample_weight(sample_weight, None, labelled.sum())
+    factors = class_factors(class_weight, truth, counts, names)
+    counts = counts * factors[truth]
     if len(np.unique(truth[counts > 0])) < 2:
         raise ValueError(
             "The cases that count all have one label, so nothing shows which clues tell the "
             "hypotheses apart. Give cases of at least two."
         )
     values = values if disposable else np.ascontiguousarray(values)
-    return Cases(values, truth, counts, clues, hypotheses, disposable)
+    return Cases(values, truth, counts, clues, hypotheses, disposable, factors, index)
+
+
+def _require_enough_labels(truth: np.ndarray, names: Sequence[Hashable]) -> None:
+    totals = np.bincount(truth, minlength=len(names))
+    if (totals >= FEWEST_LABELS).sum() < 2:
+        raise ValueError(
+            f"Too few cases have a label to learn weights from: the hypotheses {listing(names)} "
+            f"have {listing(totals)}, and two of them need at least {FEWEST_LABELS} each. Label "
+            "more cases, or keep the default weights."
+        )
 
 
 def _is_lazy(array: xr.DataArray) -> bool:
@@ -172,9 +198,21 @@ def _name_axis(own: Any, given: Any, size: int, what: str) -> list[Hashable] | N
     return labels
 
 
-def _per_case(given: Any, index: pd.Index | None, size: int, what: str) -> np.ndarray:
+def _per_case(
+    given: Any, index: pd.Index | None, size: int, what: str, partial: bool = False
+) -> np.ndarray:
+    """Put entries in the cases' order. If `partial`, cases that a Series omits get None."""
     own, given = row_labels(given), unmasked(as_pandas(given))
     entries = as_index(given).to_numpy() if isinstance(given, list | tuple) else np.asarray(given)
+    if partial and own is not None and index is not None and entries.ndim == 1 and len(own) < size:
+        omitted = index[~index.isin(own)]
+        if unknown := own[~own.isin(index)].tolist():
+            raise ValueError(
+                f"{what} names the case {listing(unknown)}, which the log-likelihood lacks. Index "
+                f"it by the cases {listing(index)}."
+            )
+        own = as_index([*own, *omitted])
+        entries = np.r_[pd.Series(entries).to_numpy(object), [None] * len(omitted)]
     if entries.shape != (size,):
         raise ValueError(f"{what} has shape {entries.shape}. Give one for each of {size} cases.")
     if own is None or index is None or own.equals(index):
@@ -183,16 +221,12 @@ def _per_case(given: Any, index: pd.Index | None, size: int, what: str) -> np.nd
 
 
 def _positions(labels: np.ndarray, names: Sequence[Hashable]) -> np.ndarray:
+    """Find each label among the hypotheses. A missing one is at -1."""
     codes, found = pd.factorize(pd.Index(labels) if labels.dtype.kind in "mM" else labels)
-    if (codes < 0).any():
-        raise ValueError(
-            f"Case {np.argmax(codes < 0)} has no label. Drop such cases, or learn from them with "
-            "`SuperCompositeEvidence(per_replicate=True)`."
-        )
     position = positions_by_label(names)
     if unknown := [label for label in found if label not in position]:
         raise ValueError(
             f"The labels {listing(unknown)} are not among the hypotheses {listing(names)}. "
             "`hypotheses=` names the last axis of the log-likelihood."
         )
-    return np.array([position[label] for label in found])[codes]
+    return np.array([*(position[label] for label in found), -1])[codes]

@@ -29,14 +29,14 @@ class CrossEntropy:
 
     cases: Cases
     null: int | None
-    log_prior: np.ndarray
+    log_prior: np.ndarray  # by hypothesis, or by case and hypothesis
 
     def __call__(self, weights: np.ndarray, counts: np.ndarray, curved: bool = False) -> Slope:
         """Sum the loss over the cases, each taken `counts` times."""
         values = self.cases.values.transpose(0, 2, 1)
         rows = np.broadcast_to(weights.T, values.shape[1:]).copy()
         null = -1 if self.null is None else int(self.null)
-        known = self.cases.truth, self._reference, counts, self.log_prior
+        known = self.cases.truth, self._reference, counts, np.atleast_2d(self.log_prior)
         loss, doubt, *slopes = sweep(values, self._ratios, *known, rows, null, curved)
         slopes = [slope.T for slope in slopes]
         if self.null is None:

@@ -11,8 +11,14 @@ from numpy.typing import ArrayLike
 from pymc_composite._support.labels import as_index
 from pymc_composite._support.tables import as_list
 from pymc_composite.errors import listing
-from pymc_composite.pooling import log_posterior, pooled_log_likelihood, read_clues
-from pymc_composite.weights import DEFAULT_NULL, Prior, Weights, resolve_log_prior
+from pymc_composite.pooling import (
+    choose_log_prior,
+    clue_and_hypothesis_last,
+    log_posterior,
+    pooled_log_likelihood,
+    read_clues,
+)
+from pymc_composite.weights import DEFAULT_NULL, Prior, Weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +105,7 @@ def explain(
     log_likelihood : array_like, DataFrame or DataArray
         Shape (clue, hypothesis).
     weights, prior, null, normalize, allow_negative : optional
-        As for `pool`.
+        As for `pool`, so by default the prior is the one that the table or the weights carry.
     between : pair of hashables, optional
         The labels of two hypotheses. By default, the most probable and the runner-up.
 
@@ -116,8 +122,9 @@ def explain(
     0            0.693
     1           -0.203
     """
+    log_likelihood = clue_and_hypothesis_last(log_likelihood)
     read = read_clues(log_likelihood, weights, null, normalize, allow_negative)
-    log_prior = resolve_log_prior(prior, read.hypotheses)
+    log_prior = choose_log_prior(prior, log_likelihood, weights, read.hypotheses)
     if read.values.ndim > 2 or log_prior.ndim > 1 or len(read.hypotheses) < 2:
         raise ValueError(
             "Give one case: a log-likelihood of shape (clue, hypothesis), with at least two "

@@ -1,4 +1,8 @@
-"""Learn the weights of a pool from labelled cases."""
+"""Learn the weights of a pool from labelled cases.
+
+The pool is a logistic regression of the label on the clues' log-likelihoods, with no intercept and
+the log prior as an offset. The weights maximise its penalised likelihood, and none is negative.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +20,16 @@ from pymc_composite.learning.cross_entropy import CrossEntropy
 from pymc_composite.learning.kinds import KindPenalty
 from pymc_composite.learning.minimise import PenalisedLoss, best_ridge, minimise
 from pymc_composite.learning.selection import broadest_hypothesis, most_informative_clues
-from pymc_composite.weights import Prior, as_learned, locate_null, resolve_log_prior
+from pymc_composite.pooling import clue_and_hypothesis_last, match_cases, table_prior
+from pymc_composite.weights import (
+    PRIOR_INCOMPLETE,
+    PRIOR_VARIES,
+    Prior,
+    as_learned,
+    locate_null,
+    resolve_log_prior,
+    with_prior,
+)
 
 RIDGES = np.logspace(-2, 3, 11)
 # Evidence against the labels counts from so many standard errors, and so many nats.
@@ -53,6 +66,7 @@ def learn_weights(
         that case. Where a positive weight would make the loss undefined or infinite, it is 0.
     labels : array_like or Series
         The true hypothesis of each case. Hypotheses without labels are called 0, 1, 2, ...
+        A case is left out if its label is None, NaN, NA or masked, or if a Series omits it.
     per_hypothesis : bool, default False
         Learn a column for each rival of the null (equation 7), not one vector (equation 1).
     null : hashable, optional
@@ -69,8 +83,10 @@ def learn_weights(
         Nothing is minimised, so the penalties play no part.
     folds : int, default 5
         For cross-validation. Each label's cases are dealt to the folds in turn.
-    prior : sequence, mapping or Series, optional
-        The probabilities with which these cases were gathered. By default, their frequencies.
+    prior : array_like, mapping, Series, DataFrame or DataArray, optional
+        The probabilities with which these cases were gathered, for them all or with a row for each.
+        By default, the prior of a table from `clue_log_likelihood` if it varies by case, and
+        otherwise the labels' frequencies.
     sample_weight : array_like or Series, optional
         Whole numbers say how many times each case occurs. Any others are scaled to a mean of 1.
     class_weight : "balanced" or mapping, optional
@@ -83,9 +99,10 @@ def learn_weights(
     Returns
     -------
     DataArray
-        Over ``clue``, and for a matrix ``hypothesis``. Its attributes hold the ``ridge`` and a
-        matrix's ``null``. Pass it as `weights` anywhere: it needs no `normalize` and no `null`.
-        If no clue helps, every weight is 0, and `pool` gives the prior.
+        Over ``clue``, and for a matrix ``hypothesis``. Its attributes hold the ``ridge``, the
+        ``prior`` and a matrix's ``null``. Pass it as `weights` anywhere: it needs no `normalize`
+        and no `null`. `pool`, `explain` and `predict` use its prior by default. If that varied by
+        case, new cases need their own. If no clue helps, every weight is 0.
 
     Warns
     -----
@@ -110,9 +127,11 @@ def learn_weights(
     ridges = read_penalties(ridge, lasso, unit_sum, folds)
     cases = read_cases(log_likelihood, labels, sample_weight, class_weight, clues, hypotheses)
     _refuse_contrary_clues(cases)
-    return learn_from(
+    prior = _training_prior(prior, clue_and_hypothesis_last(log_likelihood), cases)
+    weights = learn_from(
         cases, ridges, lasso, unit_sum, per_hypothesis, null, progressbar, projection, folds, prior
     )
+    return with_prior(weights, _prior_to_carry(prior, cases), cases.hypotheses)
 
 
 def learn_from(
@@ -180,13 +199,46 @@ def _require_cases_of_each(cases: Cases) -> None:
         )
 
 
+def _training_prior(prior: Any, table: Any, cases: Cases) -> np.ndarray | None:
+    """Resolve the prior to probabilities in order, or to None for the labels' frequencies."""
+    given = table_prior(table) if prior is None else prior
+    if given is None:
+        return None
+    dims = table.dims if isinstance(table, xr.DataArray) else ("case", "clue", "hypothesis")
+    if isinstance(given, xr.DataArray) and given.ndim == 2 and not isinstance(table, xr.DataArray):
+        given = given.transpose(..., "hypothesis", missing_dims="ignore")
+        dims = given.dims[0], "clue", given.dims[1]
+    layout = xr.DataArray(cases.values, {} if cases.index is None else {dims[0]: cases.index}, dims)
+    found = np.exp(resolve_log_prior(match_cases(given, layout), cases.names))
+    if found.shape[:-1] not in ((), cases.truth.shape):
+        raise ValueError(
+            f"The prior has shape {found.shape}. Give shape {found.shape[-1:]}, or "
+            f"{cases.truth.shape + found.shape[-1:]} for a prior per case."
+        )
+    if found.ndim == 2 and not np.allclose(found, found[0], rtol=1e-9, atol=0):
+        # Weighting a class multiplies its odds in every case, which the clues must not make up for.
+        return found * cases.factors
+    return None if prior is None else np.atleast_2d(found)[0]
+
+
+def _prior_to_carry(prior: np.ndarray | None, cases: Cases) -> np.ndarray | str:
+    """Choose the prior for new cases. The mean of priors that vary would ignore each one's risk."""
+    if prior is None:
+        return cases.totals / cases.totals.sum() if cases.totals.all() else PRIOR_INCOMPLETE
+    return prior if prior.ndim == 1 else PRIOR_VARIES
+
+
 def _log_prior(prior: Any, cases: Cases) -> np.ndarray:
     log_prior = resolve_log_prior(cases.totals if prior is None else prior, cases.names)
-    if log_prior.ndim > 1 or np.isneginf(log_prior[cases.totals > 0]).any():
+    by_case = np.broadcast_to(log_prior, (len(cases.truth), len(cases.names)))
+    own = by_case[np.arange(len(cases.truth)), cases.truth]
+    if len(ruled_out := np.flatnonzero(np.isneginf(own) & (cases.counts > 0))):
+        named = listing(ruled_out if cases.index is None else cases.index[ruled_out])
         raise ValueError(
-            "The prior must be one probability per hypothesis, and positive for each that occurs."
+            f"The prior gives probability 0 to the label of case {named}. Make it positive for "
+            "each label that occurs."
         )
-    return log_prior
+    return np.ascontiguousarray(log_prior)
 
 
 def _refuse_contrary_clues(cases: Cases) -> None:

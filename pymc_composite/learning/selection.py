@@ -21,7 +21,7 @@ def broadest_hypothesis(cases: Cases) -> int:
         total += counts @ np.where(finite.all(axis=2, keepdims=True), values, 0.0).sum(1, float)
     eligible = (cases.totals > 0) & (gaps == gaps[cases.totals > 0].min())
     tied = eligible & np.isclose(total, total[eligible].max(), rtol=1e-10, atol=0)
-    return int(cases.truth[np.argmax(tied[cases.truth])])
+    return int(cases.truth[np.argmax(tied[cases.truth] & (cases.counts > 0))])
 
 
 def most_informative_clues(cases: Cases, null: int, usable: np.ndarray) -> np.ndarray:

@@ -35,6 +35,7 @@ def sweep(
 
     `ready` holds the ratios of all the cases, or is empty if they must be taken from `values`.
     Those of the `null`, which is -1 if there is none, are all 0 and are skipped.
+    `log_prior` has a row for each case, or one for them all.
     """
     are_ratios = len(ready) > 0
     hypotheses, clues = weights.shape
@@ -62,8 +63,9 @@ def sweep(
         score[len(cases) :] = 0.0
         for n, case in enumerate(cases):
             top, total, own = -np.inf, 0.0, truth[case]
+            prior_row = case if len(log_prior) > 1 else 0
             for j in range(hypotheses):
-                score[n, j] += log_prior[j]
+                score[n, j] += log_prior[prior_row, j]
                 top = max(top, score[n, j])
             loss -= counts[case] * (score[n, own] - top)
             for j in range(hypotheses):

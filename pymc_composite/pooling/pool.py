@@ -7,18 +7,12 @@ import pandas as pd
 import xarray as xr
 from pytensor.graph.basic import Variable
 
-from pymc_composite._support.arrays import as_floats
-from pymc_composite._support.labels import is_serial
 from pymc_composite._support.tables import table_axes
 from pymc_composite._support.types import TensorLike
 from pymc_composite.pooling.arrays import clue_and_hypothesis_last, log_posterior, read_clues
+from pymc_composite.pooling.priors import choose_log_prior, table_prior
 from pymc_composite.pooling.tensors import has_tensors, symbolic_log_posterior
-from pymc_composite.weights import (
-    DEFAULT_NULL,
-    Prior,
-    Weights,
-    resolve_log_prior,
-)
+from pymc_composite.weights import DEFAULT_NULL, Prior, Weights
 
 
 def pool(
@@ -44,7 +38,9 @@ def pool(
         `Projection`). The default gives 1/n to each of the n clues.
     prior : array_like, mapping, Series, DataFrame or DataArray, optional
         Probabilities of the hypotheses, up to a factor. Leading axes give each case its own.
-        Uniform by default.
+        By default it is the prior of the model behind a table from `clue_log_likelihood`, or else
+        the one that learned weights carry, or else the shares of that model's training labels.
+        With none of these it is uniform.
     null : hashable, default 0
         The label of the null hypothesis, which matters only for a matrix. By default it is the one
         that learned weights carry, or else the first. If a later one is labelled 0, either could
@@ -80,10 +76,8 @@ def pool(
         )
     log_likelihood = clue_and_hypothesis_last(log_likelihood)
     read = read_clues(log_likelihood, weights, null, normalize, allow_negative)
-    if isinstance(log_likelihood, xr.DataArray):
-        prior = _match_cases(prior, log_likelihood)
-    values, hypotheses = read.values, read.hypotheses
-    log_prior = resolve_log_prior(prior, hypotheses)
+    values = read.values
+    log_prior = choose_log_prior(prior, log_likelihood, weights, read.hypotheses)
     if log_prior.shape[:-1] not in ((), values.shape[:-2]):
         raise ValueError(
             f"The prior has shape {log_prior.shape}. Give shape {log_prior.shape[-1:]}, or "
@@ -93,23 +87,9 @@ def pool(
 
     if isinstance(log_likelihood, xr.DataArray):
         template = log_likelihood.isel({log_likelihood.dims[-2]: 0}, drop=True)
+        if table_prior(log_likelihood) is not None:  # which need not be the one that was used
+            template = template.drop_vars("prior")
         return xr.DataArray(result, template.coords, template.dims, name="log_posterior")
     if (columns := (table_axes(log_likelihood) or [None])[-1]) is not None:
         return pd.Series(result, index=columns, name="log_posterior")
     return result
-
-
-def _match_cases(prior: Any, log_likelihood: xr.DataArray) -> Any:
-    """Line a prior up with the cases by dim name and label."""
-    *cases, _, hypothesis = log_likelihood.dims
-    if len(axes := table_axes(prior) or []) == 2 and len(cases) == 1:
-        # pandas' default index says nothing about the order.
-        rows = {} if axes[0] is None or is_serial(axes[0]) else {cases[0]: axes[0]}
-        columns = {} if axes[1] is None else {hypothesis: axes[1]}
-        prior = xr.DataArray(as_floats(prior, "The prior"), rows | columns, [*cases, hypothesis])
-    if not isinstance(prior, xr.DataArray) or prior.ndim == 1:
-        return prior
-    shared = {dim: log_likelihood.indexes[dim] for dim in cases if dim in log_likelihood.indexes}
-    prior = prior.sel({dim: index for dim, index in shared.items() if dim in prior.indexes})
-    sizes = {dim: log_likelihood.sizes[dim] for dim in cases if dim not in prior.dims}
-    return prior.expand_dims(sizes).transpose(*cases, hypothesis)

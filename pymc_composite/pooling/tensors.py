@@ -16,7 +16,8 @@ from pymc_composite._support.arrays import as_floats
 from pymc_composite._support.labels import as_index, axis_labels, label_order, same_labels
 from pymc_composite._support.symbolic import as_tensor, current_shape, fixed_value, random_ancestors
 from pymc_composite.pooling.arrays import clue_and_hypothesis_last, read_clues
-from pymc_composite.weights import UNIT_SUM_TOLERANCE, Projection, resolve_log_prior
+from pymc_composite.pooling.priors import choose_log_prior
+from pymc_composite.weights import UNIT_SUM_TOLERANCE, Projection, is_learned, resolve_log_prior
 
 
 def has_tensors(*given: Any) -> bool:
@@ -37,21 +38,30 @@ def symbolic_log_posterior(
     allow_negative: bool,
 ) -> pt.TensorVariable:
     """Take the arguments of `pool`."""
-    count = (
-        None
-        if prior is None or has_tensors(prior)
-        else len(prior)
-        if isinstance(prior, Mapping)
-        else np.shape(prior)[-1]
-    )
+    is_array = not has_tensors(log_likelihood)
+    table = clue_and_hypothesis_last(log_likelihood) if is_array else None
     scores, labels = symbolic_scores(
-        log_likelihood, weights, null, normalize, allow_negative, count=count
+        log_likelihood, weights, null, normalize, allow_negative, count=_count(prior, weights)
     )
-    if prior is not None:
-        scores = scores + symbolic_log_prior(
-            prior, labels, pm.Model.get_context(error_if_none=False)
-        )
+    model = pm.Model.get_context(error_if_none=False)
+    if has_tensors(prior):
+        scores = scores + symbolic_log_prior(prior, labels, model)
+    else:
+        if not is_array and _coords_of(log_likelihood, model)[-1] is None:
+            table = np.empty((0, 0))  # stands for a tensor without labels
+        log_prior = choose_log_prior(prior, table, weights, labels)
+        if prior is not None or log_prior.ndim > 1 or (log_prior != log_prior[0]).any():
+            scores = scores + log_prior
     return pt.special.log_softmax(scores, axis=-1)
+
+
+def _count(prior: Any, weights: Any) -> int | None:
+    """Tell the number of hypotheses from the prior, for a tensor whose shape does not."""
+    if prior is None and is_learned(weights):
+        prior = weights.attrs.get("prior")
+    if prior is None or isinstance(prior, str) or has_tensors(prior):
+        return None
+    return len(prior) if isinstance(prior, Mapping) else np.shape(prior)[-1]
 
 
 def symbolic_scores(

@@ -1,5 +1,13 @@
 """Weights and priors in every form that users write them, resolved to arrays in order."""
 
+from pymc_composite.weights.class_prior import (
+    PRIOR_INCOMPLETE,
+    PRIOR_VARIES,
+    learned_hypotheses,
+    learned_log_prior,
+    learned_positions,
+    with_prior,
+)
 from pymc_composite.weights.index import ClueIndex
 from pymc_composite.weights.learned import agreed_null, as_learned, choose_null, is_learned
 from pymc_composite.weights.matrix import Projection, Weights, implied_null, resolve_weights
@@ -16,6 +24,8 @@ from pymc_composite.weights.vector import UNIT_SUM_TOLERANCE, resolve_vector
 
 __all__ = [
     "DEFAULT_NULL",
+    "PRIOR_INCOMPLETE",
+    "PRIOR_VARIES",
     "UNIT_SUM_TOLERANCE",
     "ClueIndex",
     "DefaultNull",
@@ -27,6 +37,9 @@ __all__ = [
     "choose_null",
     "implied_null",
     "is_learned",
+    "learned_hypotheses",
+    "learned_log_prior",
+    "learned_positions",
     "locate_null",
     "reopened_weights",
     "resolve_log_prior",
@@ -35,4 +48,5 @@ __all__ = [
     "single_log_prior",
     "stored_weights",
     "with_own_labels",
+    "with_prior",
 ]

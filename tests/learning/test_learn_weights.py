@@ -106,7 +106,9 @@ def test_boolean_hypotheses_are_saved_and_named_ones_need_their_names(tmp_path):
     weights = pmc.learn_weights(array, truth != 1, per_hypothesis=True, null=False)
     weights.to_netcdf(tmp_path / "weights.nc")
     loaded = xr.load_dataarray(tmp_path / "weights.nc")
-    assert_allclose(pmc.pool(array, loaded), pmc.pool(array, weights[:, 0].values, normalize=False))
+    shares = [np.mean(truth != 1), np.mean(truth == 1)]
+    plain = pmc.pool(array, weights[:, 0].values, prior=shares, normalize=False)
+    assert_allclose(pmc.pool(array, loaded), plain)
     named = pmc.learn_weights(values, np.array(KINDS)[truth], projection=True, hypotheses=KINDS)
     with pytest.raises(ValueError, match="Label them as when learning"):
         pmc.pool(values, named)
@@ -139,15 +141,16 @@ def test_a_learned_matrix_carries_its_scale_and_null_everywhere(named, tmp_path)
     z = np.array([0.7, 0.9, 0.8, 0.0])
     one = stats.norm.logpdf(z[:, None], MEANS)
     ratios = (np.insert(weights.to_numpy(), 1, 0, axis=1) * (one - one[:, [1]])).sum(axis=0)
-    expected = special.softmax(ratios)
+    expected = special.softmax(ratios + np.log(np.bincount(truth)))
 
     def clues(theta):
         return [pmc.Clue(c, pm.Normal.dist(theta[i], 1), z[[i]]) for i, c in enumerate(CLUES)]
 
     hypotheses = dict(zip(KINDS, MEANS.T, strict=True))
-    odds = pmc.hypothesis_odds(clues, hypotheses, weights=weights, progressbar=False)
+    given = {"weights": weights, "prior": np.bincount(truth)}
+    odds = pmc.hypothesis_odds(clues, hypotheses, **given, progressbar=False)
     with pm.Model():
-        joint = pmc.SuperCompositeEvidence("kind", clues, hypotheses, weights=weights)
+        joint = pmc.SuperCompositeEvidence("kind", clues, hypotheses, **given)
     assert_allclose(np.exp(pmc.pool(pd.DataFrame(one, CLUES, KINDS), weights)), expected)
     assert_allclose(odds.probability, expected)
     assert_allclose(pm.draw(joint), expected)
@@ -190,7 +193,10 @@ def test_a_learned_vector_weights_a_potential():
         ({"lasso": 1, "unit_sum": True}, "Drop either"),
         ({"labels": np.zeros(300, int)}, "all have one label"),
         ({"labels": np.arange(300) % 3 + 1}, "not among the hypotheses"),
-        ({"labels": [0, 1, None] * 100}, "Case 2 has no label"),
+        ({"labels": [0, 1, 1, 1] + [None] * 296}, "Too few cases have a label.*1, 3, 0"),
+        ({"labels": np.full(300, np.nan)}, "Too few cases have a label"),
+        ({"prior": np.ones((299, 3))}, r"or \(300, 3\) for a prior per case"),
+        ({"prior": np.eye(3)[np.arange(300) % 3]}, "probability 0 to the label of case"),
         ({"labels": [0, 1]}, "one for each of 300"),
         ({"labels": np.arange(300) % 2, "per_hypothesis": True}, "No case has the label 2"),
         ({"sample_weight": -np.ones(300)}, "not negative"),
