@@ -19,6 +19,7 @@ from pymc_composite.calibration.own_record import OwnRecord, reported_draws
 from pymc_composite.calibration.record import read_calibration
 from pymc_composite.distributions.calibrated import calibration_of
 from pymc_composite.distributions.record import OPEN_FACED, constants_of
+from pymc_composite.distributions.scored import tempered_variables
 from pymc_composite.engine import label_draws, read_chains, with_chains
 from pymc_composite.errors import listing, warn
 
@@ -181,6 +182,8 @@ def open_faced_sandwich(
     model = pm.modelcontext(model).root
     if isinstance(idata, xr.DataTree) and calibration_of(idata):
         raise ValueError("These draws are calibrated already. Pass those of the plain model.")
+    if tempered_variables(model):
+        raise ValueError(f"These draws are tempered in their shared parameters. {_CALIBRATE}")
     OwnRecord.of(idata, model)  # refuses another model's draws
     analysis, _ = examine(model, clusters=clusters, **options)
     likelihood = analysis.likelihood

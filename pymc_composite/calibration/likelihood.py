@@ -20,6 +20,7 @@ from pymc_composite.calibration.kinks import branches
 from pymc_composite.calibration.unit_weights import WeightReader, weight_reader
 from pymc_composite.distributions.calibrated import refuse_calibrated
 from pymc_composite.distributions.record import PoolRecord, jointly_scored, read_records
+from pymc_composite.distributions.scored import untempered
 from pymc_composite.engine import (
     MAX_PARAMETERS,
     Density,
@@ -62,7 +63,8 @@ class Likelihood:
                 f"{listing(sorted(shared))} has one θ for all the data, and so no likelihood that "
                 "is a sum of terms. Use `per_replicate=True`, or pool the clues under one θ."
             )
-        self.model, self._options = model, (potentials, initvals)
+        self.model = model = untempered(model)
+        self._options = potentials, initvals
         self.data = ChangingData.of(model, {} if example is None else example)
         self.slots = list(self.data.slots.values())
         parts = ModelParts.of(model, initvals=read_initvals(initvals, model))

@@ -62,7 +62,9 @@ def drop_missing_conditions(
     parameters are filled too, with values that then only enter masked terms.
     """
     fills = {
-        constant: pt.constant(np.where(np.isnan(data), data[~np.isnan(data)][0], data))
+        constant: pt.constant(
+            np.where(np.isnan(data), data[~np.isnan(data)][0], data), constant.name
+        )
         for constant in ancestors([clue.dist], blockers=model.root.basic_RVs)
         if isinstance(constant, pt.TensorConstant)
         and (data := np.asarray(constant.data)).dtype.kind == "f"

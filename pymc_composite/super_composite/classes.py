@@ -1,7 +1,8 @@
-"""The replicates of a problem with a θ for each, and the labels that are known."""
+"""The replicates of a problem with a θ for each: their known labels, and their class prior."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +16,6 @@ from pymc_composite._support.tables import as_list, as_pandas
 from pymc_composite.clues import BoundClue
 from pymc_composite.clues.axes import by_replicate_and_clue, replicate_axis
 from pymc_composite.errors import listing
-from pymc_composite.hypotheses import Problem
 
 
 @dataclass(frozen=True)
@@ -49,28 +49,41 @@ class Replicates:
         return aligned(np.arange(self.count), row_labels(values), self.labels, what)
 
 
-def allowed_classes(observed: Any, problem: Problem, replicates: Replicates) -> np.ndarray:
-    """Flag the hypotheses that each replicate's label, if it is known, leaves open."""
-    allowed = np.ones((replicates.count, len(problem.labels)), dtype=bool)
-    if observed is None:
-        return allowed
+class PriorSource(IntEnum):
+    """Where a class prior comes from. A fit stores the number."""
+
+    LABELS = 0  # their shares, since every replicate has one
+    LEARNED = 1  # a variable of the model, `{name}_prevalence`
+    DECLARED = 2  # the user's `prior`
+
+
+@dataclass(frozen=True)
+class ClassPrior:
+    """The prior over each replicate's θ. Its `logs` are unused if it is learned."""
+
+    source: PriorSource
+    logs: pt.TensorVariable
+    learned_as: str | None  # the name of the variable
+
+
+def read_labels(observed: Any, hypotheses: list[Hashable]) -> np.ndarray:
+    """Flag, row by row as they were given, the hypotheses that each label leaves open."""
     if isinstance(observed, str | Mapping) or not hasattr(as_pandas(observed), "__len__"):
         raise TypeError(
             "`observed` must be a sequence with a hypothesis's label for each replicate, and None "
             "or NaN where that is unknown."
         )
-    order = replicates.order_of(observed, "`observed`")
-    values = observed.to_numpy() if isinstance(observed, xr.DataArray) else observed
-    given = as_list(values)
-    position = positions_by_label(problem.labels)
-    for row, label in enumerate(given[i] for i in order):
+    given = as_list(observed.to_numpy() if isinstance(observed, xr.DataArray) else observed)
+    allowed = np.ones((len(given), len(hypotheses)), dtype=bool)
+    position = positions_by_label(hypotheses)
+    for row, label in enumerate(given):
         label = tuple(label) if isinstance(label, list) else label
         if label in position:
-            allowed[row] = np.arange(len(problem.labels)) == position[label]
+            allowed[row] = np.arange(len(hypotheses)) == position[label]
         elif pd.isna(label) is not True:
             raise ValueError(
                 f"`observed` has the unknown label {listing([label])}. Use the labels "
-                f"{listing(problem.labels)}, and None or NaN for a replicate that has none."
+                f"{listing(hypotheses)}, and None or NaN for a replicate that has none."
             )
     return allowed
 

@@ -47,17 +47,14 @@ def log_likelihoods(
                 dist, value = substitute([clue.dist, clue.value], known)
                 shape = clue.present.shape
             else:
-                dist, values = (
-                    new.for_clue(clue, known, list(inputs.values())),
-                    new.observed[clue.name],
-                )
+                dist, values = new.for_clue(clue, known), new.observed[clue.name]
                 value = observed_tensor(clue.name, values, dist.dtype)
                 shape = values.shape[: clue.present.ndim]
             terms[clue.name] = weighted_logp(
                 change_dist_size(dist, shape), value, 1.0, dist.owner.op.ndim_supp
             )
         table = lowered([join_clues(terms, problem, template.clues)])
-        if new is not None and new.has_gaps:
+        if new is not None and new.has_gaps_in_arrays:
             table = unchecked(table)
         columns = zip(*lifted.arguments, strict=True)
         slots = {s: pt.constant(np.stack(c)) for s, c in zip(lifted.slots, columns, strict=True)}

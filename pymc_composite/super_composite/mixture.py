@@ -1,4 +1,18 @@
-"""Formulas for a θ per replicate, on a log-likelihood of shape (hypothesis, replicate, clue)."""
+"""The likelihood from which ψ is learned when each replicate has its own θ.
+
+Write p_ij for the likelihood of a replicate's clue i under hypothesis j, π_j for the class prior
+and w_i for the clue's weight. A replicate adds
+
+- with the label y: log π_y + Σ_i w_i log p_iy, in which the label counts once;
+- with no label, under *separate* mixtures: Σ_i w_i log Σ_j π_j p_ij;
+- with no label, under the *joint* mixture: log Σ_j π_j Π_i p_ij.
+
+Each separate mixture is a true marginal likelihood, so their sum is consistent for ψ however the
+clues depend on each other. The joint mixture is the latent class model, which assumes that they are
+independent within a class. A mixture of pooled likelihoods is neither, and would merge the classes.
+
+Log-likelihoods here have the shape (hypothesis, replicate, clue), with 0 at the gaps.
+"""
 
 from typing import Any
 
@@ -9,25 +23,59 @@ from pymc_composite.pooling.tensors import pooled_scores
 
 
 def mean_column(weights: Any) -> Any:
-    """Give the weights by which ψ is learned."""
+    """Reduce a weight matrix to one weight for each clue."""
     return weights.mean(axis=1) if weights.ndim == 2 else weights
 
 
-def mixture_terms(
-    log_likelihood: pt.TensorVariable, log_prior: pt.TensorVariable, allowed: Any
+def clue_terms(
+    log_likelihood: pt.TensorVariable,
+    log_prior: pt.TensorVariable,
+    allowed: Any,
+    present: np.ndarray,
+    weights: Any,
+    joint: bool,
 ) -> pt.TensorVariable:
-    """Give each clue's own mixture over the hypotheses that are `allowed` for each replicate.
+    """Compute all but the labels' part, as terms by (replicate, clue) that are yet to be weighted.
 
-    Each is a true marginal likelihood, so their weighted sum is consistent for ψ. A mixture of
-    pooled likelihoods would instead merge the classes.
+    `allowed` flags the hypotheses that each replicate's label leaves open.
     """
-    log_prior = pt.switch(allowed, log_prior, -np.inf)
-    return pt.logsumexp(log_likelihood + log_prior.T[..., None], axis=0)
+    labelled = _has_label(allowed)
+    mixing = pt.switch(allowed, pt.switch(labelled, 0.0, log_prior), -np.inf).T[..., None]
+    separate = pt.logsumexp(log_likelihood + mixing, axis=0)
+    if not joint:
+        return separate
+    product = pt.switch(pt.as_tensor(weights) > 0, log_likelihood, 0.0).sum(axis=-1, keepdims=True)
+    together = pt.logsumexp(product + mixing, axis=0)
+    return pt.switch(labelled, separate, together * _shares(present, weights))
+
+
+def label_terms(
+    log_prior: pt.TensorVariable, allowed: Any, present: np.ndarray, weights: Any
+) -> pt.TensorVariable:
+    """Compute the labels' part, shared out so that its weighted sum over the clues is log π_y."""
+    terms = pt.switch(allowed & _has_label(allowed), log_prior, 0.0).sum(axis=1)
+    shares = _shares(present, weights)
+    # A replicate with no clue at all has nowhere to put its label's term, so the others take it.
+    has_clue = shares.sum(axis=1) > 0
+    spare = pt.switch(has_clue, 0.0, terms).sum() / has_clue.sum()
+    return pt.switch(shares > 0, (terms + spare)[:, None] * shares, 0.0)
 
 
 def class_probabilities(
     log_likelihood: pt.TensorVariable, log_prior: pt.TensorVariable, weights: Any, null: int
 ) -> pt.TensorVariable:
-    """Give equation 1 or 7, of shape (replicate, hypothesis)."""
+    """Compute equation 1 or 7, of shape (replicate, hypothesis)."""
     scores = pooled_scores(log_likelihood.transpose(1, 2, 0), pt.as_tensor(weights), null)
     return pt.special.softmax(scores + log_prior, axis=-1)
+
+
+def _has_label(allowed: Any) -> pt.TensorVariable:
+    return pt.eq(pt.as_tensor(allowed).sum(axis=1, keepdims=True), 1)
+
+
+def _shares(present: np.ndarray, weights: Any) -> pt.TensorVariable:
+    """Split 1 among each replicate's clues, allowing for the weights that will multiply them."""
+    weights = pt.as_tensor(weights)
+    counted = present & (weights > 0)
+    total = (counted * weights).sum(axis=1, keepdims=True)
+    return counted / pt.switch(total > 0, total, 1.0)

@@ -1,6 +1,6 @@
 """A θ for each replicate and one ψ for all: learning from few labels, or none (section 6)."""
 
-import math
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from pymc_composite._support.symbolic import (
     current_shape,
     current_value,
     drawn_afresh,
+    fixed_value,
     is_discrete,
     random_ancestors,
     substitute,
@@ -25,78 +26,141 @@ from pymc_composite.clues.axes import along_clue_axis, replicate_axis
 from pymc_composite.distributions.pool_weights import PoolWeights, pool_weights
 from pymc_composite.distributions.potential import register_pool
 from pymc_composite.distributions.record import reserved_names
-from pymc_composite.distributions.scored import ScoredRV
-from pymc_composite.errors import listing, warn
+from pymc_composite.distributions.scored import ScoredRV, TemperedRV
+from pymc_composite.engine import Mode
+from pymc_composite.errors import listing
 from pymc_composite.hypotheses import Problem
+from pymc_composite.pooling import symbolic_log_prior
 from pymc_composite.super_composite.additions import Additions
-from pymc_composite.super_composite.classes import Replicates, allowed_classes, prior_by_replicate
+from pymc_composite.super_composite.classes import (
+    ClassPrior,
+    PriorSource,
+    Replicates,
+    prior_by_replicate,
+    read_labels,
+)
 from pymc_composite.super_composite.coordinates import Rescaled, starting_at
+from pymc_composite.super_composite.covariates import named_arrays, record_covariates
 from pymc_composite.super_composite.forward import chosen, draws_under, training_data
 from pymc_composite.super_composite.likelihoods import log_likelihoods, stand_ins
-from pymc_composite.super_composite.mixture import class_probabilities, mean_column, mixture_terms
+from pymc_composite.super_composite.mixture import (
+    class_probabilities,
+    clue_terms,
+    label_terms,
+    mean_column,
+)
+from pymc_composite.super_composite.plan import FitPlan, Mixture, plan_fit
 from pymc_composite.super_composite.training import TrainingSet
 
 
+def read_prior(
+    prior: Any, observed: Any, labels: list[Hashable], additions: Additions
+) -> ClassPrior:
+    """Take the user's prior, or else the labels' shares, or else a prevalence to be learned."""
+    source, learned_as = PriorSource.DECLARED, None
+    if prior is None:
+        allowed = np.ones((1, len(labels))) if observed is None else read_labels(observed, labels)
+        if (allowed.sum(axis=1) == 1).all() and allowed.any(axis=0).all():
+            source, prior = PriorSource.LABELS, allowed.sum(axis=0)
+        else:
+            source, learned_as = PriorSource.LEARNED, f"{additions.name}_prevalence"
+    log_prior = symbolic_log_prior(prior, labels, additions.model)
+    return ClassPrior(source, log_prior, learned_as)
+
+
+def with_prevalence(clues: Callable[[Any], Any], prior: ClassPrior) -> Callable[[Any], Any]:
+    """Have the user's function also declare a prevalence that is to be learned, as part of ψ."""
+    if not (prior.learned_as and callable(clues)):
+        return clues
+
+    def declare(theta: Any) -> Any:
+        pm.Dirichlet(prior.learned_as, np.ones(prior.logs.type.shape))
+        return clues(theta)
+
+    return declare
+
+
 def read_training(
-    problem: Problem, observed: Any, fit_weights: Any, prior: Any, log_prior: pt.TensorVariable
-) -> TrainingSet:
-    """Check the arguments that only this form takes."""
+    problem: Problem,
+    observed: Any,
+    fit_weights: Any,
+    given_prior: Any,
+    prior: ClassPrior,
+    has_default_weights: bool,
+) -> tuple[TrainingSet, PoolWeights | None]:
+    """Check the arguments that only this form takes, and resolve any `fit_weights`."""
     if (problem.weights.current < 0).any():
         raise ValueError("Negative weights cannot be used with `per_replicate=True`.")
-    if fit_weights is None:
-        column = mean_column(problem.weights.current)
-        is_fixed = isinstance(problem.weights.values, np.ndarray)
-        weights = PoolWeights(
-            column if is_fixed else mean_column(problem.live_weights()), column, False
-        )
-    else:
-        weights = pool_weights(
-            fit_weights, problem.clues, False, pm.modelcontext(None), "`fit_weights`"
-        )
-    counted = problem.clues.split(weights.current + mean_column(problem.weights.current))
+    weights, column = None, mean_column(problem.weights.current)
+    if fit_weights is not None:
+        model = pm.modelcontext(None)
+        weights = pool_weights(fit_weights, problem.clues, False, model, "`fit_weights`")
+        column = column + weights.current
+    counted = problem.clues.split(column)
     _check(problem, counted)
     clues = [
         c for c in problem.submodel(problem.null).template.clues.values() if counted[c.name].any()
     ]
     replicates = Replicates.of(clues)
-    allowed = allowed_classes(observed, problem, replicates)
-    class_prior = prior_by_replicate(log_prior, prior, replicates)
-    return TrainingSet(problem, clues, weights, replicates, allowed, log_prior, class_prior)
+    allowed = np.ones((replicates.count, len(problem.labels)), dtype=bool)
+    if observed is not None:
+        allowed = read_labels(observed, problem.labels)[replicates.order_of(observed, "`observed`")]
+    prior = replace(prior, logs=prior_by_replicate(prior.logs, given_prior, replicates))
+    return TrainingSet(problem, clues, replicates, allowed, prior, has_default_weights), weights
 
 
-def add_per_replicate(training: TrainingSet, additions: Additions, report: Report) -> None:
+def add_per_replicate(
+    training: TrainingSet,
+    fit_weights: PoolWeights | None,
+    mixture: Mixture,
+    additions: Additions,
+    report: Report,
+) -> None:
     """Add ψ with its own priors, the class probabilities, and the clues' mixtures as a pool."""
     problem, name, model = training.problem, additions.name, additions.model
-    nuisance = _add_nuisance(training, additions, report)
-    if not (nuisance or problem.outside.free):
-        additions.free(f"{name}_placeholder", pm.Normal.dist())  # `pm.sample` needs something
-    inputs = stand_ins(problem)
-    known = nuisance | {rv.name: rv for rv in problem.outside.free}
-    log_likelihood = log_likelihoods(problem, inputs, training.clues)
-    (log_likelihood,) = substitute(
-        [log_likelihood], {x: as_tensor(known[k]) for k, x in inputs.items()}
-    )
-
+    plan = plan_fit(training, fit_weights, mixture, report)
     replicates = training.replicates
     labels = None if replicates.labels is None else list(replicates.labels)
     rows = replicates.dim or additions.dim("replicate", labels or range(replicates.count))
     dims = [rows, additions.dim("hypothesis", problem.labels)]
-    scores = class_probabilities(
-        log_likelihood, training.class_prior, problem.live_weights(), problem.null
-    )
-    additions.deterministic(f"{name}_probability", scores, dims).tag.training = training
-    additions.constant("null", problem.null)
 
-    terms = problem.clues.split(
-        mixture_terms(log_likelihood, training.class_prior, training.allowed).T
-    )
-    theta = pm.Categorical.dist(logit_p=pt.switch(training.allowed, training.class_prior, -np.inf))
-    mixtures = [_mixture(c, terms[c.name].T, theta, nuisance, problem) for c in training.clues]
-    mixtures = [replace(c, dims=c.dims or _dims(c, rows, additions)) for c in mixtures]
-    for clue in mixtures:
-        additions.need_dims(clue, problem.submodel(problem.null))
-    own = np.concatenate([problem.clues.spans[clue.name] for clue in mixtures])
-    weights = PoolWeights(training.weights.values[own], training.weights.current[own], False)
+    nuisance = _add_nuisance(training, plan.mode, additions, dims[1])
+    if not (nuisance or problem.outside.free):
+        additions.free(f"{name}_placeholder", pm.Normal.dist())  # `pm.sample` needs something
+    known = nuisance | {rv.name: rv for rv in problem.outside.free}
+    log_likelihood = _log_likelihood_at(training, known)
+    log_prior = training.log_prior_at(known) if training.prior.learned_as else training.prior.logs
+
+    # Clues that the fit takes to be independent within a class count in full.
+    in_full = plan.joint and training.has_default_weights
+    pooling = np.ones(len(problem.clues)) if in_full else problem.live_weights()
+    scores = class_probabilities(log_likelihood, log_prior, pooling, problem.null)
+    probability = additions.deterministic(f"{name}_probability", scores, dims)
+    probability.tag.training, probability.tag.plan = training, plan
+    _record(training, plan, additions, dims[1])
+
+    shared = training.allowed, training.present, plan.weights.values
+    labelled = label_terms(log_prior, *shared)
+    terms = tempered = clue_terms(log_likelihood, log_prior, *shared, plan.joint) + labelled
+    if plan.tempering:
+        moved = training.moved(known, plan.tempering)
+        read = _log_likelihood_at(training, moved), training.log_prior_at(moved)
+        tempered = clue_terms(*read, *shared, plan.joint) + labelled
+    theta = pm.Categorical.dist(logit_p=pt.switch(training.allowed, log_prior, -np.inf))
+    mixtures = []
+    for clue in training.clues:
+        span = problem.clues.spans[clue.name]
+        draws = _forward_draws(clue, theta, nuisance, problem)
+        own, read = (_by_observation(x[:, span.start : span.stop], clue) for x in (terms, tempered))
+        dist = (
+            TemperedRV.of(draws, read, clue.value, own, list(known.values()))
+            if plan.tempering
+            else ScoredRV.rv_op(draws, own, clue.value, refusal=plan.refusal)
+        )
+        mixtures.append(replace(clue, dist=dist, dims=clue.dims or _dims(clue, rows, additions)))
+        additions.need_dims(mixtures[-1], problem.submodel(problem.null))
+    kept = np.concatenate([problem.clues.spans[clue.name] for clue in mixtures])
+    weights = PoolWeights(plan.weights.values[kept], plan.weights.current[kept], False)
     additions.reserved += [
         *(model.name_for(c.name) for c in mixtures),
         *reserved_names(model.name_for(name)),
@@ -104,21 +168,24 @@ def add_per_replicate(training: TrainingSet, additions: Additions, report: Repor
     additions.steps.append(lambda: register_pool(model, name, mixtures, weights))
 
 
-def warn_of_tempering(training: TrainingSet) -> None:
-    """Warn of parameters that one clue alone informs, and at a weight below 1."""
-    if not training.problem.nuisance(training.problem.null):
-        return
-    weights, flat = training.weights.current, training.side.flat
-    informs = training.informs & (weights > 0)
-    tempered = (informs.sum(axis=1) == 1) & (informs @ weights < 1 - 1e-9)
-    trained = flat.parameters_of([name for name in flat.terms if name not in training.side.clues])
-    if names := [k for k, span in flat.spans.items() if tempered[span].any() and k not in trained]:
-        least, count = (informs @ weights)[tempered].min(), training.replicates.count
-        warn(
-            f"One clue alone informs {listing(names)}, at a weight as low as {least:.2g}, so the "
-            f"{count} replicates count as {least * count:.3g} against the prior. Pass "
-            "`fit_weights=1` to learn from them in full; `weights` then only pools."
-        )
+def _log_likelihood_at(training: TrainingSet, values: dict[str, Variable]) -> pt.TensorVariable:
+    inputs = stand_ins(training.problem)
+    graph = log_likelihoods(training.problem, inputs, training.clues)
+    return substitute([graph], {x: as_tensor(values[k]) for k, x in inputs.items()})[0]
+
+
+def _record(training: TrainingSet, plan: FitPlan, additions: Additions, classes: str) -> None:
+    """Keep in the fit what `predict` needs of the training data, so that it can do without them."""
+    additions.constant("null", training.problem.null)
+    additions.constant("mixed_jointly", int(plan.joint))
+    additions.constant("prior_source", int(training.prior.source))
+    shares = None if training.prior.learned_as else fixed_value(training.prior.logs)
+    if shares is not None and shares.ndim == 1:
+        additions.constant("class_shares", np.exp(shares), classes)
+    arrays = named_arrays(
+        training.problem, training.clues, training.prior.logs, training.replicates.count
+    )
+    record_covariates(arrays, additions)
 
 
 def _check(problem: Problem, weights: dict[str, np.ndarray]) -> None:
@@ -137,7 +204,7 @@ def _check(problem: Problem, weights: dict[str, np.ndarray]) -> None:
 
 
 def _add_nuisance(
-    training: TrainingSet, additions: Additions, report: Report
+    training: TrainingSet, mode: Mode | None, additions: Additions, classes: str
 ) -> dict[str, Variable]:
     """Add all that the function declares beside its clues, and give the free variables."""
     problem = training.problem
@@ -145,9 +212,9 @@ def _add_nuisance(
     parts, names = null.template.parts, list(problem.nuisance(problem.null))
     starts = {k: current_value(x) for k, x in parts.initvals.items() if not random_ancestors([x])}
     transforms = dict(parts.transforms)
-    if names and not training.is_labelled:
+    if mode is not None:
         # A start that is jittered by whole units can fall into a mode where classes are swapped.
-        mode, flat = training.mode(report), training.side.flat
+        flat = training.side.flat
         values = flat.constrain(mode.position[None], training.side.arguments[: len(flat.slots)])
         scales = np.linalg.norm(mode.factor, axis=1) * (1 if mode.peaked else 0.1)
         for k in (k for k in names if isinstance(parts.free[k], pt.TensorVariable)):
@@ -169,7 +236,9 @@ def _add_nuisance(
             shape = current_shape(as_tensor(rv))
             if name in starts and isinstance(rv, pt.TensorVariable):
                 rv = starting_at(rv, np.broadcast_to(starts[name], shape))
-            additions.free(name, rv, additions.dims_of(name, null, shape), transforms[name])
+            is_prevalence = name == training.prior.learned_as
+            own = [classes] if is_prevalence else additions.dims_of(name, null, shape)
+            additions.free(name, rv, own, transforms[name])
         known[old] = rv
     for name, graph in parts.potentials.items():
         additions.potential(name, substitute([graph], known)[0])
@@ -181,26 +250,29 @@ def _add_nuisance(
     return {name: known[parts.free[name]] for name in names}
 
 
-def _mixture(
-    clue: BoundClue, terms: Variable, theta: Variable, nuisance: dict, problem: Problem
-) -> BoundClue:
-    """Give the clue as a mixture over θ. `terms` has shape (replicate, member)."""
-    shape, m = clue.present.shape, len(problem.labels)
+def _by_observation(terms: Variable, clue: BoundClue) -> pt.TensorVariable:
+    """Spread terms of shape (replicate, member) evenly over any further axes of the clue."""
+    shape = clue.present.shape
     rows = replicate_axis(len(shape), clue.clue_axis)
-    # A replicate's term is spread evenly over any further axes, along which it will be summed.
     order = [
         0 if axis == rows else 1 if axis == clue.clue_axis else "x" for axis in range(len(shape))
     ]
     lengths = [1 if axis is None else shape[axis] for axis in (rows, clue.clue_axis)]
     terms = pt.specify_shape(terms, lengths).dimshuffle(order)
-    terms = pt.broadcast_to(terms / (clue.present.size // math.prod(lengths)), shape)
+    return pt.broadcast_to(terms / (clue.present.size // int(np.prod(lengths))), shape)
+
+
+def _forward_draws(
+    clue: BoundClue, theta: Variable, nuisance: dict, problem: Problem
+) -> pt.TensorVariable:
+    """Draw each replicate of the clue under its own θ."""
+    rows, m = replicate_axis(clue.present.ndim, clue.clue_axis), len(problem.labels)
     values = {name: as_tensor(rv) for name, rv in nuisance.items()}
     options = [([j], draws_under(problem, [j], j, clue.name, values)) for j in range(m)]
     draws = chosen(options, along_clue_axis(theta, clue.value.ndim, rows), m).astype(
         clue.value.dtype
     )
-    draws = pt.specify_shape(draws, current_shape(clue.value))
-    return replace(clue, dist=ScoredRV.rv_op(draws, terms, clue.value))
+    return pt.specify_shape(draws, current_shape(clue.value))
 
 
 def _dims(clue: BoundClue, rows: str, additions: Additions) -> tuple[str, ...]:

@@ -4,20 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pymc as pm
-import pytensor.tensor as pt
 import xarray as xr
-from numpy.typing import ArrayLike
 
+from pymc_composite._support.memory import require_memory
+from pymc_composite._support.symbolic import fixed_value
 from pymc_composite._support.types import TensorLike
-from pymc_composite.engine import evaluate_draws, with_chains
-from pymc_composite.pooling import symbolic_log_prior
+from pymc_composite.engine import with_chains
+from pymc_composite.pooling import log_posterior, pooled_log_likelihood, symbolic_log_prior
+from pymc_composite.super_composite.case_reader import Cases
 from pymc_composite.super_composite.classes import prior_by_replicate
 from pymc_composite.super_composite.fitted import FittedTraining
-from pymc_composite.super_composite.likelihoods import log_likelihoods
-from pymc_composite.super_composite.mixture import class_probabilities
 from pymc_composite.super_composite.new_data import NewData
+from pymc_composite.super_composite.scoring import NewScores
 from pymc_composite.super_composite.summary import own_labels
 from pymc_composite.weights import Weights, choose_null, is_learned, resolve_weights
 
@@ -25,7 +24,7 @@ from pymc_composite.weights import Weights, choose_null, is_learned, resolve_wei
 @with_chains
 def predict(
     idata: xr.DataTree,
-    observations: Mapping[str, ArrayLike] | pd.DataFrame | xr.Dataset,
+    observations: Cases,
     model: pm.Model | None = None,
     *,
     weights: Weights = None,
@@ -40,19 +39,22 @@ def predict(
     ----------
     idata : DataTree
         Posterior draws of a `SuperCompositeEvidence` with ``per_replicate=True``.
-    observations : mapping or DataFrame
-        New observations by clue name, or a table with a column for each clue or member,
-        with NaN where missing. A conditional clue follows the new
-        observations of the clue that it is conditional on. Any other feature or covariate must
-        be a `pm.Data` of the model, and is given here under its name.
+    observations : table, mapping or Series
+        The new cases, with an entry for each clue or each of its members, and for each covariate.
+        A Series, or a mapping of single values, is one case. A test that is NaN or None drops out,
+        and such a covariate is averaged over its training values. Covariates are known by name:
+        that of a `pm.Data`, or of ``pt.as_tensor(x, name=...)``.
     model : Model, optional
-        The model that was sampled, by default the enclosing one. It is not changed.
+        A model with the same clues, by default the enclosing one. It may be built on the training
+        data or on the new cases alone, with no labels. It is not changed.
     weights, normalize : optional
         As for `pool`, such as those of `learn_weights`. By default they are the model's.
     name : str, optional
         The `SuperCompositeEvidence`, if the model has several.
     prior : optional
-        Class probabilities for the new replicates, in place of the model's.
+        Class probabilities for the new cases. By default they are the model's own `prior`, or the
+        prevalence that the fit learned, or those that `weights` were learned under, or else the
+        shares of the training labels.
     progressbar : bool, default True
         Show progress.
 
@@ -69,7 +71,7 @@ def predict(
     ...     return pmc.Clue("z", pm.Normal.dist(theta, pm.HalfNormal("sigma")), z)
     >>> with pm.Model():
     ...     _ = pmc.SuperCompositeEvidence(
-    ...         "sign", clues, {"-": -1.0, "+": 1.0}, per_replicate=True, progressbar=False
+    ...         "sign", clues, {"-": -1.0, "+": 1.0}, per_replicate=True, observed=list("---+++")
     ...     )
     ...     idata = pm.sample(random_seed=0, quiet=True)
     ...     new = pmc.predict(idata, {"z": [0.0, 2.0]}, progressbar=False)
@@ -78,32 +80,28 @@ def predict(
            [0. , 1. ]])
     """
     fit = FittedTraining.of(idata, model, name)
-    training, problem, name, model = fit.training, fit.training.problem, fit.name, fit.model
-    pooling, current, null = problem.live_weights(), problem.weights.current, problem.null
+    problem, name, model = fit.training.problem, fit.name, fit.model
+    pooling, null = fit.default_weights, problem.null
     if weights is not None:
         null = choose_null(
             None if is_learned(weights) else problem.labels[null], problem.labels, weights
         )
-        pooling = current = resolve_weights(
-            weights, problem.clues, problem.labels, null, normalize=normalize
-        )
-    new = NewData.read(observations, problem, fit.clues_with(current))
-    log_prior = (
-        new.for_prior(training.log_prior)
-        if prior is None
-        else symbolic_log_prior(prior, problem.labels, model)
-    )
-    log_prior = problem.outside.given(
-        prior_by_replicate(log_prior, prior, new.replicates), fit.inputs
-    )
-    table = log_likelihoods(problem, fit.inputs, fit.clues_with(current), new)
-    table = pt.switch(pt.isnan(table).all(axis=0) & np.bool_(new.has_gaps), 0.0, table)
-    output = class_probabilities(table, log_prior, pooling, null)
-    (values,) = evaluate_draws(idata, model, fit.by_variable, [output], progressbar)
-    if np.isnan(values).any():
-        raise ValueError(
-            f"New replicate {np.argwhere(np.isnan(values))[0, 2]} is impossible under every "
-            "hypothesis, or under the null of a weight matrix. Check its observations."
+        pooling = resolve_weights(weights, problem.clues, problem.labels, null, normalize=normalize)
+    model_prior = fit.declared_prior if prior is None else None
+    new = fit.read(observations, fit.clues_with(pooling), model_prior)
+    other_prior: Any = _given_prior(prior, fit, new) if prior is not None else None
+    if prior is None and model_prior is None:
+        other_prior = fit.fitted_log_prior(weights)
+
+    shape = fit.count, new.replicates.count, len(problem.labels)
+    require_memory(shape, "The result", "Thin the draws, or pass fewer cases.")
+    values = np.empty(shape)
+    for i, (table, log_prior) in enumerate(
+        NewScores(fit, new, model_prior).at_each_draw(progressbar)
+    ):
+        pooled = pooled_log_likelihood(table, pooling, null, problem.clues.labels, problem.labels)
+        values[i] = np.exp(
+            log_posterior(pooled, other_prior[i] if log_prior is None else log_prior)
         )
     fitted = idata["posterior"][f"{name}_probability"]
     rows, labels = model.named_vars_to_dims[f"{name}_probability"][0], new.replicates.labels
@@ -112,6 +110,19 @@ def predict(
         np.arange(new.replicates.count) if labels is None else labels.to_flat_index().rename(None)
     )
     coords[f"{name}_hypothesis"] = own_labels(idata, fitted[f"{name}_hypothesis"]).rename(None)
+    by_chain = values.reshape(fitted.sizes["chain"], -1, *shape[1:])
     return xr.DataArray(
-        values, coords, list(coords), name=f"{name}_probability", attrs={"null_position": null}
+        by_chain, coords, list(coords), name=f"{name}_probability", attrs={"null_position": null}
     )
+
+
+def _given_prior(prior: Any, fit: FittedTraining, new: NewData) -> np.ndarray:
+    """Evaluate the argument `prior`, which may hold the model's variables, at each draw."""
+    problem = fit.training.problem
+    graph = prior_by_replicate(
+        symbolic_log_prior(prior, problem.labels, fit.model), prior, new.replicates
+    )
+    if (fixed := fixed_value(graph)) is not None:
+        return np.broadcast_to(fixed, (fit.count, *fixed.shape))
+    graph = problem.outside.given(graph, fit.inputs)
+    return np.array([np.array(values) for (values,) in fit.at_each_draw([graph], False)])

@@ -12,6 +12,7 @@ from pymc_composite._support.progress import Report
 from pymc_composite.engine import ROUGH, Density, Mode, bfgs, find_mode, finite_start
 
 _RANDOM_STARTS, _RELABELLINGS, _SHARES = 8, 15, 4
+_AS_HIGH = 0.1  # the gap in log density within which two modes are taken for mirror images
 
 # The density, given the classes that each replicate may have and each replicate's weight.
 type Bind = Callable[[np.ndarray, np.ndarray], Density]
@@ -21,12 +22,20 @@ def aligned_mode(
     bind: Bind,
     scores: Callable[[np.ndarray], np.ndarray],
     allowed: np.ndarray,
+    levels: np.ndarray,
     report: Report,
 ) -> Mode:
-    """Climb from the known labels and, if a class has none, from random labellings too."""
+    """Climb from the known labels and, if a class has none, from random labellings too.
+
+    Where nothing says which class is which, the replicates with higher `levels` get the later one.
+    """
     rng, everyone = np.random.default_rng(0), np.ones(len(allowed))
     density = bind(allowed, everyone)
     start, scales = finite_start(density, rng)
+
+    labelled = allowed.sum(axis=1) == 1
+    if labelled.all():
+        return find_mode(density, rng, pairs=0)
 
     def ascend(classes: np.ndarray, weights: np.ndarray, position: np.ndarray) -> np.ndarray:
         return bfgs(bind(classes, weights), position, np.diag(scales), ROUGH).position
@@ -44,7 +53,7 @@ def aligned_mode(
 
     # Unlabelled replicates come in by degrees, so that the few labels decide which class is which.
     # With none at all, one labelled replicate per class would be fitted with no spread.
-    labelled, path = allowed.sum(axis=1) == 1, [start]
+    path = [start]
     for share in np.geomspace(max(labelled.mean(), 1 / len(labelled)) / 4, 1, _SHARES):
         path.append(ascend(allowed, np.where(labelled, 1.0, share), path[-1]))
     ends = [path[-1], relabel(scores(path[1]))]
@@ -55,4 +64,12 @@ def aligned_mode(
     heights = np.nan_to_num(density(np.array(ends)), nan=-np.inf)
     # The first end may be as high as any and still be misaligned, so it must win by a margin.
     heights[0] -= 1
-    return find_mode(replace(density, start=ends[int(heights.argmax())]), rng, pairs=0)
+    best = ends[int(heights.argmax())]
+    if not labelled.any():
+        classes = np.nan_to_num(scores(best), nan=-np.inf).argmax(axis=1)
+        sizes = np.bincount(classes, minlength=allowed.shape[1])
+        ranks = np.argsort(np.argsort(np.bincount(classes, levels, len(sizes)) / sizes))
+        if (ranks != np.arange(len(ranks))).any():
+            ordered = relabel(np.eye(len(ranks))[ranks[classes]])
+            best = ordered if density(ordered) > density(best) - _AS_HIGH else best
+    return find_mode(replace(density, start=best), rng, pairs=0)

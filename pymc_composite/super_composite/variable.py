@@ -23,9 +23,11 @@ from pymc_composite.super_composite.embedding import (
 from pymc_composite.super_composite.joint import add_joint
 from pymc_composite.super_composite.per_replicate import (
     add_per_replicate,
+    read_prior,
     read_training,
-    warn_of_tempering,
+    with_prevalence,
 )
+from pymc_composite.super_composite.plan import Mixture
 from pymc_composite.weights import Weights
 
 
@@ -46,16 +48,22 @@ class SuperCompositeEvidence:
         The function sees the model's coords, and may use its variables unless ψ has copies.
     prior : sequence, mapping, Series or tensor, optional
         Probabilities of the hypotheses, up to a factor; they may depend on the model's variables.
-        With `per_replicate` there may be a row for each replicate. Uniform by default.
+        Uniform by default. With `per_replicate` there may be a row for each replicate, and the
+        default is the labels' shares or, if any label is unknown, a variable
+        ``{name}_prevalence`` with a flat Dirichlet prior.
     per_replicate : bool, default False
-        Give each replicate its own θ, with one ψ for all. ψ is learned from each clue's own
-        mixture, and ``{name}_probability`` is equation 1 or 7 for each replicate.
+        Give each replicate its own θ, with one ψ for all. ``{name}_probability`` is then equation
+        1 or 7 for each replicate.
     observed : sequence or Series, optional
         With `per_replicate`, the labels that are known, and None or NaN for the rest.
     fit_weights : scalar, sequence, mapping or Series, optional
         With `per_replicate`, the clues' weights while ψ is learned, used as they are given;
-        `weights` then only pools. Give 1 if each clue has parameters of its own. By default they
-        are the mean column of `weights`.
+        `weights` only pools. By default each replicate counts once for every parameter.
+    mixture : {"separate", "joint"}, optional
+        With `per_replicate`, how an unknown θ is summed out: in each clue on its own, which assumes
+        nothing of their dependence, or in all together, which takes them to be independent within
+        a class. By default they are separate wherever that identifies ψ, and otherwise joint, once
+        that assumption has been tested. If neither will do, sampling is refused.
     initvals : mapping, optional
         Where the fits of ψ start: values by variable name.
     progressbar : bool, default True
@@ -69,8 +77,7 @@ class SuperCompositeEvidence:
     Warns
     -----
     CompositeWarning
-        If chains cannot be trusted to cross between the hypotheses, or if the default
-        `fit_weights` temper a parameter that only one clue informs.
+        If chains cannot be trusted to cross between the hypotheses.
 
     See Also
     --------
@@ -100,6 +107,7 @@ class SuperCompositeEvidence:
         per_replicate: bool = False,
         observed: Iterable[Hashable] | None = None,
         fit_weights: Weights | Variable = None,
+        mixture: Mixture = None,
         allow_negative: bool = False,
         allow_improper: str | Iterable[str] | None = None,
         initvals: Initvals = None,
@@ -111,12 +119,19 @@ class SuperCompositeEvidence:
             raise TypeError(f"The first argument is a name, without '/', not {name!r}.")
         if observed is not None and not per_replicate:
             raise ValueError("`observed` holds a label per replicate. Pass `per_replicate=True`.")
-        if fit_weights is not None and not per_replicate:
+        if (fit_weights is not None or mixture is not None) and not per_replicate:
             raise ValueError(
-                "`fit_weights` are for learning from replicates. Pass `per_replicate=True`."
+                "`fit_weights` and `mixture` are for learning from replicates. Pass "
+                "`per_replicate=True`."
             )
+        if mixture not in (None, "separate", "joint"):
+            raise ValueError(f"`mixture` is {mixture!r}. Choose 'separate', 'joint' or None.")
         additions, thetas = Additions(model, name), read_hypotheses(hypotheses)
-        log_prior = symbolic_log_prior(prior, list(thetas), model)
+        if per_replicate:
+            class_prior = read_prior(prior, observed, list(thetas), additions)
+            log_prior, clues = class_prior.logs, with_prevalence(clues, class_prior)
+        else:
+            log_prior = symbolic_log_prior(prior, list(thetas), model)
         allowed, starts = name_set(allow_improper), read_initvals(initvals)
         with interruptible(), staged_progress(progressbar) as report:
             problem = read_problem(
@@ -131,10 +146,10 @@ class SuperCompositeEvidence:
             )
             require_same_nuisance(problem)
             if per_replicate:
-                training = read_training(problem, observed, fit_weights, prior, log_prior)
-                if fit_weights is None:
-                    warn_of_tempering(training)
-                add_per_replicate(training, additions, report)
+                training, given = read_training(
+                    problem, observed, fit_weights, prior, class_prior, weights is None
+                )
+                add_per_replicate(training, given, mixture, additions, report)
             else:
                 add_joint(problem, additions, log_prior, report)
         additions.register()

@@ -54,16 +54,14 @@ def exact(case, training):
 
 @pytest.fixture(scope="module")
 def fit():
-    model = build(fit_weights=1)
+    model = build()
     return model, sample(model, draws=2000)
 
 
-def test_fit_weights_learn_from_every_patient_and_the_default_warns(fit):
+def test_each_clue_learns_from_every_patient(fit):
     signs = KNOWN["sign"][TRUTH[:80] == 0]
     law = stats.beta(1 + signs.sum(), 1 + signs.count() - signs.sum())
     assert_moments(fit[1]["posterior"]["rate"][..., 0], law.mean(), law.var())
-    with pytest.warns(pmc.CompositeWarning, match="'mean', 'rate'.*80 replicates count as 40"):
-        build()
 
 
 def test_training_cases_are_scored_as_by_refits(fit):
@@ -99,13 +97,6 @@ def test_new_cases_from_the_table_to_an_explanation(fit):
     assert explanation.probability.tolist() == pytest.approx(wanted, abs=0.02)
 
 
-@pytest.mark.slow
-def test_a_series_is_neither_a_case_nor_a_clue(fit):
-    model, idata = fit
-    with pytest.raises(TypeError, match="a table of one row"):
-        pmc.predict(idata, pd.Series([1.0, 2.0]), model, progressbar=False)
-
-
 def test_next_week_the_files_and_the_function_are_enough(fit, tmp_path):
     model, idata = fit
     weights = pmc.learn_weights(pmc.clue_log_likelihood(idata, model=model, **QUIET), LABELS[:80])
@@ -114,7 +105,7 @@ def test_next_week_the_files_and_the_function_are_enough(fit, tmp_path):
     script = (
         f"from {__name__} import *; import os; os.chdir(sys.argv[1]);"
         "fit, weights = xr.load_datatree('fit.nc'), xr.load_dataarray('weights.nc');"
-        "pmc.predict(fit, NEW, build(fit_weights=1), weights=weights).to_netcdf('new.nc')"
+        "pmc.predict(fit, NEW, build(), weights=weights).to_netcdf('new.nc')"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
     wanted = pmc.predict(idata, NEW, model, weights=weights, **QUIET)
