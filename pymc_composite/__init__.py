@@ -47,7 +47,7 @@ from pymc_composite.estimators import (
 from pymc_composite.evidence import Evidence, log_evidence
 from pymc_composite.fields import krige, vecchia_normal
 from pymc_composite.graphs import Beliefs, BestState, FactorGraph, Variables, pooling_graph
-from pymc_composite.learning import Explanation, explain, learn_weights
+from pymc_composite.learning import Explanation, estimate_prevalence, explain, learn_weights
 from pymc_composite.odds import HypothesisOdds, hypothesis_odds
 from pymc_composite.plots import (
     plot_calibration,
@@ -102,6 +102,7 @@ __all__ = [
     "compare_clic",
     "conditional_clue",
     "empirical_bayes",
+    "estimate_prevalence",
     "explain",
     "godambe",
     "hypothesis_odds",

@@ -20,12 +20,14 @@ from pymc_composite.learning.cross_entropy import CrossEntropy
 from pymc_composite.learning.kinds import KindPenalty
 from pymc_composite.learning.minimise import PenalisedLoss, best_ridge, minimise
 from pymc_composite.learning.selection import broadest_hypothesis, most_informative_clues
+from pymc_composite.learning.training_record import with_record
 from pymc_composite.pooling import clue_and_hypothesis_last, match_cases, table_prior
 from pymc_composite.weights import (
     PRIOR_INCOMPLETE,
     PRIOR_VARIES,
     Prior,
     as_learned,
+    choose_null,
     locate_null,
     resolve_log_prior,
     with_prior,
@@ -102,7 +104,8 @@ def learn_weights(
         Over ``clue``, and for a matrix ``hypothesis``. Its attributes hold the ``ridge``, the
         ``prior`` and a matrix's ``null``. Pass it as `weights` anywhere: it needs no `normalize`
         and no `null`. `pool`, `explain` and `predict` use its prior by default. If that varied by
-        case, new cases need their own. If no clue helps, every weight is 0.
+        case, new cases need their own. If no clue helps, every weight is 0. The attribute
+        ``training`` sums up how each class's cases were scored, for `estimate_prevalence`.
 
     Warns
     -----
@@ -131,7 +134,10 @@ def learn_weights(
     weights = learn_from(
         cases, ridges, lasso, unit_sum, per_hypothesis, null, progressbar, projection, folds, prior
     )
-    return with_prior(weights, _prior_to_carry(prior, cases), cases.hypotheses)
+    null_at = choose_null(None, cases.names, weights) if weights.ndim == 2 else None
+    entropy = CrossEntropy(cases, null_at, _log_prior(prior, cases))
+    weights = with_prior(weights, _prior_to_carry(prior, cases), cases.hypotheses)
+    return with_record(weights, entropy, bool(unit_sum), projection)
 
 
 def learn_from(
@@ -147,7 +153,10 @@ def learn_from(
     prior: Prior = None,
     kinds: np.ndarray | None = None,
 ) -> xr.DataArray:
-    """Do as `learn_weights`. Given their `kinds`, the ridge pulls the clues of each together."""
+    """Do as `learn_weights`, but attach neither the prior nor the record of the training cases.
+
+    Given their `kinds`, the ridge pulls the clues of each together.
+    """
     null_at = None if null is None else locate_null(null, cases.names)
     if per_hypothesis or projection:
         _require_cases_of_each(cases)
