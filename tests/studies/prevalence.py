@@ -131,7 +131,7 @@ def study(clinic, repeats, seed=0):
 
 
 if __name__ == "__main__":
-    repeats, part = int(sys.argv[1]) if sys.argv[1:] else 400, "".join(sys.argv[2:])
+    repeats, part = int(sys.argv[1]) if sys.argv[1:] else 250, "".join(sys.argv[2:])
     rows = {
         name: {"training": clinic.training, "new": clinic.new} | study(clinic, repeats, seed)
         for seed, (name, clinic) in enumerate(CLINICS.items())
