@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from pymc_composite._support.labels import axis_labels
 from pymc_composite._support.tables import as_pandas
 from pymc_composite.graphs.graph import FactorGraph
-from pymc_composite.pooling import read_clues
-from pymc_composite.weights import DEFAULT_NULL, Prior, Weights, resolve_log_prior
+from pymc_composite.pooling import choose_log_prior, clue_and_hypothesis_last, read_clues
+from pymc_composite.weights import DEFAULT_NULL, Prior, Weights
 
 
 def pooling_graph(
@@ -64,7 +64,8 @@ def pooling_graph(
 
     graph = FactorGraph()
     graph.add_variable("θ", hypotheses)
-    graph.add_factor(["θ"], resolve_log_prior(prior, hypotheses), name="π")
+    table = clue_and_hypothesis_last(log_likelihood)
+    graph.add_factor(["θ"], choose_log_prior(prior, table, weights, hypotheses), name="π")
     graph.add_variable("y", ["observed"])
     clues = [] if is_true else [f"z[{clue}]" for clue in read.clues]
     for clue in clues:

@@ -29,7 +29,7 @@ from pymc_composite.odds.ratios import Ratio, estimate_ratios
 from pymc_composite.odds.result import HypothesisOdds, Sides, describe
 from pymc_composite.odds.shared_draws import shared_ratios
 from pymc_composite.odds.table import tabulate
-from pymc_composite.weights import Prior, Weights, single_log_prior
+from pymc_composite.weights import Prior, Weights, prior_or_learned, single_log_prior
 
 type Outcomes = dict[Key, Ratio | Failure]
 
@@ -85,7 +85,8 @@ def hypothesis_odds(
     normalize : bool, optional
         None demands weights that sum to 1, True rescales them, and False keeps them.
     prior : sequence, mapping or Series, optional
-        Probabilities of the hypotheses, up to a factor. Uniform by default.
+        Probabilities of the hypotheses, up to a factor. By default they are those that learned
+        `weights` carry, or else equal.
     method : {"bridge", "importance", "smc", "laplace", "max"}, optional
         As for `log_evidence`: by default the bridge, with SMC for any side on which that is in
         doubt. ``"max"`` gives the maximum likelihood ratio.
@@ -143,7 +144,7 @@ def hypothesis_odds(
     """
     thetas = read_hypotheses(hypotheses)
     labels = list(thetas)
-    log_prior = single_log_prior(prior, labels)
+    log_prior = single_log_prior(prior_or_learned(prior, weights, labels), labels)
     improper = name_set(allow_improper)
     settings = Settings(
         method=method,

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import special, stats
+from scipy import linalg, special, stats
 
 # A direction is identified if the data say as much about it as this many labelled replicates would.
 _FEWEST_REPLICATES = 0.01
@@ -20,11 +20,10 @@ _SIGNIFICANCE = 0.01
 
 
 class Dependence(NamedTuple):
-    """Two clues that go together within a class, or None for all the pairs at once."""
+    """The two clues that go together most within a class, and the score test's statistic."""
 
-    pair: tuple[int, int] | None
-    z: float  # of the score test
-    shift: float  # the most that any parameter would move if that were modelled, in its errors
+    pair: tuple[int, int]
+    z: float
 
 
 @dataclass(frozen=True)
@@ -114,36 +113,29 @@ class Scores:
         lost = whiten @ axes[:, kept * membership.shape[1] < _FEWEST_REPLICATES]
         return (abs(lost) > 0.05 * abs(lost).max(axis=0, initial=0)).any(axis=1)
 
-    def dependence(self, clues: np.ndarray) -> list[Dependence]:
-        """Test the joint mixture against one in which two clues are correlated within a class.
+    def dependence(self, clues: np.ndarray) -> Dependence | None:
+        """Test the joint mixture for correlation within a class: of each pair, and of all at once.
 
-        Each significant finding comes with its expected parameter change (Oberski and Vermunt's
-        EPC-interest): one Newton step from the joint mixture toward the model that allows for it.
+        The statistic is the sum of the residuals' products, less what the parameters can absorb.
         """
         membership, scores = self.membership(clues), self.joint(clues)
         residuals = {i: self._residuals(i, membership) for i in clues}
         scores = scores / np.where(scores.any(axis=0), np.linalg.norm(scores, axis=0), 1)
-        inverse = np.linalg.pinv(scores, rcond=1e-6)
-        errors = np.linalg.norm(inverse, axis=1)
-        pairs = list(itertools.combinations(map(int, clues), 2))
-        critical = stats.norm.isf(_SIGNIFICANCE / 2 / (len(pairs) + 1))
-        found, total = [], np.zeros(len(scores))
-        for pair in (*pairs, None):
-            if pair is None:
-                product = total
-            else:
-                product = (membership * residuals[pair[0]] * residuals[pair[1]]).sum(axis=0)
-                total = total + product
-            regression = inverse @ product
-            own = product - scores @ regression
+        absorbed = linalg.orth(scores, rcond=1e-6)
+
+        def z_of(product: np.ndarray) -> float:
+            own = product - absorbed @ (absorbed.T @ product)
             # With three binary tests the mixture fits any data, and nothing is left to test.
-            if (
-                own @ own > 1e-6 * product @ product
-                and abs(z := own.sum() / np.sqrt(own @ own)) > critical
-            ):
-                moves = regression[errors > 0] / errors[errors > 0] * own.sum() / (own @ own)
-                found.append(Dependence(pair, float(z), float(abs(moves).max(initial=0))))
-        return found
+            return own.sum() / np.sqrt(own @ own) if own @ own > 1e-6 * product @ product else 0.0
+
+        found, total = [], np.zeros(len(scores))
+        for a, b in itertools.combinations(clues.tolist(), 2):
+            product = (membership * residuals[a] * residuals[b]).sum(axis=0)
+            found.append(Dependence((a, b), z_of(product)))
+            total += product
+        critical = stats.norm.isf(_SIGNIFICANCE / 2 / (len(found) + 1))
+        worst = max(found, key=lambda pair: abs(pair.z), default=None)
+        return worst if worst and max(abs(worst.z), abs(z_of(total))) > critical else None
 
     def _averaged(self, i: int, membership: np.ndarray) -> np.ndarray:
         return np.einsum("jn,jnp->np", membership, self.slopes[i])

@@ -17,7 +17,7 @@ from pymc_composite.distributions.pool_weights import PoolWeights
 from pymc_composite.engine import Mode
 from pymc_composite.errors import listing
 from pymc_composite.super_composite.counting import Tempering, weights_that_count_once
-from pymc_composite.super_composite.information import Dependence, Scores
+from pymc_composite.super_composite.information import Dependence
 from pymc_composite.super_composite.mixture import mean_column
 from pymc_composite.super_composite.training import MAX_PROBED, TrainingSet
 
@@ -25,8 +25,8 @@ type Mixture = Literal["separate", "joint"] | None
 
 # With so many labels in every class, nothing need be assumed of how the clues go together.
 _ENOUGH_LABELS = 20
-# Dependence matters if allowing for it would move a parameter by more than so many of its errors.
-_MAX_SHIFT = 1.0
+# Dependence matters if a fit that avoids it moves a parameter by more than so many of its errors.
+_MAX_SHIFT = 2.0
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def _choose(
     if not training.is_labelled and (mixture == "joint" or (not mixture and _in_doubt(training))):
         weights = _fixed(1.0 * (plan.weights.current > 0)) if is_default else plan.weights
         joint = _started(training, FitPlan(weights, joint=True), report)
-        if mixture == "joint" or _needs_joint(training, joint):
+        if mixture == "joint" or _needs_joint(training, joint, report):
             return joint
 
     by_clue, by_prior = training.informs[:, :-1], training.informs[:, -1:]
@@ -112,7 +112,7 @@ def _in_doubt(training: TrainingSet) -> bool:
     return training.has_own_parameters and has_discrete and not has_enough
 
 
-def _needs_joint(training: TrainingSet, plan: FitPlan) -> bool:
+def _needs_joint(training: TrainingSet, plan: FitPlan, report: Report) -> bool:
     """Choose between the mixtures, or refuse both."""
     assert plan.mode is not None
     clues, has_labels = np.flatnonzero(plan.weights.current), training.label_counts.all()
@@ -131,17 +131,14 @@ def _needs_joint(training: TrainingSet, plan: FitPlan) -> bool:
             "meant to settle it, and the clues are independent within a class, pass "
             "`mixture='joint'`."
         )
-    elif worst := _worst_dependence(training.scores(plan.mode), clues):
-        labels = training.problem.clues.labels
-        which = (
-            "The clues" if worst.pair is None else f"Clues {listing(labels[i] for i in worst.pair)}"
-        )
+    elif worst := _harmful_dependence(training, plan, report):
+        pair = listing(training.problem.clues.labels[i] for i in worst.pair)
         fault = (
             "No clue identifies the classes on its own, and to mix them together assumes that they "
-            f"are independent within a class. {which} are not (z = {worst.z:.1f}), which moves a "
-            f"parameter by about {worst.shift:.1f} errors. Merge such tests into one categorical "
-            "clue, drop one, or label some replicates of every class. `mixture='joint'` makes the "
-            "assumption all the same."
+            "are independent within a class. They are not, and the estimates depend on that: clues "
+            f"{pair} go together (z = {worst.z:.1f}), or others have taken the classes over. Merge "
+            "tests that repeat each other into one categorical clue, drop one, or label some "
+            "replicates of every class. `mixture='joint'` makes the assumption all the same."
         )
     else:
         return True
@@ -150,9 +147,28 @@ def _needs_joint(training: TrainingSet, plan: FitPlan) -> bool:
     return False
 
 
-def _worst_dependence(scores: Scores, clues: np.ndarray) -> Dependence | None:
-    harmful = [found for found in scores.dependence(clues) if found.shift > _MAX_SHIFT]
-    return max(harmful, key=lambda found: (found.pair is not None, abs(found.z)), default=None)
+def _harmful_dependence(training: TrainingSet, plan: FitPlan, report: Report) -> Dependence | None:
+    """Find dependence, unless leaving out one clue cures it and leaving out any changes little.
+
+    Every clue is tried, because two that repeat each other can take the classes over. They then
+    look independent, and the others do not.
+    """
+    assert plan.mode is not None
+    mode, clues = plan.mode, np.flatnonzero(plan.weights.current)
+    if (found := training.scores(mode).dependence(clues)) is None:
+        return None
+    is_cured = False
+    for i, clue in enumerate(dict.fromkeys([*found.pair, *clues])):
+        report("Checking the clues' independence", i / len(clues))
+        kept = plan.weights.current * (np.arange(len(plan.weights.current)) != clue)
+        refit = training.mode(kept, True, report, near=mode)
+        shifts = abs(refit.position - mode.position) / np.linalg.norm(refit.factor, axis=1)
+        if shifts[training.informs[:, np.append(kept > 0, True)].any(axis=1)].max() > _MAX_SHIFT:
+            return found
+        is_cured = is_cured or not training.scores(refit).dependence(np.flatnonzero(kept))
+        if i and not is_cured:
+            return found
+    return None
 
 
 def _tempered(training: TrainingSet, plan: FitPlan, times: np.ndarray, report: Report) -> FitPlan:

@@ -1,7 +1,7 @@
 """What ψ is learned from when each replicate has its own θ, and where its posterior lies."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -27,6 +27,7 @@ from pymc_composite.engine import (
     Objective,
     Outline,
     compile_all,
+    find_mode,
     in_place_of,
     step_lengths,
     without_parameter_checks,
@@ -164,8 +165,10 @@ class TrainingSet:
         return csgraph.connected_components(links.T @ links + is_tied)[1]
 
     @np.errstate(all="ignore")
-    def mode(self, weights: np.ndarray, joint: bool, report: Report) -> Mode:
-        """Find the mode in which the classes mean the same thing in every clue."""
+    def mode(
+        self, weights: np.ndarray, joint: bool, report: Report, near: Mode | None = None
+    ) -> Mode:
+        """Find the mode in which the classes mean the same thing in every clue, or one `near`."""
         position = self.side.flat.position.type()
         log_likelihood, log_prior, class_prior = self._graphs(position)
         classes = pt.matrix(dtype="bool", shape=self.allowed.shape)
@@ -179,6 +182,9 @@ class TrainingSet:
         def bind(*arguments: np.ndarray) -> Density:
             return program.density(self.side.start, arguments, searches=3)
 
+        if near is not None:
+            density = bind(self.allowed, np.ones(len(self.allowed)))
+            return find_mode(replace(density, start=near.position), np.random.default_rng(0), 0)
         pooled = pooled_scores(log_likelihood.transpose(1, 2, 0), pt.constant(weights), 0)
         scores = Kernel([position], [pooled]).function()
         return aligned_mode(bind, lambda at: scores(at)[0], self.allowed, self._levels(), report)

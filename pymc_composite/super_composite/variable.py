@@ -28,7 +28,7 @@ from pymc_composite.super_composite.per_replicate import (
     with_prevalence,
 )
 from pymc_composite.super_composite.plan import Mixture
-from pymc_composite.weights import Weights
+from pymc_composite.weights import Weights, prior_or_learned
 
 
 class SuperCompositeEvidence:
@@ -48,8 +48,9 @@ class SuperCompositeEvidence:
         The function sees the model's coords, and may use its variables unless ψ has copies.
     prior : sequence, mapping, Series or tensor, optional
         Probabilities of the hypotheses, up to a factor; they may depend on the model's variables.
-        Uniform by default. With `per_replicate` there may be a row for each replicate, and the
-        default is the labels' shares or, if any label is unknown, a variable
+        By default they are those that learned `weights` carry, or else equal. With `per_replicate`
+        there may be a row for each replicate, and the default
+        is the labels' shares or, if any label is unknown, a variable
         ``{name}_prevalence`` with a flat Dirichlet prior.
     per_replicate : bool, default False
         Give each replicate its own θ, with one ψ for all. ``{name}_probability`` is then equation
@@ -131,6 +132,7 @@ class SuperCompositeEvidence:
             class_prior = read_prior(prior, observed, list(thetas), additions)
             log_prior, clues = class_prior.logs, with_prevalence(clues, class_prior)
         else:
+            prior = prior_or_learned(prior, weights, list(thetas))
             log_prior = symbolic_log_prior(prior, list(thetas), model)
         allowed, starts = name_set(allow_improper), read_initvals(initvals)
         with interruptible(), staged_progress(progressbar) as report:

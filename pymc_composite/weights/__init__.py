@@ -6,6 +6,7 @@ from pymc_composite.weights.class_prior import (
     learned_hypotheses,
     learned_log_prior,
     learned_positions,
+    prior_or_learned,
     with_prior,
 )
 from pymc_composite.weights.index import ClueIndex
@@ -41,6 +42,7 @@ __all__ = [
     "learned_log_prior",
     "learned_positions",
     "locate_null",
+    "prior_or_learned",
     "reopened_weights",
     "resolve_log_prior",
     "resolve_vector",

@@ -71,3 +71,9 @@ def learned_positions(weights: Any, hypotheses: Sequence[Hashable], count: int) 
     if learned is not None and all(label in learned for label in hypotheses):
         return np.array([learned.index(label) for label in hypotheses])
     return None
+
+
+def prior_or_learned(prior: Any, weights: Any, hypotheses: Sequence[Hashable]) -> Any:
+    """Keep a prior that was given, and otherwise take any that the weights carry."""
+    learned = learned_log_prior(weights, hypotheses) if prior is None else None
+    return prior if learned is None else np.exp(learned)

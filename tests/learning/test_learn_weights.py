@@ -147,13 +147,15 @@ def test_a_learned_matrix_carries_its_scale_and_null_everywhere(named, tmp_path)
         return [pmc.Clue(c, pm.Normal.dist(theta[i], 1), z[[i]]) for i, c in enumerate(CLUES)]
 
     hypotheses = dict(zip(KINDS, MEANS.T, strict=True))
-    given = {"weights": weights, "prior": np.bincount(truth)}
+    given = {"weights": weights}
     odds = pmc.hypothesis_odds(clues, hypotheses, **given, progressbar=False)
     with pm.Model():
         joint = pmc.SuperCompositeEvidence("kind", clues, hypotheses, **given)
     assert_allclose(np.exp(pmc.pool(pd.DataFrame(one, CLUES, KINDS), weights)), expected)
     assert_allclose(odds.probability, expected)
     assert_allclose(pm.draw(joint), expected)
+    graph = pmc.pooling_graph(pd.DataFrame(one, CLUES, KINDS), weights)
+    assert_allclose(graph.propagate().marginals["θ"], expected)
     with pytest.raises(ValueError, match="learned against the null 'flu'"):
         pmc.hypothesis_odds(clues, hypotheses, weights=weights, null="cold")
 

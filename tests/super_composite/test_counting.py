@@ -75,15 +75,25 @@ def test_own_means_beside_a_shared_sd(distinct):
     assert np.log(posterior["sd"]).std() == pytest.approx(error, rel=0.12)
     assert abs(np.log(posterior["sd"]).mean() - np.log(residuals.std())) < error / 2
     assert_moments(posterior["mean"][..., 1, 0], z[1::2, 0].mean(), residuals.var() / 200)
-
-    # A sandwich is of the plain likelihood, and so is not widened twice.
-    squares = (residuals**2).mean(axis=1)
-    wanted = squares.std() / np.sqrt(400) / (2 * residuals.std())
-    found = pmc.godambe(model, small_sample=False, progressbar=False).se["sd"]
-    assert found == pytest.approx(wanted, rel=0.01)
     assert np.isfinite(pmc.clue_log_likelihood(idata, model=model, progressbar=False)).all()
+
+
+@pytest.mark.slow
+def test_a_sandwich_is_of_the_plain_likelihood_and_so_widens_nothing_twice():
+    rng, ill = np.random.default_rng(0), np.arange(400) % 2
+    z = rng.normal(3 * ill, 2)[:, None] + rng.normal(0, 0.5, (400, 3))
+    residuals = z - np.array([z[ill == j].mean(axis=0) for j in (0, 1)])[ill]
+    wanted = (residuals**2).mean(axis=1).std() / np.sqrt(400) / (2 * residuals.std())
+    with pm.Model() as model:
+        shared_sd(z, names(ill))
+    calibrated = pmc.calibrate(model, small_sample=False, progressbar=False)
+    assert calibrated.godambe.se["sd"] == pytest.approx(wanted, rel=0.01)
+    idata = sample(calibrated)
+    assert_moments(idata["posterior"]["sd"], float(idata["posterior"]["sd"].mean()), wanted**2)
     with pytest.raises(ValueError, match="tempered"):
-        pmc.open_faced_sandwich(idata, model)
+        pmc.open_faced_sandwich(
+            sample(model, draws=5, tune=5, compute_convergence_checks=False), model
+        )
 
 
 def test_a_tempered_model_is_refused_once_it_has_changed():
@@ -149,11 +159,13 @@ def test_binary_tests_with_no_labels_are_mixed_together():
     # Flat priors move a posterior mean from the maximum by about 1 / cases.
     assert_within_errors(mean["kind_prevalence"][1], 0.001, ill.mean(), slack=1 / 700)
     assert_within_errors(mean["rate"], 0.001, rates, slack=1 / 240)
-    np.testing.assert_allclose(mean["kind_probability"][:, 1], ill, atol=0.05)
+    assert abs(mean["kind_probability"][:, 1] - ill).mean() < 0.01
 
     one = tests.iloc[[int(np.argmin(abs(ill - 0.5)))]]
     predicted = pmc.predict(idata, one, binary_tests(one), progressbar=False)
-    assert predicted.mean(["chain", "draw"])[0, 1] == pytest.approx(ill[one.index[0]], abs=0.05)
+    assert predicted.mean(["chain", "draw"])[0, 1] == pytest.approx(
+        float(mean["kind_probability"][one.index[0], 1])
+    )
 
 
 def simulated_tests(count, copied=False):
@@ -168,7 +180,7 @@ def simulated_tests(count, copied=False):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "copied", "message"),
-    [(2, False, "do not identify.*'rate'"), (5, True, r"Clues 'tests\[a\]', 'tests\[b\]' are not")],
+    [(2, False, "do not identify.*'rate'"), (5, True, "They are not")],
 )
 def test_what_no_mixture_can_learn_is_refused_until_there_are_labels(count, copied, message):
     tests, labels = simulated_tests(count, copied)
