@@ -57,7 +57,8 @@ def intervals(models):
     for seed, (flat, (program, arguments)) in enumerate(zip(flats, programs, strict=True)):
         density = program.density(flat.start([]), arguments, sampled=True)
         mode = engine.find_mode(density, np.random.default_rng(seed), pairs=0)
-        chains = engine.sample(density, engine.Sampling(600, 200, 2, seed), mode)
+        sampling = engine.Sampling(draws=600, tune=200, chains=2, seed=seed)
+        chains = engine.sample(density, sampling, mode)
         yield special.expit(np.quantile(chains.rows[:, flat.spans["share"]], [0.025, 0.975]))
 
 
