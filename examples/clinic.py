@@ -59,8 +59,7 @@ def clinic(known):
 
     labels = outcome[known.index]
     with pm.Model(coords={"outcome": list(OUTCOMES), "lab": LABS, "sign": SIGNS}) as model:
-        options = {"observed": labels, "prior": labels.value_counts(), "fit_weights": 1}
-        pmc.SuperCompositeEvidence("fate", clues, OUTCOMES, per_replicate=True, **options)
+        pmc.SuperCompositeEvidence("fate", clues, OUTCOMES, per_replicate=True, observed=labels)
     return model
 
 
@@ -71,12 +70,12 @@ def train_and_test(seed):
         idata = pm.sample(500, chains=2, random_seed=seed, quiet=True)
         weights = pmc.learn_weights(pmc.clue_log_likelihood(idata), labels, per_hypothesis=True)
         verdicts = pmc.hypothesis_summary(pmc.predict(idata, new, weights=weights))
-        first = pmc.clue_log_likelihood(idata, new.head(1))[0]
+        first = pmc.clue_log_likelihood(idata, new.iloc[0])[0]
     ours = verdicts["probability"].unstack().loc[new.index, sorted(OUTCOMES)]
     theirs = pmc.CompositeClassifier().fit(known.astype(dict.fromkeys(SIGNS, "category")), labels)
     theirs = theirs.predict_proba(new.astype(dict.fromkeys(SIGNS, "category")))
     losses = [log_loss(outcome[new.index], p) for p in (ours, theirs)]
-    return verdicts, pmc.explain(first, weights, prior=labels.value_counts()), losses
+    return verdicts, pmc.explain(first, weights), losses
 
 
 def main():

@@ -56,11 +56,9 @@ def pairs_of_measures(j):
     return pmc.Clue("pairs", dist, observed, clue_axis=1)
 
 
-def class_probabilities(clues, labels, fit_weights):
+def class_probabilities(clues, labels):
     with pm.Model(coords={"species": list(SPECIES), "measure": MEASURES}):
-        pmc.SuperCompositeEvidence(
-            "kind", clues, SPECIES, per_replicate=True, observed=labels, fit_weights=fit_weights
-        )
+        pmc.SuperCompositeEvidence("kind", clues, SPECIES, per_replicate=True, observed=labels)
         idata = pm.sample(500, chains=2, random_seed=0)
     return pmc.hypothesis_summary(idata)["probability"].unstack()[list(SPECIES)].to_numpy()
 
@@ -69,10 +67,8 @@ def from_five_labels_each(seed):
     known = penguins.groupby("species").sample(5, random_state=seed).index
     rest = ~penguins.index.isin(known)
     answers = {
-        # Each measure is in three pairs, so a weight of a third counts it once.
-        "composite, pairs": class_probabilities(pairs_of_measures, species.where(~rest), 1 / 3),
-        # No two of these clues share a parameter, so each may count in full.
-        "composite, single measures": class_probabilities(single_measures, species.where(~rest), 1),
+        "composite, pairs": class_probabilities(pairs_of_measures, species.where(~rest)),
+        "composite, single measures": class_probabilities(single_measures, species.where(~rest)),
     }
     for name, rival in {"naive Bayes": GaussianNB(), "logistic": LogisticRegression()}.items():
         trained = make_pipeline(SimpleImputer(), rival).fit(z.loc[known], species[known])
@@ -86,7 +82,7 @@ def from_five_labels_each(seed):
 
 def main(repeats=1):
     scores = pd.concat(map(from_five_labels_each, range(repeats))).groupby(level=0, sort=False)
-    found = class_probabilities(pairs_of_measures, None, 1 / 3).argmax(axis=1)
+    found = class_probabilities(pairs_of_measures, None).argmax(axis=1)
     rand = adjusted_rand_score(species, found)
     print(f"\nThe other {len(z) - 15} birds; median of {repeats} choice(s) of 15 labels")
     print(scores.median().round(3))
