@@ -122,7 +122,7 @@ def _needs_joint(training: TrainingSet, plan: FitPlan, report: Report) -> bool:
     information = nearby.separate_information(plan.weights.current, nearby.unlabelled)
     if not nearby.unidentified(information, clues).any():
         return False
-    joint = nearby.joint(clues)
+    joint = nearby.joint(clues)[nearby.unlabelled]
     if (lost := nearby.unidentified(joint.T @ joint, clues)).any():
         fault = (
             f"Without labels these clues do not identify {training.names_of(lost)}, singly or "

@@ -119,6 +119,7 @@ def test_a_theta_per_replicate_can_be_calibrated(labelled):
             [0, 1],
             per_replicate=True,
             observed=[*truth[:labelled], *[None] * (200 - labelled)],
+            prior=[1, 1],
             fit_weights=1,
             progressbar=False,
         )
