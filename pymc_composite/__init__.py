@@ -4,71 +4,59 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
-from pymc_composite._support.places import sphere
-from pymc_composite.builders import (
-    Neighbourhood,
-    bivariate_normal_logcdf,
-    block_clues,
-    conditional_clue,
-    lattice_clue,
-    pairwise_clue,
-    pairwise_max_stable,
-    pairwise_normal,
-    pairwise_ordinal,
-    site_pairs,
-)
-from pymc_composite.calibration import (
-    Crossed,
-    Godambe,
-    HypothesisTest,
-    calibrate,
-    check_calibration,
-    compare_clic,
-    godambe,
-    open_faced_sandwich,
-)
-from pymc_composite.clues import Clue
-from pymc_composite.diagnostics import (
-    clue_contributions,
-    clue_posteriors,
-    loo,
-    replicate_log_likelihood,
-)
-from pymc_composite.distributions import CompositePotential
-from pymc_composite.engine import clear_caches
+from pymc_composite._data.places import sphere
+from pymc_composite._density import clear_caches
+from pymc_composite.analysis.clue_posteriors import clue_posteriors
+from pymc_composite.analysis.contributions import clue_contributions
+from pymc_composite.analysis.empirical_bayes import EmpiricalBayes, empirical_bayes
+from pymc_composite.analysis.krige import krige
+from pymc_composite.analysis.maximum_likelihood import MaximumLikelihood, maximum_likelihood
+from pymc_composite.analysis.replicates import loo, replicate_log_likelihood
+from pymc_composite.analysis.study import simulation_study
+from pymc_composite.calibration.calibrate import calibrate
+from pymc_composite.calibration.comparison import compare_clic
+from pymc_composite.calibration.draws import check_calibration, open_faced_sandwich
+from pymc_composite.calibration.godambe import godambe
+from pymc_composite.calibration.groupings import Crossed
+from pymc_composite.calibration.inference import HypothesisTest
+from pymc_composite.calibration.result import Godambe
 from pymc_composite.errors import CompositeWarning
-from pymc_composite.estimators import (
-    EmpiricalBayes,
-    MaximumLikelihood,
-    empirical_bayes,
-    maximum_likelihood,
-    simulation_study,
-)
-from pymc_composite.evidence import Evidence, log_evidence
-from pymc_composite.fields import krige, vecchia_normal
-from pymc_composite.graphs import Beliefs, BestState, FactorGraph, Variables, pooling_graph
-from pymc_composite.learning import Explanation, estimate_prevalence, explain, learn_weights
-from pymc_composite.odds import HypothesisOdds, hypothesis_odds
-from pymc_composite.plots import (
-    plot_calibration,
-    plot_clues,
-    plot_contributions,
-    plot_field,
-    plot_graph,
-    plot_odds,
-    plot_weights,
-)
-from pymc_composite.pooling import pool
-from pymc_composite.saving import load, save
-from pymc_composite.super_composite import (
-    SuperCompositeEvidence,
-    clue_log_likelihood,
-    hypothesis_summary,
-    nuisance_draws,
-    nuisance_summary,
-    predict,
-)
-from pymc_composite.weights import Projection
+from pymc_composite.evidence.log_evidence import log_evidence
+from pymc_composite.evidence.result import Evidence
+from pymc_composite.graphs.graph import FactorGraph
+from pymc_composite.graphs.population_code import pooling_graph
+from pymc_composite.graphs.result import Beliefs, BestState
+from pymc_composite.graphs.variables import Variables
+from pymc_composite.hypotheses.joint.nuisance import nuisance_draws, nuisance_summary
+from pymc_composite.hypotheses.joint.summary import hypothesis_summary
+from pymc_composite.hypotheses.joint.variable import SuperCompositeEvidence
+from pymc_composite.hypotheses.odds.hypothesis_odds import hypothesis_odds
+from pymc_composite.hypotheses.odds.result import HypothesisOdds
+from pymc_composite.hypotheses.replicates.clue_table import clue_log_likelihood
+from pymc_composite.hypotheses.replicates.prediction import predict
+from pymc_composite.learning.explanation import Explanation, explain
+from pymc_composite.learning.learn_weights import learn_weights
+from pymc_composite.learning.prevalence import estimate_prevalence
+from pymc_composite.likelihoods.blocks import block_clues
+from pymc_composite.likelihoods.conditional import Neighbourhood, conditional_clue, lattice_clue
+from pymc_composite.likelihoods.fields.vecchia import vecchia_normal
+from pymc_composite.likelihoods.max_stable import pairwise_max_stable
+from pymc_composite.likelihoods.normal_pair import pairwise_normal
+from pymc_composite.likelihoods.ordinal import pairwise_ordinal
+from pymc_composite.likelihoods.pairs import site_pairs
+from pymc_composite.likelihoods.pairwise import pairwise_clue
+from pymc_composite.likelihoods.rectangle import bivariate_normal_logcdf
+from pymc_composite.model.clue import Clue
+from pymc_composite.model.potential import CompositePotential
+from pymc_composite.plots.contributions import plot_contributions
+from pymc_composite.plots.field import plot_field
+from pymc_composite.plots.graph import plot_graph
+from pymc_composite.plots.odds import plot_odds
+from pymc_composite.plots.posteriors import plot_calibration, plot_clues
+from pymc_composite.plots.weights import plot_weights
+from pymc_composite.pooling.matrix import Projection
+from pymc_composite.pooling.pool import pool
+from pymc_composite.saving.results import load, save
 
 __version__ = version("pymc-composite")
 

@@ -43,8 +43,10 @@ def test_imports_follow_the_layout():
 
 
 def test_the_engine_is_reached_only_through_its_front():
-    outside = [path for path in TREES if path.parent.name != "engine"]
-    assert [p for p in outside for name in imports_of(p) if "pymc_composite.engine." in name] == []
+    outside = [path for path in TREES if path.parent.name != "_density"]
+    assert [
+        p for p in outside for name in imports_of(p) if "pymc_composite._density." in name
+    ] == []
 
 
 def test_every_folder_has_its_tests():

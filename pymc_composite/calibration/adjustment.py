@@ -14,16 +14,16 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import graph_inputs
 
-from pymc_composite._support.contiguous import contiguous
-from pymc_composite._support.repairs import repaired
-from pymc_composite._support.symbolic import as_tensor, carrying, current_value, substitute
+from pymc_composite._pymc.contiguous import contiguous
+from pymc_composite._pymc.repairs import repaired
+from pymc_composite._pymc.symbolic import as_tensor, carrying, current_value, substitute
 from pymc_composite.calibration.effects.stretch import EffectsAdjustment, constrained, unconstrained
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.sandwich import Sandwich
 from pymc_composite.calibration.units import Units
-from pymc_composite.clues.axes import along_clue_axis
-from pymc_composite.distributions.calibrated import CalibratedRV, checked_power
-from pymc_composite.distributions.nested import Moved, NestedRV
+from pymc_composite.model.axes import along_clue_axis
+from pymc_composite.model.calibrated import CalibratedRV, checked_power
+from pymc_composite.model.nested import Moved, NestedRV
 
 METHODS = ("curvature", "magnitude")
 # Up to this many, the map is written out for each pair of variables.

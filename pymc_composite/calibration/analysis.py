@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
-from pymc_composite._support.memory import require_memory
-from pymc_composite._support.progress import Report, silent
-from pymc_composite._support.rows import membership
-from pymc_composite._support.types import Seed
+from pymc_composite._data.memory import require_memory
+from pymc_composite._data.rows import membership
+from pymc_composite._density import Maximum, find_maximum
+from pymc_composite._pymc.progress import Report, silent
+from pymc_composite._pymc.types import Seed
 from pymc_composite.calibration.dependence import Dependence, SmallSample
 from pymc_composite.calibration.kinks import Spread, across_kinks, hides_kinks, span_for
 from pymc_composite.calibration.leverage import (
@@ -29,7 +30,6 @@ from pymc_composite.calibration.unit_curvature import UnitCurvature
 from pymc_composite.calibration.unit_weights import kish
 from pymc_composite.calibration.units import Units
 from pymc_composite.calibration.variability import Variability, by_simulation
-from pymc_composite.engine import Maximum, find_maximum
 from pymc_composite.errors import listing
 
 FEW_DF = 10
@@ -95,18 +95,18 @@ class Analysis:
             return self.sandwich
         if not self.own_leverage:
             return self._with(enlarged(matrix, self.contrasts, t_ratio(self.df) ** 2))
-        matrix, frame = self.own_leverage.widened(matrix, self.contrasts), self.best.frame
+        matrix, basis = self.own_leverage.widened(matrix, self.contrasts), self.best.basis
         # Each scale then gets its further widening by itself, which widens no coefficient.
         further = t_ratio(self.df) / t_ratio(self.own_leverage.df(self.contrasts))
         factors = np.where(self.curvature.slopes != 0, further[:, None], 1).max(axis=0)
-        scaling = np.linalg.solve(frame, factors[:, None] * frame)
+        scaling = np.linalg.solve(basis, factors[:, None] * basis)
         return self._with(scaling @ matrix @ scaling.T)
 
     @cached_property
     def contrasts(self) -> np.ndarray:
-        """The derivatives of each natural value along the axes of the maximum's frame."""
+        """The derivatives of each natural value along the axes of the maximum's basis."""
         best = self.best
-        return self.likelihood.natural_frame(best.position, best.frame, self.units.arguments)
+        return self.likelihood.natural_basis(best.position, best.basis, self.units.arguments)
 
     @cached_property
     def curvature(self) -> UnitCurvature:
@@ -163,7 +163,7 @@ class Analysis:
 
     def _with(self, matrix: np.ndarray) -> Sandwich:
         variability = replace(self.variability, matrix=matrix)
-        return Sandwich(self.best.position, self.best.frame, variability)
+        return Sandwich(self.best.position, self.best.basis, variability)
 
     @cached_property
     def _corrected(self) -> np.ndarray:
@@ -198,7 +198,7 @@ class Analysis:
         is_scale = self.curvature.is_scale
         if not is_scale.any():
             return hessians
-        means = linalg.null_space(self.best.frame[is_scale])
+        means = linalg.null_space(self.best.basis[is_scale])
         among_means = means @ means.T
         among_scales = np.eye(len(means)) - among_means
         return among_means @ hessians @ among_means + among_scales @ hessians @ among_scales
@@ -270,7 +270,7 @@ def analyse(
         at = replace(best, step=span_for(1)) if is_kinked else best
         count = dependence.simulations
         variability = by_simulation(likelihood.changing(first), at, data_sets, count, report)
-    if fault := Sandwich(best.position, best.frame, variability).fault(likelihood.names_of):
+    if fault := Sandwich(best.position, best.basis, variability).fault(likelihood.names_of):
         return fault
     return Analysis(units, dependence, best, is_kinked, variability, small_sample)
 
@@ -293,7 +293,7 @@ def maximum_of(
     if not likelihood.may_have_kinks:
         return best, False
     # A peak may be far from quadratic, and yet smooth.
-    moves = (best.frame @ spread(best)).T if is_peak else np.diag(1 + abs(best.position))
+    moves = (best.basis @ spread(best)).T if is_peak else np.diag(1 + abs(best.position))
     around = best.position + np.vstack([0 * moves[0], moves, -moves])
     if not likelihood.has_kink_among(around, arguments):
         return best, False

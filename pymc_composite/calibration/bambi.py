@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 import pymc as pm
 
-from pymc_composite._support.bambi import built, is_bambi, named_columns, pymc_model
+from pymc_composite._pymc.bambi import built, is_bambi, named_columns, pymc_model
 from pymc_composite.calibration.groupings import Crossed
 
 

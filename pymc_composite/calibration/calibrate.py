@@ -7,10 +7,10 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 
-from pymc_composite._support.bambi import is_bambi
-from pymc_composite._support.interrupts import interruptible
-from pymc_composite._support.progress import staged_progress
-from pymc_composite._support.types import Clusters, Initvals, Potentials, Seed
+from pymc_composite._pymc.bambi import is_bambi
+from pymc_composite._pymc.interrupts import interruptible
+from pymc_composite._pymc.progress import staged_progress
+from pymc_composite._pymc.types import Clusters, Initvals, Potentials, Seed
 from pymc_composite.calibration.adjustment import METHODS, adjusted_model
 from pymc_composite.calibration.bambi import with_pymc_model
 from pymc_composite.calibration.calibrator import Calibrator, SandwichFit
@@ -30,8 +30,8 @@ from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.record import Calibration, Maximised
 from pymc_composite.calibration.result import Godambe
 from pymc_composite.calibration.scales import doubts_of_a_stretch
-from pymc_composite.distributions.record import CLUSTERS, CURVATURE, MAGNITUDE, RULES, RULES_VERSION
 from pymc_composite.errors import listing, warn
+from pymc_composite.model.record import CLUSTERS, CURVATURE, MAGNITUDE, RULES, RULES_VERSION
 
 
 def calibrate(
@@ -157,7 +157,7 @@ def _record(
         result = replace(result, doubts=(*result.doubts, *doubts_of_a_stretch(analysis)))
     sd = pd.Series(np.linalg.norm(analysis.contrasts @ wanted.spread, axis=1), result.se.index)
     maximum = Maximised(
-        tuple(likelihood.names), wanted.position, wanted.frame, analysis.contrasts, wanted.magnitude
+        tuple(likelihood.names), wanted.position, wanted.basis, analysis.contrasts, wanted.magnitude
     )
     record = Calibration(result, sd, observed, maximum)
     if fit.method == "magnitude":

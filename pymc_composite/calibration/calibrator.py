@@ -18,8 +18,9 @@ from typing import Any, Literal
 import numpy as np
 from pytensor.tensor import TensorVariable
 
-from pymc_composite._support.progress import Report, silent
-from pymc_composite._support.types import Seed
+from pymc_composite._density import MAX_PARAMETERS, Density, finite_start, resolve_seed
+from pymc_composite._pymc.progress import Report, silent
+from pymc_composite._pymc.types import Seed
 from pymc_composite.calibration.adjustment import Adjustment
 from pymc_composite.calibration.analysis import Analysis, analyse
 from pymc_composite.calibration.dependence import Dependence, SmallSample
@@ -42,7 +43,6 @@ from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.posterior import AdjustedPosterior
 from pymc_composite.calibration.scales import bias_of_scales, pull_on_scales
 from pymc_composite.calibration.units import Units
-from pymc_composite.engine import MAX_PARAMETERS, Density, finite_start, resolve_seed
 from pymc_composite.errors import listing
 
 # With more parameters, a hierarchical model's own maximum is not worth a search; and with many

@@ -9,8 +9,8 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
 
-from pymc_composite._support.arrays import as_floats
-from pymc_composite._support.symbolic import is_discrete
+from pymc_composite._data.arrays import as_floats
+from pymc_composite._pymc.symbolic import is_discrete
 from pymc_composite.errors import listing
 
 
@@ -20,7 +20,7 @@ class ChangingData:
 
     model: pm.Model
     names: tuple[str, ...]
-    slots: dict[SharedVariable, pt.TensorVariable]
+    data_inputs: dict[SharedVariable, pt.TensorVariable]
 
     @classmethod
     def of(cls, model: pm.Model, example: Any) -> Self:
@@ -34,17 +34,17 @@ class ChangingData:
             )
         dims = [dim for name in example for dim in model.named_vars_to_dims.get(name, ())]
         shared = [*(model[name] for name in example), *(model.dim_lengths.get(d) for d in dims)]
-        slots = {
+        data_inputs = {
             v: pt.tensor(dtype=v.dtype, shape=(None,) * v.type.ndim)
             for v in shared
             if isinstance(v, SharedVariable)
         }
-        return cls(model, tuple(example), slots)
+        return cls(model, tuple(example), data_inputs)
 
     @property
     def current(self) -> list[np.ndarray]:
-        """The model's own values, in the order of the slots."""
-        return [np.array(v.get_value(), dtype=v.dtype, order="C") for v in self.slots]
+        """The model's own values, in the order of the data_inputs."""
+        return [np.array(v.get_value(), dtype=v.dtype, order="C") for v in self.data_inputs]
 
     def like_the_model(self, data: Mapping[str, Any]) -> list[np.ndarray]:
         """Give `arguments` that must also have the shapes of the model's own data."""
@@ -55,7 +55,7 @@ class ChangingData:
         return arguments
 
     def arguments(self, data: Mapping[str, Any]) -> list[np.ndarray]:
-        """Check one simulated data set, and put it in the order of the slots."""
+        """Check one simulated data set, and put it in the order of the data_inputs."""
         if set(data) != set(self.names) or not data:
             raise ValueError(f"`simulate` must return the same names each time, not {list(data)}.")
         values: dict[Any, Any] = {}
@@ -71,4 +71,4 @@ class ChangingData:
             dims = self.model.named_vars_to_dims.get(name, ())
             values[variable] = array
             values |= dict(zip(map(self.model.dim_lengths.get, dims), array.shape, strict=False))
-        return [np.array(values[v], dtype=v.dtype, order="C") for v in self.slots]
+        return [np.array(values[v], dtype=v.dtype, order="C") for v in self.data_inputs]

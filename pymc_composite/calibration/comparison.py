@@ -6,14 +6,14 @@ import numpy as np
 import pandas as pd
 from pymc.backends.arviz import find_observations
 
-from pymc_composite._support.arrays import as_floats
-from pymc_composite._support.labels import aligned, same_labels
+from pymc_composite._data.arrays import as_floats
+from pymc_composite._data.labels import aligned, same_labels
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.result import Godambe
 from pymc_composite.calibration.units import Units
-from pymc_composite.clues.axes import along_clue_axis
-from pymc_composite.clues.given_logp import is_given_logp
 from pymc_composite.errors import listing
+from pymc_composite.model.axes import along_clue_axis
+from pymc_composite.model.given_logp import is_given_logp
 
 
 def compare_clic(fits: Mapping[str, Godambe]) -> pd.DataFrame:

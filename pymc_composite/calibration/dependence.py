@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pymc_composite._support.rows import membership
+from pymc_composite._data.rows import membership
 from pymc_composite.calibration import groupings, locations, variability
 from pymc_composite.calibration.groupings import Crossed
 from pymc_composite.calibration.units import Scores, Units

@@ -10,18 +10,18 @@ import xarray as xr
 from arviz_stats.base import array_stats
 from scipy import special
 
-from pymc_composite._support.bambi import is_bambi, pymc_model
-from pymc_composite._support.symbolic import is_log
-from pymc_composite._support.types import Clusters
+from pymc_composite._density import label_draws, read_chains, with_chains
+from pymc_composite._pymc.bambi import is_bambi, pymc_model
+from pymc_composite._pymc.symbolic import is_log
+from pymc_composite._pymc.types import Clusters
 from pymc_composite.calibration.analysis import Analysis
 from pymc_composite.calibration.godambe import examine
 from pymc_composite.calibration.own_record import OwnRecord, reported_draws
 from pymc_composite.calibration.record import read_calibration
-from pymc_composite.distributions.calibrated import calibration_of
-from pymc_composite.distributions.record import OPEN_FACED, constants_of
-from pymc_composite.distributions.scored import tempered_variables
-from pymc_composite.engine import label_draws, read_chains, with_chains
 from pymc_composite.errors import listing, warn
+from pymc_composite.model.calibrated import calibration_of
+from pymc_composite.model.record import OPEN_FACED, constants_of
+from pymc_composite.model.scored import tempered_variables
 
 # At this factor too narrow, a 95% interval covers 88% of the time.
 MAX_FACTOR = 1.25
@@ -190,7 +190,7 @@ def open_faced_sandwich(
     sandwich = analysis.widened
     rows = read_chains(idata, model, likelihood.flat).rows[:, likelihood.active]
     centre = rows.mean(axis=0)
-    _require_likelihoods_spread(np.linalg.solve(sandwich.frame, (rows - centre).T))
+    _require_likelihoods_spread(np.linalg.solve(sandwich.basis, (rows - centre).T))
     _require_weak_prior(analysis, rows)
     moved = likelihood.constrain(centre + (rows - centre) @ sandwich.open_faced_map.T)
 

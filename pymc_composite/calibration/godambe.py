@@ -10,9 +10,10 @@ import pymc as pm
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from pymc_composite._support.interrupts import interruptible
-from pymc_composite._support.progress import staged_progress
-from pymc_composite._support.types import Clusters, Initvals, Potentials, Seed
+from pymc_composite._density import MAX_PARAMETERS
+from pymc_composite._pymc.interrupts import interruptible
+from pymc_composite._pymc.progress import staged_progress
+from pymc_composite._pymc.types import Clusters, Initvals, Potentials, Seed
 from pymc_composite.calibration.analysis import Analysis, analyse
 from pymc_composite.calibration.bambi import read_model
 from pymc_composite.calibration.comparison import checksum, total_weight
@@ -22,9 +23,8 @@ from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.result import Degrees, Godambe
 from pymc_composite.calibration.scales import log_shifts
 from pymc_composite.calibration.units import Units
-from pymc_composite.distributions.same_data import data_digests
-from pymc_composite.engine import MAX_PARAMETERS
 from pymc_composite.errors import warn
+from pymc_composite.model.same_data import data_digests
 
 type Neighbours = ArrayLike | sparse.sparray | sparse.spmatrix | None
 type Locations = ArrayLike | str | None
@@ -190,9 +190,9 @@ def tabulated(analysis: Analysis) -> Godambe:
     labels, spread = likelihood.labels, sandwich.variability
     naive_se = np.linalg.norm(forward, axis=1)
     # A simplex has more natural values than coordinates, and then this is no true inverse.
-    jacobian = likelihood.natural_frame(sandwich.position, np.eye(len(sandwich.position)))
+    jacobian = likelihood.natural_basis(sandwich.position, np.eye(len(sandwich.position)))
     scale = np.linalg.norm(jacobian, axis=0)
-    back = np.linalg.solve(sandwich.frame, np.linalg.pinv(jacobian / scale) / scale[:, None]).T
+    back = np.linalg.solve(sandwich.basis, np.linalg.pinv(jacobian / scale) / scale[:, None]).T
 
     def square(root: np.ndarray) -> pd.DataFrame:
         return pd.DataFrame(root @ root.T, labels, labels)

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 import pandas as pd
 
-from pymc_composite._support.rows import membership
+from pymc_composite._data.rows import membership
 from pymc_composite.calibration.units import Scores
 from pymc_composite.calibration.variability import Estimator, Variability
 from pymc_composite.errors import listing

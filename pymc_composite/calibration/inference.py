@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from scipy import optimize, stats
 
+from pymc_composite._density import FINE, Density, bfgs
 from pymc_composite.calibration.analysis import Analysis
-from pymc_composite.engine import FINE, Density, bfgs
 
 _STIFFNESS = 1e4
 
@@ -131,11 +131,11 @@ class ProfileLikelihood:
         best, contrasts = self.analysis.best, self.analysis.contrasts[self.rows]
         whiten = np.linalg.inv(np.linalg.cholesky(contrasts @ contrasts.T))
         held = whiten @ contrasts
-        frame = best.frame - (1 - _STIFFNESS**-0.5) * best.frame @ held.T @ held
+        basis = best.basis - (1 - _STIFFNESS**-0.5) * best.basis @ held.T @ held
         position, shift = best.position, np.zeros(len(values))
         for _ in range(8):
             surface = _Tethered(self, whiten, values + shift)
-            position = bfgs(surface, position, frame, FINE).position
+            position = bfgs(surface, position, basis, FINE).position
             miss = values - self.natural(position)
             if np.linalg.norm(whiten @ miss) < 1e-7 * (1 + distance**0.5):
                 break
@@ -170,6 +170,6 @@ class _Tethered:
         value, gradient = self.profile.density.with_gradient(point)
         offsets = self.whiten @ (self.profile.natural(point) - self.values)
         axes = np.eye(len(point))
-        slopes = analysis.likelihood.natural_frame(point, axes, analysis.units.arguments)[rows]
+        slopes = analysis.likelihood.natural_basis(point, axes, analysis.units.arguments)[rows]
         pull = _STIFFNESS * offsets
         return value - pull @ offsets / 2, gradient - pull @ self.whiten @ slopes

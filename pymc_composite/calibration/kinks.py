@@ -15,11 +15,11 @@ from pytensor.tensor.math import Max, Min
 from pytensor.tensor.shape import Shape, Shape_i
 from scipy.stats import special_ortho_group
 
-from pymc_composite.engine import FINE, Density, Maximum, bfgs, step_lengths
+from pymc_composite._density import FINE, Density, Maximum, bfgs, step_lengths
 
 _DIRECTIONS, _MAX_ROUNDS = 48, 25
 
-# Gives a square root of the estimate's covariance, in the frame of a maximum, times the span.
+# Gives a square root of the estimate's covariance, in the basis of a maximum, times the span.
 type Spread = Callable[[Maximum], np.ndarray]
 
 
@@ -55,7 +55,7 @@ def hides_kinks(density: Density, best: Maximum, spread: np.ndarray) -> bool:
     """Tell whether the likelihood falls by more than H says, and no less so close to its peak."""
     lengths = np.linalg.norm(spread, axis=1) / 2
     reach = np.array([1.0, 0.5])[:, None]
-    moves = reach[..., None] * (best.frame * lengths).T
+    moves = reach[..., None] * (best.basis * lengths).T
     falls = best.value - density(best.position + np.stack([moves, -moves])).mean(axis=0)
     far, near = 2 * falls / (reach * lengths) ** 2 - 1
     # What a smooth function has in excess shrinks with the square of the distance.
@@ -70,21 +70,21 @@ def across_kinks(density: Density, best: Maximum, spread: Spread) -> Maximum | N
         special_ortho_group.rvs(size, random_state=rng) for _ in range(-_DIRECTIONS // size, 0)
     ]
     directions = np.vstack(turns) * size**0.5 if size > 1 else np.linspace(0.2, 1.7, 8)[:, None]
-    frame = np.diag(step_lengths(density, best.position, np.eye(size), fall=0.5))
-    best = replace(best, frame=frame, step=1e-3, converged=True, shape="peak")
+    basis = np.diag(step_lengths(density, best.position, np.eye(size), fall=0.5))
+    best = replace(best, basis=basis, step=1e-3, converged=True, shape="peak")
     for done in range(_MAX_ROUNDS):
-        top = bfgs(density, best.position, best.frame, FINE)
+        top = bfgs(density, best.position, best.basis, FINE)
         best = replace(best, position=top.position, value=top.value)
         moves = directions @ (spread(best).T if done > 1 else np.eye(size))
-        ends = [density.with_gradient(best.position + best.frame @ m) for m in [*moves, *-moves]]
+        ends = [density.with_gradient(best.position + best.basis @ m) for m in [*moves, *-moves]]
         values, gradients = map(np.array, zip(*ends, strict=True))
         if not (np.isfinite(values).all() and np.isfinite(gradients).all()):
             return None
-        changes = np.subtract(*np.split(gradients @ best.frame, 2)) / 2
+        changes = np.subtract(*np.split(gradients @ best.basis, 2)) / 2
         matrix = -np.linalg.lstsq(moves, changes)[0]
         curvatures, axes = np.linalg.eigh((matrix + matrix.T) / 2)
         best = replace(
-            best, frame=best.frame @ (axes / np.sqrt(np.clip(curvatures, 0.01, None))) @ axes.T
+            best, basis=best.basis @ (axes / np.sqrt(np.clip(curvatures, 0.01, None))) @ axes.T
         )
         if done > 1 and (abs(np.log(curvatures)) < 0.03 * (1 + done / 4)).all():
             return best if (values < best.value).all() else None

@@ -1,7 +1,7 @@
 """Few or unequal clusters: CR2 and CR3, and Satterthwaite's degrees of freedom.
 
 A fit leans toward each cluster, by its share H_g of the Hessian, and so shrinks that cluster's
-score (Bell and McCaffrey 2002; Pustejovsky and Tipton 2018). All is in a frame where H is the
+score (Bell and McCaffrey 2002; Pustejovsky and Tipton 2018). All is in a basis where H is the
 identity.
 
 The working model gives every term of the likelihood the variance that the model says it has. A
@@ -23,7 +23,7 @@ from typing import Self
 import numpy as np
 from scipy import stats
 
-from pymc_composite._support.rows import membership
+from pymc_composite._data.rows import membership
 
 POWERS = {"CR2": -0.5, "CR3": -1.0}
 # With this many degrees of freedom, or more, a parameter's own sandwich error is sound.

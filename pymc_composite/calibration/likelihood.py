@@ -11,17 +11,7 @@ import pytensor.tensor as pt
 from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import ancestors
 
-from pymc_composite._support.bambi import refuse_centred, uncentred
-from pymc_composite._support.symbolic import interpreted, is_discrete, is_log, substitute, unchecked
-from pymc_composite._support.types import Initvals, Potentials
-from pymc_composite.builders.unused_answers import unused_answers
-from pymc_composite.calibration.changing_data import ChangingData
-from pymc_composite.calibration.kinks import branches
-from pymc_composite.calibration.unit_weights import WeightReader, weight_reader
-from pymc_composite.distributions.calibrated import refuse_calibrated
-from pymc_composite.distributions.record import PoolRecord, jointly_scored, read_records
-from pymc_composite.distributions.scored import untempered
-from pymc_composite.engine import (
+from pymc_composite._density import (
     MAX_PARAMETERS,
     Density,
     Kernel,
@@ -36,16 +26,26 @@ from pymc_composite.engine import (
     read_initvals,
     without_parameter_checks,
 )
+from pymc_composite._pymc.bambi import refuse_centred, uncentred
+from pymc_composite._pymc.symbolic import interpreted, is_discrete, is_log, substitute, unchecked
+from pymc_composite._pymc.types import Initvals, Potentials
+from pymc_composite.calibration.changing_data import ChangingData
+from pymc_composite.calibration.kinks import branches
+from pymc_composite.calibration.unit_weights import WeightReader, weight_reader
 from pymc_composite.errors import listing
+from pymc_composite.likelihoods.unused_answers import unused_answers
+from pymc_composite.model.calibrated import refuse_calibrated
+from pymc_composite.model.record import PoolRecord, jointly_scored, read_records
+from pymc_composite.model.scored import untempered
 
-# Values for the slots, or None for the model's own data.
+# Values for the data_inputs, or None for the model's own data.
 type Arguments = Sequence[np.ndarray] | None
 
 
 class Likelihood:
     """Graphs of `position`, which is unconstrained and leaves out any hyperparameters.
 
-    The prior counts only by where it is zero. The `pm.Data` that `example` names are slots.
+    The prior counts only by where it is zero. The `pm.Data` that `example` names are data_inputs.
     """
 
     def __init__(
@@ -66,12 +66,16 @@ class Likelihood:
         self.model = model = untempered(model)
         self._options = potentials, initvals
         self.data = ChangingData.of(model, {} if example is None else example)
-        self.slots = list(self.data.slots.values())
+        self.data_inputs = list(self.data.data_inputs.values())
         parts = ModelParts.of(model, initvals=read_initvals(initvals, model))
         _require_plain(parts)
         counted = [*parts.observed, *_read_potentials(model, potentials)]
-        changing = {v: in_place_of(v, slot) for v, slot in self.data.slots.items()}
-        self.flat = flat = flatten(parts.frozen(changing), self.slots, self.data.current, limit)
+        changing = {
+            v: in_place_of(v, data_input) for v, data_input in self.data.data_inputs.items()
+        }
+        self.flat = flat = flatten(
+            parts.frozen(changing), self.data_inputs, self.data.current, limit
+        )
         self.names = flat.parameters_of(counted)
         if not self.names:
             raise ValueError("No data bear on any parameter. Add observed variables or clues.")
@@ -129,7 +133,7 @@ class Likelihood:
         return not all(all(map(np.array_equal, first, other)) for other in others)
 
     def changing(self, example: Any) -> "Likelihood":
-        """Give the same likelihood, with a slot for each `pm.Data` that `example` names."""
+        """Give the same likelihood, with a data_input for each `pm.Data` that `example` names."""
         return Likelihood(self.model, *self._options, example)
 
     def terms_at(self, position: np.ndarray, arguments: Arguments = None) -> dict[str, np.ndarray]:
@@ -153,16 +157,16 @@ class Likelihood:
         values = self.constrain(positions, arguments).values()
         return np.hstack([v.reshape(len(positions), -1) for v in values])
 
-    def natural_frame(
-        self, position: np.ndarray, frame: np.ndarray, arguments: Arguments = None
+    def natural_basis(
+        self, position: np.ndarray, basis: np.ndarray, arguments: Arguments = None
     ) -> np.ndarray:
-        """Give the derivatives of the natural values along each axis of `frame`."""
-        return self._jacobian(position, *self.given(arguments))[0] @ frame
+        """Give the derivatives of the natural values along each axis of `basis`."""
+        return self._jacobian(position, *self.given(arguments))[0] @ basis
 
     def names_of(self, coordinates: np.ndarray) -> str:
         """Name, for a message, the parameters that the flagged coordinates stand for."""
         origin, axes = np.zeros(len(self.active)), np.eye(len(self.active))[:, coordinates]
-        return listing(self.labels[self.natural_frame(origin, axes).any(axis=1)])
+        return listing(self.labels[self.natural_basis(origin, axes).any(axis=1)])
 
     def fault_of(self, best: Maximum) -> str | None:
         """Say why a search of the model's own data found no peak, by its cause if that is known."""
@@ -184,7 +188,7 @@ class Likelihood:
     @cached_property
     def _terms(self) -> Any:
         terms = without_parameter_checks(list(self.terms.values()))
-        return Kernel([self.position, *self.slots], terms).function()
+        return Kernel([self.position, *self.data_inputs], terms).function()
 
     @cached_property
     def _branches(self) -> list[pt.TensorVariable]:
@@ -192,26 +196,26 @@ class Likelihood:
 
     @cached_property
     def _branches_at(self) -> Any:
-        return interpreted([self.position, *self.slots], self._branches)
+        return interpreted([self.position, *self.data_inputs], self._branches)
 
     @cached_property
     def _constrain(self) -> Any:
         rows = pt.matrix(shape=(None, len(self.active)), dtype="float64")
         stacked = vectorize_graph(self._natural, {self.position: rows})
-        return interpreted([rows, *self.slots], stacked)
+        return interpreted([rows, *self.data_inputs], stacked)
 
     @cached_property
     def _jacobian(self) -> Any:
         row = pt.concatenate([graph.ravel() for graph in self._natural])
         jacobian = pt.jacobian(row, self.position, vectorize=True)
-        return interpreted([self.position, *self.slots], [jacobian])
+        return interpreted([self.position, *self.data_inputs], [jacobian])
 
     @cached_property
     def _program(self) -> Program:
         total = pt.sum([self.flat.terms[name].sum() for name in self.terms])
         whole = Objective.of(self.flat, total, likelihood_only=True)
         graphs = self._own([whole.target, whole.log_prior])
-        return program_of(Objective(self.position, self.slots, *graphs))
+        return program_of(Objective(self.position, self.data_inputs, *graphs))
 
     def _own(self, graphs: list[pt.TensorVariable]) -> list[pt.TensorVariable]:
         whole = self.position

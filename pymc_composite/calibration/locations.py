@@ -8,14 +8,15 @@ import pandas as pd
 from scipy import ndimage, sparse
 from scipy.spatial import KDTree
 
-from pymc_composite._support.arrays import as_floats
-from pymc_composite._support.labels import row_labels
-from pymc_composite._support.places import as_times, require_planar
-from pymc_composite._support.rows import Rows, membership
-from pymc_composite._support.tables import as_pandas
+from pymc_composite._data.arrays import as_floats
+from pymc_composite._data.labels import row_labels
+from pymc_composite._data.places import as_times, require_planar
+from pymc_composite._data.rows import Rows, membership
+from pymc_composite._data.tables import as_pandas
 from pymc_composite.calibration.units import Scores, Units
 from pymc_composite.calibration.variability import Estimator, Variability
 from pymc_composite.errors import listing
+from pymc_composite.model.potential import geometry_of
 
 MAX_CLOSE_PAIRS = 2 * 10**9
 _PAIRS_AT_ONCE = 4 * 10**6
@@ -170,7 +171,7 @@ def _labels_of(units: Units) -> pd.Index | None:
 def _geometry(units: Units) -> Any:
     """Give what a builder knows of the places of the units, if they are its clues."""
     model = units.likelihood.model
-    known = (getattr(model[name].tag, "geometry", None) for name in units.counts)
+    known = (geometry_of(model, name) for name in units.counts)
     return None if units.are_replicates else next(filter(None, known), None)
 
 

@@ -21,11 +21,20 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from pymc_composite._support.bambi import uncentred
+from pymc_composite._density import (
+    FlatModel,
+    ModelParts,
+    draws_of,
+    element_labels,
+    flatten,
+    label_draws,
+)
+from pymc_composite._pymc.bambi import uncentred
 from pymc_composite.calibration.record import Calibration, Maximised, read_calibration
-from pymc_composite.distributions.calibrated import CalibratedRV, calibration_of
-from pymc_composite.distributions.nested import NestedRV
-from pymc_composite.distributions.record import (
+from pymc_composite.errors import listing
+from pymc_composite.model.calibrated import CalibratedRV, calibration_of
+from pymc_composite.model.nested import NestedRV
+from pymc_composite.model.record import (
     CURVATURE,
     MAGNITUDE,
     OPEN_FACED,
@@ -34,22 +43,13 @@ from pymc_composite.distributions.record import (
     SAMPLE_WEIGHT_MEAN,
     constants_of,
 )
-from pymc_composite.distributions.same_data import (
+from pymc_composite.model.same_data import (
     has_same_adjustment,
     positions_of,
     require_log_density,
     require_own_draws,
     require_same_data,
 )
-from pymc_composite.engine import (
-    FlatModel,
-    ModelParts,
-    draws_of,
-    element_labels,
-    flatten,
-    label_draws,
-)
-from pymc_composite.errors import listing
 
 # The record leaves out a shift of σ of up to one error, which moves the log density by about 1.
 _UNRECORDED = 2.5
@@ -83,7 +83,7 @@ class OwnRecord:
             return None
         stored = then[name].to_numpy() if name in (MAGNITUDE, CURVATURE) else np.ones(())
         maximum = record.maximum if record else None
-        is_stretch = name == CURVATURE and maximum and stored.shape == maximum.frame.shape
+        is_stretch = name == CURVATURE and maximum and stored.shape == maximum.basis.shape
         if record and name == CURVATURE and not is_stretch:
             _require_same_fit(idata, model, record)
             power = scale / stored[0] if stored.ndim == 1 else cls(scale, stored).average_power
@@ -108,7 +108,7 @@ class OwnRecord:
             return record.sd
         if self.stretch is None:
             return record.sd * np.sqrt(maximum.magnitude / self.power)
-        root = np.linalg.solve(self.stretch @ maximum.frame, maximum.frame)  # in the frame
+        root = np.linalg.solve(self.stretch @ maximum.basis, maximum.basis)  # in the basis
         errors = np.linalg.norm(maximum.contrasts @ root, axis=1) / np.sqrt(self.power)
         return pd.Series(errors, record.sd.index)
 

@@ -6,11 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytensor
 
-from pymc_composite.calibration.adjustment import Adjustment, adjusted_model
-from pymc_composite.calibration.changing_data import ChangingData
-from pymc_composite.calibration.effects.stretch import EffectsAdjustment
-from pymc_composite.calibration.likelihood import Likelihood
-from pymc_composite.engine import (
+from pymc_composite._density import (
     Density,
     FlatModel,
     ModelParts,
@@ -20,6 +16,10 @@ from pymc_composite.engine import (
     in_place_of,
     program_of,
 )
+from pymc_composite.calibration.adjustment import Adjustment, adjusted_model
+from pymc_composite.calibration.changing_data import ChangingData
+from pymc_composite.calibration.effects.stretch import EffectsAdjustment
+from pymc_composite.calibration.likelihood import Likelihood
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,11 @@ class AdjustedPosterior:
         }
         model = adjusted_model(likelihood, adjustment._replace(**numbers))
         data = ChangingData.of(model, dict.fromkeys(likelihood.data.names))
-        slots = data.slots | {x: x.type() for x in numbers.values()}
+        data_inputs = data.data_inputs | {x: x.type() for x in numbers.values()}
         parts = ModelParts.of(model)
-        parts = parts.frozen({x: in_place_of(x, slot) for x, slot in slots.items()})
+        parts = parts.frozen(
+            {x: in_place_of(x, data_input) for x, data_input in data_inputs.items()}
+        )
         values = [*data.current, *example.values()]
-        flat = flatten(parts, list(slots.values()), values, limit=None)
+        flat = flatten(parts, list(data_inputs.values()), values, limit=None)
         return program_of(Objective.of(flat)), flat

@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 
 from pymc_composite.calibration.effects.stretch import EffectsAdjustment
 from pymc_composite.calibration.result import Godambe
-from pymc_composite.distributions.calibrated import calibration_of
+from pymc_composite.model.calibrated import calibration_of
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Maximised:
 
     names: tuple[str, ...]  # of the variables, in the order of the coordinates
     position: np.ndarray
-    frame: np.ndarray  # in which H is the identity
+    basis: np.ndarray  # in which H is the identity
     contrasts: np.ndarray  # the derivatives of each natural value along its axes
     magnitude: float  # the power that would give the posterior its width on average
 

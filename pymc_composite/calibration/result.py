@@ -11,9 +11,9 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from pymc_composite._support.arrays import as_floats
-from pymc_composite._support.intervals import interval_probability
-from pymc_composite._support.labels import aligned, row_labels
+from pymc_composite._data.arrays import as_floats
+from pymc_composite._data.intervals import interval_probability
+from pymc_composite._data.labels import aligned, row_labels
 from pymc_composite.calibration.analysis import Analysis
 from pymc_composite.calibration.inference import HypothesisTest, ProfileLikelihood
 from pymc_composite.calibration.leverage import Leverage
@@ -26,7 +26,7 @@ class Degrees:
 
     each: np.ndarray
     leverage: Leverage | None
-    contrasts: np.ndarray  # a row for each parameter, in the frame of the `leverage`
+    contrasts: np.ndarray  # a row for each parameter, in the basis of the `leverage`
     # For σ and its like, whose intervals are taken on the log scale: the bias there. Else NaN.
     log_shifts: np.ndarray | None = None
 

@@ -7,19 +7,19 @@ from functools import cached_property
 import numpy as np
 from scipy import linalg
 
+from pymc_composite._density import conditional_scales
 from pymc_composite.calibration.variability import Variability
-from pymc_composite.engine import conditional_scales
 
 
 @dataclass(frozen=True)
 class Sandwich:
-    """H is held as the frame F of the maximum, with FᵀHF the identity, and J as FᵀJF.
+    """H is held as the basis F of the maximum, with FᵀHF the identity, and J as FᵀJF.
 
     Everything here takes them to have no `fault`.
     """
 
     position: np.ndarray
-    frame: np.ndarray
+    basis: np.ndarray
     variability: Variability
 
     def fault(self, names: Callable[[np.ndarray], str]) -> str | None:
@@ -34,7 +34,7 @@ class Sandwich:
             )
         variances, axes = np.linalg.eigh(self.variability.matrix)
         if (lost := variances < 1e-9 * variances.max()).any():
-            loadings = abs(self.frame @ axes[:, lost]) / conditional_scales(self.frame)[:, None]
+            loadings = abs(self.basis @ axes[:, lost]) / conditional_scales(self.basis)[:, None]
             negative = " Sums over neighbours can go negative: use `window` or `simulate`."
             return (
                 f"J is not positive definite in {names((loadings > 0.05).any(axis=1))}. Each "
@@ -45,7 +45,7 @@ class Sandwich:
 
     @cached_property
     def spread(self) -> np.ndarray:
-        """L, with LLᵀ equal to J in the frame. So FL is a square root of the sandwich."""
+        """L, with LLᵀ equal to J in the basis. So FL is a square root of the sandwich."""
         return np.linalg.cholesky(self.variability.matrix)
 
     @property
@@ -61,16 +61,16 @@ class Sandwich:
     @property
     def curvature_map(self) -> np.ndarray:
         """C, the inverse root of H times the root of the sandwich's inverse."""
-        whiten = np.linalg.inv(self.frame)
+        whiten = np.linalg.inv(self.basis)
         wanted = np.linalg.solve(self.spread, whiten)
-        return self.frame @ _rotation(whiten) @ _rotation(wanted).T @ wanted
+        return self.basis @ _rotation(whiten) @ _rotation(wanted).T @ wanted
 
     @property
     def open_faced_map(self) -> np.ndarray:
         """Ω, which turns draws of covariance H⁻¹ into draws of the sandwich's."""
-        whiten = np.linalg.inv(self.frame)
+        whiten = np.linalg.inv(self.basis)
         turn = _rotation(self.spread.T @ whiten) @ _rotation(whiten).T
-        return self.frame @ self.spread @ turn @ whiten
+        return self.basis @ self.spread @ turn @ whiten
 
 
 def _rotation(root: np.ndarray) -> np.ndarray:

@@ -13,10 +13,10 @@ from functools import cached_property
 
 import numpy as np
 
+from pymc_composite._density import Maximum
 from pymc_composite.calibration.kinks import span_for
 from pymc_composite.calibration.units import Units
 from pymc_composite.calibration.variability import Variability
-from pymc_composite.engine import Maximum
 
 # With a larger error in its log, a parameter is too near 0 to be treated on the log scale.
 _MOST_ERROR_OF_A_LOG = 0.5
@@ -24,7 +24,7 @@ _MOST_ERROR_OF_A_LOG = 0.5
 
 @dataclass(frozen=True)
 class UnitCurvature:
-    """Directions are rows, in the frame of the maximum."""
+    """Directions are rows, in the basis of the maximum."""
 
     units: Units
     best: Maximum
@@ -44,7 +44,7 @@ class UnitCurvature:
     def slopes(self) -> np.ndarray:
         """The derivatives of each natural value along the unconstrained coordinates."""
         at = self.best.position
-        return self.units.likelihood.natural_frame(at, np.eye(len(at)), self.units.arguments)
+        return self.units.likelihood.natural_basis(at, np.eye(len(at)), self.units.arguments)
 
     @cached_property
     def is_natural(self) -> np.ndarray:
@@ -54,8 +54,8 @@ class UnitCurvature:
     @cached_property
     def log_errors(self) -> np.ndarray:
         """The plain sandwich error of each coordinate that is a log, and 0 for the others."""
-        frame = self.best.frame
-        variances = ((frame @ self.variability.matrix) * frame).sum(axis=1)
+        basis = self.best.basis
+        variances = ((basis @ self.variability.matrix) * basis).sum(axis=1)
         return np.sqrt(variances) * self.units.likelihood.is_positive
 
     @cached_property
@@ -73,7 +73,7 @@ class UnitCurvature:
 
         The slope is 2 for a normal's σ, 0 for a Poisson rate, and -1 for a positive coefficient.
         """
-        _, moves = self._moves(np.linalg.inv(self.best.frame).T)
+        _, moves = self._moves(np.linalg.inv(self.best.basis).T)
         found = np.zeros(len(moves))
         for k, (move, detour) in enumerate(zip(moves, self._detours(moves), strict=True)):
             # Where a transform is straight, only rounding is left.
@@ -89,7 +89,7 @@ class UnitCurvature:
         if self.is_kinked:  # so far that each cluster has several kinks within reach
             variances = ((directions @ self.variability.matrix) * directions).sum(axis=1)
             steps = 2 * span_for(self.variability.count) * np.sqrt(variances) / lengths**2
-        return steps, steps[:, None] * directions @ self.best.frame.T
+        return steps, steps[:, None] * directions @ self.best.basis.T
 
     def _detours(self, moves: np.ndarray) -> np.ndarray:
         """Find the second difference of the natural values across each move, as a move."""
@@ -109,7 +109,7 @@ class UnitCurvature:
 
     @cached_property
     def _whiten(self) -> np.ndarray:
-        return np.linalg.inv(self.best.frame)
+        return np.linalg.inv(self.best.basis)
 
     @cached_property
     def _inverse_slopes(self) -> np.ndarray:

@@ -7,10 +7,10 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from pymc_composite._support.symbolic import interpreted
-from pymc_composite.distributions.record import counted_variables
-from pymc_composite.distributions.weighted import unweighted
-from pymc_composite.engine import FlatModel
+from pymc_composite._density import FlatModel
+from pymc_composite._pymc.symbolic import interpreted
+from pymc_composite.model.record import counted_variables
+from pymc_composite.model.weighted import unweighted
 
 
 class UnitWeights(NamedTuple):
@@ -35,7 +35,7 @@ def weight_reader(flat: FlatModel, names: Iterable[str], model: pm.Model) -> Wei
         rv = flat.parts.observed.get(name)
         clue, *sample = (rv is not None and unweighted(rv)[1]) or [pt.ones(())]
         found += [sample[0] if sample else pt.as_tensor(from_bambi.get(name, 1.0)), clue]
-    evaluate = interpreted(flat.slots, [x.ravel() + 0.0 for x in found])
+    evaluate = interpreted(flat.data_inputs, [x.ravel() + 0.0 for x in found])
 
     def read(arguments: Sequence[np.ndarray], counts: Mapping[str, int]) -> UnitWeights:
         values, sizes = evaluate(*arguments), [counts[name] for name in names]

@@ -9,14 +9,15 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from pymc_composite._support.labels import as_index, is_serial, same_labels
-from pymc_composite._support.rows import Rows, group_codes
+from pymc_composite._data.labels import as_index, is_serial, same_labels
+from pymc_composite._data.rows import Rows, group_codes
+from pymc_composite._density import Maximum, slopes_along
 from pymc_composite.calibration.likelihood import Arguments, Likelihood
 from pymc_composite.calibration.unit_weights import UnitWeights
-from pymc_composite.clues.axes import replicate_axis
-from pymc_composite.distributions.record import refuse_counts
-from pymc_composite.engine import Maximum, slopes_along
 from pymc_composite.errors import listing
+from pymc_composite.model.axes import replicate_axis
+from pymc_composite.model.potential import replicate_labels
+from pymc_composite.model.record import refuse_counts
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Scores:
     """At a maximum. With a row for every unit of each variable in turn."""
 
     terms: np.ndarray
-    slopes: np.ndarray  # along each axis of the maximum's frame
+    slopes: np.ndarray  # along each axis of the maximum's basis
 
     def by_unit(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Sum the slopes over variables that share `count` units, and flag those with data."""
@@ -139,7 +140,7 @@ class Units:
     def rows(self, name: str) -> Rows:
         """Describe the units of one variable."""
         model, axis, count = self.likelihood.model, self.axes[name], self.counts[name]
-        dims, own = model.named_vars_to_dims.get(name), getattr(model[name].tag, "replicates", None)
+        dims, own = model.named_vars_to_dims.get(name), replicate_labels(model, name)
         has_own = self.are_replicates and own is not None and len(own) == count
         coords = model.coords.get(dims[axis]) if dims and axis is not None else None
         labels = as_index(coords) if coords and len(coords) == count else own if has_own else None

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pymc_composite._support.labels import read_positions, reordering
-from pymc_composite._support.progress import Report
-from pymc_composite.builders.pairs import SitePairs
+from pymc_composite._data.labels import read_positions, reordering
+from pymc_composite._density import Maximum, curvature
+from pymc_composite._pymc.progress import Report
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.units import Scores, Units
-from pymc_composite.engine import Maximum, curvature
+from pymc_composite.likelihoods.pairs import SitePairs
 
 _BATCHES = 25
 _MAX_SCORE_BIAS = 0.25  # in sds, beyond five Monte Carlo errors
@@ -21,7 +21,7 @@ _MAX_SCORE_BIAS = 0.25  # in sds, beyond five Monte Carlo errors
 
 @dataclass(frozen=True)
 class Variability:
-    """J in the frame of the maximum, where H is the identity, and what it rests on."""
+    """J in the basis of the maximum, where H is the identity, and what it rests on."""
 
     matrix: np.ndarray
     source: str
@@ -84,7 +84,7 @@ def by_simulation(
             )
         density = likelihood.density(arguments, searches=count / 20)
         value, gradient = density.with_gradient(best.position)
-        scores[i] = gradient @ best.frame
+        scores[i] = gradient @ best.basis
         curvatures[batch[i]] += curvature(density, *best.differences)
         if not (np.isfinite(value) and np.isfinite(curvatures[batch[i]]).all()):
             raise ValueError("`simulate` gave data that are impossible under the model. Check it.")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pymc_composite.engine import EXACT, Density, find_maximum, find_mode, finite_start, has_jumps
+from pymc_composite._density import EXACT, Density, find_maximum, find_mode, finite_start, has_jumps
 from pymc_composite.evidence.checks import mode_doubts
 from pymc_composite.evidence.estimate import BATCHES, Estimate, Settings
 
@@ -28,7 +28,7 @@ def maximum(density: Density, settings: Settings) -> Estimate:
     """Maximise a likelihood in place of integrating it."""
     best = find_maximum(density, settings.rng("mode"), settings.chains)
     prior_scales = np.diag(finite_start(density, settings.rng("mode"))[1])
-    if has_jumps(density, best.position, best.frame if best.shape == "peak" else prior_scales):
+    if has_jumps(density, best.position, best.basis if best.shape == "peak" else prior_scales):
         raise ValueError(
             "The likelihood jumps, as at a change point, so no slope leads to its maximum. Use "
             "`method='smc'`, which integrates over the prior."

@@ -10,7 +10,7 @@ import numpy as np
 from arviz_stats.base import array_stats
 from scipy.special import log_expit
 
-from pymc_composite.engine import Chains, Density, Mode, find_mode, fit_normal, has_jumps, sample
+from pymc_composite._density import Chains, Density, Mode, find_mode, fit_normal, has_jumps, sample
 from pymc_composite.evidence import checks
 from pymc_composite.evidence.estimate import BATCHES, Estimate, Settings, standard_error
 from pymc_composite.evidence.points import normal_log_density, points_per_batch, proposal_points
@@ -36,8 +36,8 @@ def bridge_draws(
 ) -> Estimate:
     """Fit the warp to the first half of each chain, and bridge with the second."""
     fitting, held_out = np.array_split(draws.positions, 2, axis=1)
-    frame = mode.factor if mode is not None and mode.regular else np.eye(density.size)
-    mean, factor = fit_normal(fitting.reshape(-1, density.size), frame)
+    basis = mode.factor if mode is not None and mode.regular else np.eye(density.size)
+    mean, factor = fit_normal(fitting.reshape(-1, density.size), basis)
     log_volume = np.log(np.diag(factor)).sum()
 
     def log_ratio(z: np.ndarray) -> tuple[np.ndarray, int]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pymc_composite.engine import Mode
+from pymc_composite._density import Mode
 
 
 def undefined_doubts(count: int) -> Iterator[str]:

@@ -10,8 +10,7 @@ import pytensor.tensor as pt
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pytensor.graph.traversal import ancestors
 
-from pymc_composite._support.symbolic import is_discrete
-from pymc_composite.engine import (
+from pymc_composite._density import (
     FlatModel,
     ModelParts,
     Objective,
@@ -20,6 +19,7 @@ from pymc_composite.engine import (
     own_ops,
     program_of,
 )
+from pymc_composite._pymc.symbolic import is_discrete
 from pymc_composite.evidence.estimate import BATCHES, Estimate, Settings
 from pymc_composite.evidence.methods import estimate_fully, prepare
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from pymc_composite.engine import Chains, Mode, Sampling
+from pymc_composite._density import Chains, Mode, Sampling
 from pymc_composite.errors import listing, require_count
 
 APPROXIMATIONS = ("laplace", "max")

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from pymc_composite.engine import Density, Mode, find_mode
+from pymc_composite._density import Density, Mode, find_mode
 from pymc_composite.evidence.bridge import bridge
 from pymc_composite.evidence.estimate import Estimate, Settings
 from pymc_composite.evidence.smc import FEW_PARAMETERS, smc

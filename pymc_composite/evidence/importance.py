@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from scipy.special import chdtri
 
-from pymc_composite.engine import MAX_PARETO_K, MIN_ESS, Density, find_mode, pareto_k
+from pymc_composite._density import MAX_PARETO_K, MIN_ESS, Density, find_mode, pareto_k
 from pymc_composite.evidence import checks
 from pymc_composite.evidence.bridge import bridge
 from pymc_composite.evidence.estimate import Estimate, Settings

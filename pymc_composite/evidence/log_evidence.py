@@ -10,12 +10,7 @@ import pymc as pm
 import xarray as xr
 from pytensor.graph.traversal import ancestors
 
-from pymc_composite._support.interrupts import interruptible
-from pymc_composite._support.progress import staged_progress
-from pymc_composite._support.types import Initvals, Seed
-from pymc_composite.distributions.calibrated import refuse_calibrated
-from pymc_composite.distributions.same_data import require_same_data
-from pymc_composite.engine import (
+from pymc_composite._density import (
     Chains,
     FlatModel,
     ModelParts,
@@ -33,6 +28,9 @@ from pymc_composite.engine import (
     require_whole_densities,
     resolve_seed,
 )
+from pymc_composite._pymc.interrupts import interruptible
+from pymc_composite._pymc.progress import staged_progress
+from pymc_composite._pymc.types import Initvals, Seed
 from pymc_composite.errors import listing, warn
 from pymc_composite.evidence.bridge import bridge_draws
 from pymc_composite.evidence.checks import mode_doubts
@@ -41,6 +39,8 @@ from pymc_composite.evidence.estimate import APPROXIMATIONS, Estimate, Settings
 from pymc_composite.evidence.handover import Referral, refer
 from pymc_composite.evidence.methods import estimate_fully, prepare
 from pymc_composite.evidence.result import Evidence
+from pymc_composite.model.calibrated import refuse_calibrated
+from pymc_composite.model.same_data import require_same_data
 
 
 def log_evidence(

@@ -5,7 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_composite.engine import Chains, Density, FlatModel, Program, find_mode, has_jumps, sample
+from pymc_composite._density import (
+    Chains,
+    Density,
+    FlatModel,
+    Program,
+    find_mode,
+    has_jumps,
+    sample,
+)
 from pymc_composite.evidence.approximations import laplace, maximum
 from pymc_composite.evidence.bridge import bridge
 from pymc_composite.evidence.estimate import Estimate, Settings
@@ -36,14 +44,16 @@ def prepare(
 ) -> Density | float:
     """Give what `method` needs for one of `count` integrals or, with nothing to vary, its value.
 
-    The `arguments` open with those of the slots of `flat`.
+    The `arguments` open with those of the data_inputs of `flat`.
     """
     if not flat.shapes:
         return program.exact(arguments)
     if method == "smc":
         gradient = program.has_gradient  # to look for modes with
         density = program.density(start, arguments, gradient=gradient, searches=count, points=2e5)
-        return replace(density, prior_points=flat.prior_points(arguments[: len(flat.slots)], 100))
+        return replace(
+            density, prior_points=flat.prior_points(arguments[: len(flat.data_inputs)], 100)
+        )
     gradient = method is not None or program.has_gradient  # the default can leave it to SMC
     sampled = method in (None, "bridge")
     return program.density(

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 from scipy import special, stats
 
-from pymc_composite.engine import remembered
+from pymc_composite._density import remembered
 from pymc_composite.evidence.estimate import BATCHES
 
 TAIL_DEGREES = 5

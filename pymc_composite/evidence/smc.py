@@ -16,7 +16,7 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import logsumexp, softmax
 
-from pymc_composite.engine import (
+from pymc_composite._density import (
     MAX_CLIMBS,
     Chains,
     Density,

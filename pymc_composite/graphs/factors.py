@@ -10,8 +10,8 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.basic import Variable
 
-from pymc_composite._support.arrays import as_floats
-from pymc_composite._support.labels import axis_labels, label_order
+from pymc_composite._data.arrays import as_floats
+from pymc_composite._data.labels import axis_labels, label_order
 from pymc_composite.errors import listing
 from pymc_composite.graphs.variables import Variables, are_states
 

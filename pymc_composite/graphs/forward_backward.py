@@ -14,8 +14,8 @@ import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad, disconnected_type
 from pytensor.graph.basic import Variable
 
-from pymc_composite._support.jit import vectorised
-from pymc_composite._support.kernel_op import KernelOp, is_connected
+from pymc_composite._numerics.jit import vectorised
+from pymc_composite._pymc.kernel_op import KernelOp, is_connected
 
 
 @vectorised

@@ -8,15 +8,15 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pymc_composite._support.labels import axis_labels, label_order
-from pymc_composite._support.memory import require_memory
-from pymc_composite._support.symbolic import (
+from pymc_composite._data.labels import axis_labels, label_order
+from pymc_composite._data.memory import require_memory
+from pymc_composite._pymc.symbolic import (
     as_tensor,
     current_shape,
     current_value,
     random_ancestors,
 )
-from pymc_composite._support.types import Seed, TensorLike
+from pymc_composite._pymc.types import Seed, TensorLike
 from pymc_composite.errors import listing, require_count
 from pymc_composite.graphs.elimination import Elimination
 from pymc_composite.graphs.factors import Factors
@@ -26,13 +26,10 @@ from pymc_composite.graphs.propagation import Propagation, Sweeps
 from pymc_composite.graphs.result import Beliefs, BestState, beliefs, best_state
 from pymc_composite.graphs.transfer import symbolic_log_partition
 from pymc_composite.graphs.variables import Registry, Scope, Variables, are_states
-from pymc_composite.pooling import (
-    clue_and_hypothesis_last,
-    has_tensors,
-    read_clues,
-    symbolic_scores,
-)
-from pymc_composite.weights import DEFAULT_NULL, Projection, Weights
+from pymc_composite.pooling.arrays import clue_and_hypothesis_last, read_clues
+from pymc_composite.pooling.matrix import Projection, Weights
+from pymc_composite.pooling.null_and_prior import DEFAULT_NULL
+from pymc_composite.pooling.tensors import has_tensors, symbolic_scores
 
 MAX_MEMORY = 2**31
 # On a forest, elimination and propagation are one computation, and the latter is compiled.

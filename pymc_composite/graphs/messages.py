@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_composite._support.jit import compiled
+from pymc_composite._numerics.jit import compiled
 from pymc_composite.graphs.layout import Structure
 
 # Around a cycle of hard constraints a message can fall without end.

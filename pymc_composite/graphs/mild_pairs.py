@@ -5,7 +5,7 @@ They are several times quicker, and have the same fixed points.
 
 import numpy as np
 
-from pymc_composite._support.jit import compiled
+from pymc_composite._numerics.jit import compiled
 from pymc_composite.graphs.layout import Layout, Structure
 
 # The most by which all of a variable's factors together may favour one state, in logs.

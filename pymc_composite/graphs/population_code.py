@@ -8,11 +8,13 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from pymc_composite._support.labels import axis_labels
-from pymc_composite._support.tables import as_pandas
+from pymc_composite._data.labels import axis_labels
+from pymc_composite._data.tables import as_pandas
 from pymc_composite.graphs.graph import FactorGraph
-from pymc_composite.pooling import choose_log_prior, clue_and_hypothesis_last, read_clues
-from pymc_composite.weights import DEFAULT_NULL, Prior, Weights
+from pymc_composite.pooling.arrays import clue_and_hypothesis_last, read_clues
+from pymc_composite.pooling.choice_of_prior import choose_log_prior
+from pymc_composite.pooling.matrix import Weights
+from pymc_composite.pooling.null_and_prior import DEFAULT_NULL, Prior
 
 
 def pooling_graph(

@@ -6,8 +6,8 @@ from numbers import Real
 
 import numpy as np
 
-from pymc_composite._support.jit import compiled
-from pymc_composite._support.progress import staged_progress
+from pymc_composite._numerics.jit import compiled
+from pymc_composite._pymc.progress import staged_progress
 from pymc_composite.errors import require_count, warn
 from pymc_composite.graphs import messages
 from pymc_composite.graphs.layout import Layout, Structure

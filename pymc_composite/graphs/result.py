@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pymc_composite._support.labels import as_index
+from pymc_composite._data.labels import as_index
 from pymc_composite.graphs.variables import Registry
 
 _SHOWN = 10

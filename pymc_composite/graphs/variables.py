@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_composite._support.labels import as_index, is_serial, require_unique, same_labels
-from pymc_composite._support.tables import as_list, as_pandas, table_axes
+from pymc_composite._data.labels import as_index, is_serial, require_unique, same_labels
+from pymc_composite._data.tables import as_list, as_pandas, table_axes
 from pymc_composite.errors import listing
 
 

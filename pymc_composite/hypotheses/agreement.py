@@ -9,11 +9,11 @@ import pymc as pm
 from pymc.pytensorf import replace_vars_in_graphs
 from pytensor.graph.traversal import ancestors
 
-from pymc_composite._support.symbolic import current_value
-from pymc_composite.clues import BoundClue
-from pymc_composite.engine import ModelParts, Outline
+from pymc_composite._density import GraphStructure, ModelParts
+from pymc_composite._pymc.symbolic import current_value
 from pymc_composite.errors import listing
 from pymc_composite.hypotheses.masses import point_masses
+from pymc_composite.model.binding import BoundClue
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def _alike(ours: ModelParts, null: ModelParts, name: str) -> bool:
 def _as_written(parts: ModelParts, name: str) -> Hashable:
     variables = parts.free | parts.observed
     graphs = [group[name] for group in (variables, parts.potentials, parts.data) if name in group]
-    return Outline(graphs, {rv: key for key, rv in variables.items() if key != name}).content
+    return GraphStructure(graphs, {rv: key for key, rv in variables.items() if key != name}).content
 
 
 def _as_logp(parts: ModelParts, name: str) -> Hashable:
@@ -99,4 +99,4 @@ def _as_logp(parts: ModelParts, name: str) -> Hashable:
     own = variables[name]
     (dist,) = replace_vars_in_graphs([own], {rv: x for rv, x in inputs.items() if rv is not own})
     named = {inputs[rv]: key for key, rv in variables.items()}
-    return Outline([pm.logp(dist, parts.data.get(name, inputs[own]))], named).content
+    return GraphStructure([pm.logp(dist, parts.data.get(name, inputs[own]))], named).content

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_composite._support.interrupts import interruptible
-from pymc_composite._support.labels import require_unique
-from pymc_composite._support.tables import as_list, as_pandas, table_axes
+from pymc_composite._data.labels import require_unique
+from pymc_composite._data.tables import as_list, as_pandas, table_axes
+from pymc_composite._pymc.interrupts import interruptible
 from pymc_composite.errors import listing
 
 

@@ -11,8 +11,8 @@ from pymc.distributions.mixture import MixtureRV
 from pytensor import scalar
 from pytensor.graph.basic import Variable
 
-from pymc_composite._support.symbolic import current_value, is_discrete, random_ancestors
-from pymc_composite._support.upstream import HurdleRV
+from pymc_composite._pymc.symbolic import current_value, is_discrete, random_ancestors
+from pymc_composite._pymc.upstream import HurdleRV
 
 _ROUNDING = scalar.Floor | scalar.Ceil | scalar.RoundHalfToEven | scalar.RoundHalfAwayFromZero
 

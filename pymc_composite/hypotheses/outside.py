@@ -11,8 +11,8 @@ from pymc.initial_point import make_initial_point_fn
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from pymc_composite._support.symbolic import as_tensor, current_value, lowered, substitute
-from pymc_composite.engine import Lifted, in_place_of
+from pymc_composite._density import Parameterised, in_place_of
+from pymc_composite._pymc.symbolic import as_tensor, current_value, lowered, substitute
 from pymc_composite.errors import listing
 
 _RECORDS = ("rvs_to_values", "rvs_to_transforms", "rvs_to_initial_values")
@@ -66,21 +66,21 @@ class Outside:
         known |= {rv: self.model.rvs_to_values[rv] for rv in self.observed}
         return lowered(substitute([graph], known))[0]
 
-    def as_slots(self) -> Lifted:
+    def as_data_inputs(self) -> Parameterised:
         """Give a stand-in for each of the `variables`, with a valid value for it."""
         if self.model is None or not self.variables:
-            return Lifted({}, [], [[]])
+            return Parameterised({}, [], [[]])
         values = [self.model.rvs_to_values[rv] for rv in self.observed]
         examples = [
             *_initial_values(self.model, self.free),
             *(current_value(as_tensor(v)) for v in values),
         ]
         pairs = list(zip(self.variables, examples, strict=True))
-        slots = [pt.tensor(dtype=rv.dtype, shape=example.shape) for rv, example in pairs]
+        data_inputs = [pt.tensor(dtype=rv.dtype, shape=example.shape) for rv, example in pairs]
         replacements = dict(
-            zip(self.variables, map(in_place_of, self.variables, slots), strict=True)
+            zip(self.variables, map(in_place_of, self.variables, data_inputs), strict=True)
         )
-        return Lifted(replacements, slots, [examples])
+        return Parameterised(replacements, data_inputs, [examples])
 
 
 def _initial_values(model: pm.Model, free: list[Variable]) -> list[np.ndarray]:

@@ -11,13 +11,15 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.raise_op import CheckAndRaise
 
-from pymc_composite._support.progress import Report, silent
-from pymc_composite.clues import Clue
-from pymc_composite.distributions.pool_weights import PoolWeights, pool_weights
+from pymc_composite._pymc.progress import Report, silent
 from pymc_composite.hypotheses.labels import under
 from pymc_composite.hypotheses.outside import Outside
 from pymc_composite.hypotheses.submodels import SubModel, SubModels
-from pymc_composite.weights import ClueIndex, choose_null, implied_null, resolve_weights
+from pymc_composite.model.clue import Clue
+from pymc_composite.model.pool_weights import PoolWeights, pool_weights
+from pymc_composite.pooling.index import ClueIndex
+from pymc_composite.pooling.learned import choose_null
+from pymc_composite.pooling.matrix import implied_null, resolve_weights
 
 
 @dataclass(frozen=True)

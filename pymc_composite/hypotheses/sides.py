@@ -9,20 +9,27 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
 
-from pymc_composite._support.interrupts import interruptible
-from pymc_composite._support.symbolic import building_many, substitute
-from pymc_composite._support.upstream import stop_gradient
-from pymc_composite.clues.axes import along_clue_axis, by_replicate_and_clue
-from pymc_composite.distributions.weighted import WeightedRV
-from pymc_composite.engine import FlatModel, Lifted, Objective, Program, compile_all, flatten
+from pymc_composite._density import (
+    FlatModel,
+    Objective,
+    Parameterised,
+    Program,
+    compile_all,
+    flatten,
+)
+from pymc_composite._pymc.interrupts import interruptible
+from pymc_composite._pymc.symbolic import building_many, substitute
+from pymc_composite._pymc.upstream import stop_gradient
 from pymc_composite.hypotheses.submodels import SubModel, Template
+from pymc_composite.model.axes import along_clue_axis, by_replicate_and_clue
+from pymc_composite.model.weighted import WeightedRV
 
 # A sub-model, and the weights of each clue's members.
 type Request = tuple[SubModel, Mapping[str, np.ndarray]]
 
 
 @dataclass(frozen=True)
-class Side:
+class WeightedSubModel:
     """One sub-model under one column of weights."""
 
     flat: FlatModel
@@ -30,21 +37,24 @@ class Side:
     start: np.ndarray
     arguments: list[np.ndarray]
     clue_terms: pt.TensorVariable  # the weighted clues' part of the objective
-    clues: list[str]  # whose weights fill the objective's slots after those of `flat`
+    clues: list[str]  # whose weights fill the objective's data_inputs after those of `flat`
 
 
 def flatten_sides(
-    requests: Mapping[Any, Request], *, likelihood_only: bool = False, given: Lifted | None = None
-) -> dict[Any, Side | Exception]:
+    requests: Mapping[Any, Request],
+    *,
+    likelihood_only: bool = False,
+    given: Parameterised | None = None,
+) -> dict[Any, WeightedSubModel | Exception]:
     """Derive each template's log density once. A side that cannot be derived gives its error.
 
-    The random variables that are `given` become the last slots of each flat model.
+    The random variables that are `given` become the last data_inputs of each flat model.
     """
     keys_of: dict[Template, list[Hashable]] = defaultdict(list)
     for key, (submodel, _) in requests.items():
         keys_of[submodel.template].append(key)
     groups = list(keys_of.values())
-    sides: dict[Hashable, Side | Exception] = {}
+    sides: dict[Hashable, WeightedSubModel | Exception] = {}
     with building_many():
         while groups:
             keys = groups.pop(0)
@@ -63,7 +73,7 @@ def flatten_sides(
     return sides
 
 
-def compile_sides(sides: Sequence[Side]) -> list[tuple[Program, list[np.ndarray]]]:
+def compile_sides(sides: Sequence[WeightedSubModel]) -> list[tuple[Program, list[np.ndarray]]]:
     """Give each side a program, shared wherever that is possible, and all its arguments."""
     objectives = {id(side.objective): side.objective for side in sides}
     programs = dict(zip(objectives, compile_all(list(objectives.values())), strict=True))
@@ -72,50 +82,54 @@ def compile_sides(sides: Sequence[Side]) -> list[tuple[Program, list[np.ndarray]
 
 
 def _flatten_together(
-    requests: Sequence[Request], likelihood_only: bool, given: Lifted | None
-) -> list[Side]:
+    requests: Sequence[Request], likelihood_only: bool, given: Parameterised | None
+) -> list[WeightedSubModel]:
     template = requests[0][0].template
-    lifted = template.outline.lift([submodel.variant for submodel, _ in requests])
+    parameterised = template.structure.parameterise([submodel.variant for submodel, _ in requests])
     if given is not None:
-        lifted = Lifted(
-            lifted.replacements | given.replacements,
-            lifted.slots + given.slots,
-            [arguments + given.arguments[0] for arguments in lifted.arguments],
+        parameterised = Parameterised(
+            parameterised.replacements | given.replacements,
+            parameterised.data_inputs + given.data_inputs,
+            [arguments + given.arguments[0] for arguments in parameterised.arguments],
         )
-    parts = template.parts.replaced(lifted.replacements)
+    parts = template.parts.replaced(parameterised.replacements)
     observed, data = dict(parts.observed), dict(parts.data)
-    tables, slots = {}, {}
+    tables, data_inputs = {}, {}
     for name, clue in template.clues.items():
         size = len(clue.members or [0])
         table = np.array([w[name] if w[name].any() else np.zeros(size) for _, w in requests])
         if not table.any():
             del observed[name], data[name]
             continue
-        tables[name], slots[name] = table, pt.vector(shape=(size,), dtype="float64")
+        tables[name], data_inputs[name] = table, pt.vector(shape=(size,), dtype="float64")
         # Masking single members slows the density, so it is done only where some side needs it.
         masked = (table.any(axis=1) != table.all(axis=1)).any()
-        mask = pt.neq(slots[name], 0).astype("float64") if masked else np.ones(size)
+        mask = pt.neq(data_inputs[name], 0).astype("float64") if masked else np.ones(size)
         observed[name] = WeightedRV.rv_op(
             change_dist_size(observed[name], clue.present.shape),
             along_clue_axis(mask, clue.present.ndim, clue.clue_axis),
         )
 
-    flat = flatten(replace(parts, observed=observed, data=data), lifted.slots, lifted.arguments[0])
+    flat = flatten(
+        replace(parts, observed=observed, data=data),
+        parameterised.data_inputs,
+        parameterised.arguments[0],
+    )
     log_likelihood = clue_terms = pt.zeros((), dtype="float64")
     for name, term in flat.terms.items():
-        if name in slots:
+        if name in data_inputs:
             sums = by_replicate_and_clue(term, template.clues[name].clue_axis).sum(axis=0)
-            term = (slots[name] * sums).sum()
+            term = (data_inputs[name] * sums).sum()
             if not tables[name].any(axis=1).all():
-                term = _only_if(pt.neq(slots[name], 0).any(), term, flat.position)
+                term = _only_if(pt.neq(data_inputs[name], 0).any(), term, flat.position)
             clue_terms = clue_terms + term
         log_likelihood = log_likelihood + term.sum()
     objective = Objective.of(
-        flat, log_likelihood, list(slots.values()), likelihood_only=likelihood_only
+        flat, log_likelihood, list(data_inputs.values()), likelihood_only=likelihood_only
     )
     return [
         # Finding the start also refuses sub-models that differ in shape.
-        Side(
+        WeightedSubModel(
             flat,
             objective,
             flat.start(arguments),
@@ -123,7 +137,7 @@ def _flatten_together(
             clue_terms,
             list(tables),
         )
-        for i, arguments in enumerate(lifted.arguments)
+        for i, arguments in enumerate(parameterised.arguments)
     ]
 
 

@@ -13,18 +13,9 @@ from pymc.distributions.shape_utils import change_dist_size
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from pymc_composite._support.symbolic import (
-    building_many,
-    current_shape,
-    current_value,
-    random_ancestors,
-)
-from pymc_composite.clues import BoundClue, Clue, bind_clues, clue_list
-from pymc_composite.distributions.potential import require_free_names
-from pymc_composite.distributions.weighted import WeightedRV
-from pymc_composite.engine import (
+from pymc_composite._density import (
+    GraphStructure,
     ModelParts,
-    Outline,
     Variant,
     digest,
     improper_priors,
@@ -32,11 +23,21 @@ from pymc_composite.engine import (
     require_known_initvals,
     require_whole_densities,
 )
+from pymc_composite._pymc.symbolic import (
+    building_many,
+    current_shape,
+    current_value,
+    random_ancestors,
+)
 from pymc_composite.errors import CompositeWarning, listing
-from pymc_composite.evidence import require_normalised
+from pymc_composite.evidence.custom_priors import require_normalised
 from pymc_composite.hypotheses.agreement import Scored, require_same_priors, require_same_training
 from pymc_composite.hypotheses.outside import Outside
-from pymc_composite.weights import ClueIndex
+from pymc_composite.model.binding import BoundClue, bind_clues, clue_list
+from pymc_composite.model.clue import Clue
+from pymc_composite.model.potential import require_free_names
+from pymc_composite.model.weighted import WeightedRV
+from pymc_composite.pooling.index import ClueIndex
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +45,7 @@ class Template:
     """Sub-models that differ only in constants, as the first of them has it."""
 
     parts: ModelParts  # the clues are among the observed variables, unweighted
-    outline: Outline
+    structure: GraphStructure
     clues: dict[str, BoundClue]
     improper: dict[str, set[str]]  # the clues that each variable with an improper prior reaches
 
@@ -115,7 +116,7 @@ class SubModels:
         allowed = None if self.allow_improper is None else {*self.allow_improper, *lent}
         own = ModelParts.of(model, initvals=self.initvals)
         named = {data: id(data) for data in self.outside.data}
-        content = Outline(own.graphs, named).content, own.key
+        content = GraphStructure(own.graphs, named).content, own.key
         if content not in self._bases:
             normaliser = 0.0 if allowed is None else log_normaliser(model, allowed)
             self._bases[content] = len(self._bases), normaliser
@@ -134,25 +135,25 @@ class SubModels:
         for clue in clues if self.data_vary else ():
             dists[clue.name], values[clue.name] = _with_gaps_as_weights(clue)
         parts = replace(own, observed=own.observed | dists, data=own.data | values)
-        outline = Outline(parts.graphs, named)
+        structure = GraphStructure(parts.graphs, named)
         # Otherwise observations stay constants, for their gaps decide which terms exist.
         data = tuple(
             (c.clue_axis, scored[c.name].layout, self.data_vary or digest(scored[c.name].values))
             for c in clues
         )
-        key = outline.key, parts.key, data
+        key = structure.key, parts.key, data
         if key not in self._templates:
             if allowed is not None:
                 require_whole_densities(parts.observed, model)
                 require_normalised(own, allowed)
             self._templates[key] = Template(
                 parts,
-                outline,
+                structure,
                 {clue.name: clue for clue in clues},
                 {} if allowed is None else _reach_of_improper_priors(own, clues, lent),
             )
         template = self._templates[key]
-        variant = template.outline.variant(outline)
+        variant = template.structure.variant(structure)
         self.by_label[label] = SubModel(
             template,
             variant,

@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_composite._support.arrays import as_floats, unmasked
-from pymc_composite._support.labels import (
+from pymc_composite._data.arrays import as_floats, unmasked
+from pymc_composite._data.labels import (
     as_index,
     axis_labels,
     label_order,
@@ -22,10 +22,10 @@ from pymc_composite._support.labels import (
     require_unique,
     row_labels,
 )
-from pymc_composite._support.memory import require_memory
-from pymc_composite._support.tables import as_pandas
+from pymc_composite._data.memory import require_memory
+from pymc_composite._data.tables import as_pandas
 from pymc_composite.errors import listing
-from pymc_composite.pooling import clue_and_hypothesis_last
+from pymc_composite.pooling.arrays import clue_and_hypothesis_last
 
 CELLS_PER_CHUNK = 2**20
 # Where labels are partial, two hypotheses must have so many labelled cases each.
@@ -108,7 +108,7 @@ def read_cases(
     if not labelled.all():
         _require_enough_labels(truth[labelled], names)
     truth, counts = np.maximum(truth, 0), np.zeros(len(values))
-    counts[labelled] = read_sample_weight(sample_weight, None, labelled.sum())
+    counts[labelled] = read_sample_weight(sample_weight, None, int(labelled.sum()))
     factors = class_factors(class_weight, truth, counts, names)
     counts = counts * factors[truth]
     if len(np.unique(truth[counts > 0])) < 2:

@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from pymc_composite._support.labels import as_index
-from pymc_composite._support.memory import require_memory
-from pymc_composite._support.progress import staged_progress
-from pymc_composite._support.tables import as_list, as_pandas, table_axes
+from pymc_composite._data.labels import as_index
+from pymc_composite._data.memory import require_memory
+from pymc_composite._data.tables import as_list, as_pandas, table_axes
+from pymc_composite._pymc.progress import staged_progress
 from pymc_composite.errors import require_count
 from pymc_composite.learning.cases import (
     are_whole,
@@ -34,18 +34,11 @@ from pymc_composite.learning.storage import from_stored, to_stored
 from pymc_composite.learning.table import read_table, read_target
 from pymc_composite.learning.training import TrainingScores, score_columns, score_conditionally
 from pymc_composite.learning.unused import used_clues
-from pymc_composite.pooling import log_posterior, pooled_log_likelihood
-from pymc_composite.weights import (
-    ClueIndex,
-    Prior,
-    Projection,
-    Weights,
-    as_learned,
-    choose_null,
-    is_learned,
-    resolve_log_prior,
-    resolve_weights,
-)
+from pymc_composite.pooling.arrays import log_posterior, pooled_log_likelihood
+from pymc_composite.pooling.index import ClueIndex
+from pymc_composite.pooling.learned import as_learned, choose_null, is_learned
+from pymc_composite.pooling.matrix import Projection, Weights, resolve_weights
+from pymc_composite.pooling.null_and_prior import Prior, resolve_log_prior
 
 _LONG = 2 * 10**7  # log-likelihoods, from which scoring takes seconds
 

@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from pymc_composite._support.memory import require_memory
-from pymc_composite._support.progress import Report, silent
+from pymc_composite._data.memory import require_memory
+from pymc_composite._pymc.progress import Report, silent
 from pymc_composite.errors import listing, warn
 from pymc_composite.learning.cases import row_chunks
 from pymc_composite.learning.families import FAMILIES, Categorical, Family, Training

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from pymc_composite._support.elementary import quick_log
-from pymc_composite._support.jit import compiled
-from pymc_composite._support.memory import require_memory
-from pymc_composite._support.progress import Report
+from pymc_composite._data.memory import require_memory
+from pymc_composite._numerics.elementary import quick_log
+from pymc_composite._numerics.jit import compiled
+from pymc_composite._pymc.progress import Report
 from pymc_composite.errors import listing
 from pymc_composite.learning.cases import row_chunks
 from pymc_composite.learning.columns import Columns

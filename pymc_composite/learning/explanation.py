@@ -8,17 +8,18 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from pymc_composite._support.labels import as_index
-from pymc_composite._support.tables import as_list
+from pymc_composite._data.labels import as_index
+from pymc_composite._data.tables import as_list
 from pymc_composite.errors import listing
-from pymc_composite.pooling import (
-    choose_log_prior,
+from pymc_composite.pooling.arrays import (
     clue_and_hypothesis_last,
     log_posterior,
     pooled_log_likelihood,
     read_clues,
 )
-from pymc_composite.weights import DEFAULT_NULL, Prior, Weights
+from pymc_composite.pooling.choice_of_prior import choose_log_prior
+from pymc_composite.pooling.matrix import Weights
+from pymc_composite.pooling.null_and_prior import DEFAULT_NULL, Prior
 
 
 @dataclass(frozen=True, eq=False)

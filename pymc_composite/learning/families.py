@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 from scipy import special, stats
 
-from pymc_composite._support.arrays import as_floats
-from pymc_composite._support.memory import require_memory
+from pymc_composite._data.arrays import as_floats
+from pymc_composite._data.memory import require_memory
 from pymc_composite.errors import listing
 from pymc_composite.learning.text import plain_spelling, with_numbers_read
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from pymc_composite._support.progress import Report
+from pymc_composite._pymc.progress import Report
 from pymc_composite.learning.families import Training
 
 # Up to this many variables, with this many cases for each, a column is given all earlier ones.

@@ -18,7 +18,7 @@ from scipy import linalg
 from pymc_composite.learning.cases import row_chunks
 from pymc_composite.learning.cross_entropy import TOKEN_WEIGHT, CrossEntropy
 from pymc_composite.learning.sweep import RULED_OUT
-from pymc_composite.pooling import log_posterior, pooled_log_likelihood
+from pymc_composite.pooling.arrays import log_posterior, pooled_log_likelihood
 
 # For each hypothesis, the positions among the free weights of those in its score, and their ratios.
 type Design = list[tuple[np.ndarray, np.ndarray]]

@@ -12,8 +12,8 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from pymc_composite._support.arrays import as_floats
-from pymc_composite._support.progress import staged_progress
+from pymc_composite._data.arrays import as_floats
+from pymc_composite._pymc.progress import staged_progress
 from pymc_composite.errors import listing, require_count
 from pymc_composite.learning.cases import Cases, read_cases
 from pymc_composite.learning.cross_entropy import CrossEntropy
@@ -21,17 +21,11 @@ from pymc_composite.learning.kinds import KindPenalty
 from pymc_composite.learning.minimise import PenalisedLoss, best_ridge, minimise
 from pymc_composite.learning.selection import broadest_hypothesis, most_informative_clues
 from pymc_composite.learning.training_record import with_record
-from pymc_composite.pooling import clue_and_hypothesis_last, match_cases, table_prior
-from pymc_composite.weights import (
-    PRIOR_INCOMPLETE,
-    PRIOR_VARIES,
-    Prior,
-    as_learned,
-    choose_null,
-    locate_null,
-    resolve_log_prior,
-    with_prior,
-)
+from pymc_composite.pooling.arrays import clue_and_hypothesis_last
+from pymc_composite.pooling.choice_of_prior import match_cases, table_prior
+from pymc_composite.pooling.class_prior import PRIOR_INCOMPLETE, PRIOR_VARIES, with_prior
+from pymc_composite.pooling.learned import as_learned, choose_null
+from pymc_composite.pooling.null_and_prior import Prior, locate_null, resolve_log_prior
 
 RIDGES = np.logspace(-2, 3, 11)
 # Evidence against the labels counts from so many standard errors, and so many nats.

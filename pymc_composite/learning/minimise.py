@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import optimize
 
-from pymc_composite._support.progress import Report, silent
+from pymc_composite._pymc.progress import Report, silent
 from pymc_composite.errors import warn
 from pymc_composite.learning.cross_entropy import CrossEntropy, Slope
 from pymc_composite.learning.kinds import KindPenalty

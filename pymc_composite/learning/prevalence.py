@@ -24,9 +24,9 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from pymc_composite._support.arrays import as_floats
-from pymc_composite._support.labels import as_index, label_order, row_labels
-from pymc_composite._support.types import Seed
+from pymc_composite._data.arrays import as_floats
+from pymc_composite._data.labels import as_index, label_order, row_labels
+from pymc_composite._pymc.types import Seed
 from pymc_composite.errors import listing, require_count
 from pymc_composite.learning.cases import row_chunks
 from pymc_composite.learning.simplex import sample_shares
@@ -37,14 +37,12 @@ from pymc_composite.learning.training_record import (
     case_features,
     read_record,
 )
-from pymc_composite.pooling import clue_and_hypothesis_last, read_clues, require_one_order
-from pymc_composite.weights import (
-    DEFAULT_NULL,
-    ClueIndex,
-    learned_hypotheses,
-    learned_positions,
-    with_own_labels,
-)
+from pymc_composite.pooling.arrays import clue_and_hypothesis_last, read_clues
+from pymc_composite.pooling.choice_of_prior import require_one_order
+from pymc_composite.pooling.class_prior import learned_hypotheses, learned_positions
+from pymc_composite.pooling.index import ClueIndex
+from pymc_composite.pooling.null_and_prior import DEFAULT_NULL
+from pymc_composite.pooling.stored_weights import with_own_labels
 
 # The chance that the checks refuse a clinic that does differ only in its prevalence.
 FALSE_ALARMS = 0.001

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from pymc_composite._support.jit import compiled
+from pymc_composite._numerics.jit import compiled
 from pymc_composite.learning.families import Training
 from pymc_composite.learning.groups import Groups
 

@@ -7,7 +7,7 @@ integrated out, as a Kalman filter does with a state that it has not seen.
 
 import numpy as np
 
-from pymc_composite._support.jit import compiled
+from pymc_composite._numerics.jit import compiled
 from pymc_composite.learning.families import Training
 from pymc_composite.learning.groups import Groups
 from pymc_composite.learning.relations import Relations

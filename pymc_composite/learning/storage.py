@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_composite._support.literals import from_literal, survives, to_literal
+from pymc_composite._data.literals import from_literal, survives, to_literal
 from pymc_composite.errors import listing
 from pymc_composite.learning.columns import Columns
 from pymc_composite.learning.conditional import ConditionalClues
@@ -17,7 +17,7 @@ from pymc_composite.learning.groups import Groups
 from pymc_composite.learning.novelty import Novelty
 from pymc_composite.learning.relations import Relations
 from pymc_composite.learning.variables import ColumnVariables
-from pymc_composite.weights import as_learned, choose_null
+from pymc_composite.pooling.learned import as_learned, choose_null
 
 if TYPE_CHECKING:
     from pymc_composite.learning.classifier import CompositeClassifier

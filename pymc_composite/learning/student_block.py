@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from pymc_composite._support.elementary import quick_log
-from pymc_composite._support.jit import compiled
+from pymc_composite._numerics.elementary import quick_log
+from pymc_composite._numerics.jit import compiled
 from pymc_composite.learning.families import (
     DEGREES_OF_FREEDOM,
     LOG_T_PEAK,

@@ -6,7 +6,7 @@ vectorised. Four cases go together, so that each weight and each slope is fetche
 
 import numpy as np
 
-from pymc_composite._support.jit import compiled
+from pymc_composite._numerics.jit import compiled
 
 RULED_OUT = 1e30
 

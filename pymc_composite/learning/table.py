@@ -8,9 +8,9 @@ import xarray as xr
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d, validate_data
 
-from pymc_composite._support.arrays import unmasked
-from pymc_composite._support.labels import require_unique, row_labels
-from pymc_composite._support.tables import as_pandas
+from pymc_composite._data.arrays import unmasked
+from pymc_composite._data.labels import require_unique, row_labels
+from pymc_composite._data.tables import as_pandas
 from pymc_composite.errors import listing
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from pymc_composite._support.progress import Report
+from pymc_composite._pymc.progress import Report
 from pymc_composite.learning.columns import Columns, empty_scores
 from pymc_composite.learning.conditional import KINDS, ConditionalClues
 from pymc_composite.learning.families import Categorical, Training

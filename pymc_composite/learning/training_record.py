@@ -24,8 +24,8 @@ import xarray as xr
 from pymc_composite.learning.cases import are_whole, row_chunks
 from pymc_composite.learning.cross_entropy import TOKEN_WEIGHT, CrossEntropy
 from pymc_composite.learning.held_out import held_out_scores
-from pymc_composite.pooling import log_posterior
-from pymc_composite.weights import is_learned
+from pymc_composite.pooling.arrays import log_posterior
+from pymc_composite.pooling.learned import is_learned
 
 FORMAT = 1
 # Fewer cases of a class give too rough a covariance, and their mean says too much about each.
@@ -148,7 +148,7 @@ def _summarise(
     moments = []
     for j in range(count):
         members = np.flatnonzero((truth == j) & (counts > 0))
-        mean, squares, products = 0.0, 0.0, 0.0
+        mean = squares = products = np.zeros(())
         for chunk in row_chunks(len(members), *values.shape[1:]):
             rows = members[chunk]
             found = case_features(values[rows], pooled[rows], weights)

@@ -7,7 +7,7 @@ from arviz_base.labels import BaseLabeller
 from arviz_plots import PlotCollection
 
 from pymc_composite.errors import require_count
-from pymc_composite.learning import Explanation
+from pymc_composite.learning.explanation import Explanation
 from pymc_composite.plots.canvas import (
     AesByVisuals,
     Canvas,

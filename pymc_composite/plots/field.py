@@ -10,7 +10,7 @@ from arviz_plots import PlotCollection
 from arviz_plots.plots.utils import get_visual_kwargs
 from scipy.spatial import KDTree
 
-from pymc_composite._support.places import in_degrees, sphere_axes
+from pymc_composite._data.places import in_degrees, sphere_axes
 from pymc_composite.errors import listing
 from pymc_composite.plots.canvas import (
     AesByVisuals,

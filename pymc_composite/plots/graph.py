@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pymc_composite.graphs import FactorGraph
+from pymc_composite.graphs.graph import FactorGraph
 
 MAX_NODES = 400
 _SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")

@@ -8,8 +8,9 @@ import xarray as xr
 from arviz_base.labels import BaseLabeller
 from arviz_plots import PlotCollection
 
-from pymc_composite._support.tables import as_pandas
-from pymc_composite.odds import HypothesisOdds
+from pymc_composite._data.tables import as_pandas
+from pymc_composite.hypotheses.joint.summary import hypothesis_summary
+from pymc_composite.hypotheses.odds.result import HypothesisOdds
 from pymc_composite.plots.canvas import (
     AesByVisuals,
     Canvas,
@@ -19,7 +20,6 @@ from pymc_composite.plots.canvas import (
     label_of,
     read_stats,
 )
-from pymc_composite.super_composite import hypothesis_summary
 
 _VISUALS = ("point_estimate", "doubtful", "error_bar", "bar", "ref_line", "note")
 

@@ -13,7 +13,7 @@ from arviz_plots.plots.utils import process_group_variables_coords
 from arviz_stats.base import array_stats
 from scipy import special
 
-from pymc_composite.calibration import Godambe
+from pymc_composite.calibration.result import Godambe
 from pymc_composite.errors import listing
 from pymc_composite.plots.canvas import (
     AesByVisuals,

@@ -10,10 +10,10 @@ from arviz_base.labels import BaseLabeller
 from arviz_plots import PlotCollection
 from numpy.typing import ArrayLike
 
-from pymc_composite._support.arrays import as_floats
-from pymc_composite._support.labels import axis_labels
-from pymc_composite._support.tables import as_pandas
-from pymc_composite.odds import HypothesisOdds
+from pymc_composite._data.arrays import as_floats
+from pymc_composite._data.labels import axis_labels
+from pymc_composite._data.tables import as_pandas
+from pymc_composite.hypotheses.odds.result import HypothesisOdds
 from pymc_composite.plots.canvas import (
     CHARACTER_WIDTH,
     MAX_TICKS,
@@ -26,8 +26,8 @@ from pymc_composite.plots.canvas import (
     read_stats,
     shortened,
 )
-from pymc_composite.pooling import clue_and_hypothesis_last
-from pymc_composite.weights import with_own_labels
+from pymc_composite.pooling.arrays import clue_and_hypothesis_last
+from pymc_composite.pooling.stored_weights import with_own_labels
 
 _VISUALS = ("bar", "square", "value", "scale")
 MAX_CELLS = 10_000

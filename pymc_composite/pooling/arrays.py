@@ -7,19 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from pymc_composite._support.arrays import as_floats
-from pymc_composite._support.labels import axis_labels, require_unique
-from pymc_composite._support.memory import require_memory
+from pymc_composite._data.arrays import as_floats
+from pymc_composite._data.labels import axis_labels, require_unique
+from pymc_composite._data.memory import require_memory
 from pymc_composite.errors import listing
-from pymc_composite.weights import (
-    ClueIndex,
-    DefaultNull,
-    agreed_null,
-    choose_null,
-    implied_null,
-    is_learned,
-    resolve_weights,
-)
+from pymc_composite.pooling.index import ClueIndex
+from pymc_composite.pooling.learned import agreed_null, choose_null, is_learned
+from pymc_composite.pooling.matrix import implied_null, resolve_weights
+from pymc_composite.pooling.null_and_prior import DefaultNull
 
 
 class ClueTable(NamedTuple):

@@ -7,12 +7,13 @@ import pandas as pd
 import xarray as xr
 from pytensor.graph.basic import Variable
 
-from pymc_composite._support.tables import table_axes
-from pymc_composite._support.types import TensorLike
+from pymc_composite._data.tables import table_axes
+from pymc_composite._pymc.types import TensorLike
 from pymc_composite.pooling.arrays import clue_and_hypothesis_last, log_posterior, read_clues
-from pymc_composite.pooling.priors import choose_log_prior, table_prior
+from pymc_composite.pooling.choice_of_prior import choose_log_prior, table_prior
+from pymc_composite.pooling.matrix import Weights
+from pymc_composite.pooling.null_and_prior import DEFAULT_NULL, Prior
 from pymc_composite.pooling.tensors import has_tensors, symbolic_log_posterior
-from pymc_composite.weights import DEFAULT_NULL, Prior, Weights
 
 
 def pool(

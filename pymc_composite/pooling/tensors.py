@@ -12,12 +12,15 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import explicit_graph_inputs
 from pytensor.raise_op import CheckAndRaise
 
-from pymc_composite._support.arrays import as_floats
-from pymc_composite._support.labels import as_index, axis_labels, label_order, same_labels
-from pymc_composite._support.symbolic import as_tensor, current_shape, fixed_value, random_ancestors
+from pymc_composite._data.arrays import as_floats
+from pymc_composite._data.labels import as_index, axis_labels, label_order, same_labels
+from pymc_composite._pymc.symbolic import as_tensor, current_shape, fixed_value, random_ancestors
 from pymc_composite.pooling.arrays import clue_and_hypothesis_last, read_clues
-from pymc_composite.pooling.priors import choose_log_prior
-from pymc_composite.weights import UNIT_SUM_TOLERANCE, Projection, is_learned, resolve_log_prior
+from pymc_composite.pooling.choice_of_prior import choose_log_prior
+from pymc_composite.pooling.learned import is_learned
+from pymc_composite.pooling.matrix import Projection
+from pymc_composite.pooling.null_and_prior import resolve_log_prior
+from pymc_composite.pooling.vector import UNIT_SUM_TOLERANCE
 
 
 def has_tensors(*given: Any) -> bool:

@@ -3,7 +3,3 @@
 `results` knows the kinds of result, `encoding` turns what netCDF cannot hold into text, `checksum`
 seals and verifies the bytes, and `replacing` puts the new file in the old one's place.
 """
-
-from pymc_composite.saving.results import load, save
-
-__all__ = ["load", "save"]

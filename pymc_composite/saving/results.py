@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import xarray as xr
 
-from pymc_composite._support.memory import require_memory
+from pymc_composite._data.checksum import find_damage, sealed
+from pymc_composite._data.encoding import decode, encode
+from pymc_composite._data.memory import require_memory
+from pymc_composite._data.replacing import replace_file
 from pymc_composite.errors import describe_error
+from pymc_composite.hypotheses.odds.result import HypothesisOdds
+from pymc_composite.hypotheses.odds.table import FORMAT as ODDS_FORMAT
 from pymc_composite.learning.storage import FORMAT as CLASSIFIER_FORMAT
-from pymc_composite.odds import HypothesisOdds
-from pymc_composite.odds.table import FORMAT as ODDS_FORMAT
-from pymc_composite.saving.checksum import find_damage, sealed
-from pymc_composite.saving.encoding import decode, encode
-from pymc_composite.saving.replacing import replace_file
-from pymc_composite.weights import is_learned, reopened_weights, stored_weights
+from pymc_composite.pooling.learned import is_learned
+from pymc_composite.pooling.stored_weights import reopened_weights, stored_weights
 
 if TYPE_CHECKING:
     from pymc_composite.learning.classifier import CompositeClassifier

@@ -14,7 +14,7 @@ from scipy import stats
 import pymc_composite as pmc
 from tests import reference
 from tests.benchmarks.timing import in_fresh_process, once, side_by_side
-from tests.fields.test_metric import exact_heights, ozone, ozone_model
+from tests.likelihoods.test_metric import exact_heights, ozone, ozone_model
 
 SD, LENGTH, NOISE = 1.0, 0.05, 0.3
 

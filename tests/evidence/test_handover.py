@@ -14,7 +14,9 @@ from scipy import integrate, stats
 from scipy.special import logsumexp
 
 import pymc_composite as pmc
-from pymc_composite.evidence import BATCHES, Estimate, Referral, handover
+from pymc_composite.evidence import handover
+from pymc_composite.evidence.estimate import BATCHES, Estimate
+from pymc_composite.evidence.handover import Referral
 from tests.helpers import assert_within_errors
 
 QUIET = {"random_seed": 0, "progressbar": False}

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import pymc_composite as pmc
-from pymc_composite.weights import learned_log_prior
+from pymc_composite.pooling.class_prior import learned_log_prior
 from tests.learning.test_learn_weights import KINDS, cases, labelled
 
 VALUES, TRUTH = cases()

@@ -8,7 +8,7 @@ from sklearn.ensemble import AdaBoostClassifier
 
 import pymc_composite as pmc
 from pymc_composite import CompositeClassifier
-from pymc_composite._support import memory
+from pymc_composite._data import memory
 from tests.learning.test_classifier import mixed_table
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -12,7 +12,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import pymc_composite as pmc
 from pymc_composite import CompositeClassifier, CompositeWarning
-from pymc_composite._support.progress import silent
+from pymc_composite._pymc.progress import silent
 from pymc_composite.learning import cases as chunking
 from pymc_composite.learning import groups
 from pymc_composite.learning.conditional import ConditionalClues

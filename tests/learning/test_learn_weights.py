@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import pymc_composite as pmc
-from pymc_composite._support import memory
+from pymc_composite._data import memory
 
 MEANS = np.array([[0.0, 1.5, 0.0], [0.0, 1.5, 0.0], [0.0, 0.0, 1.5], [0.0, 0.1, -0.1]])
 CLUES, KINDS = list("abcd"), ["well", "flu", "cold"]

@@ -7,9 +7,10 @@ from scipy import stats
 
 import pymc_composite as pmc
 from pymc_composite import CompositeClassifier
-from pymc_composite._support.elementary import quick_log
-from pymc_composite.learning import columns, minimise
+from pymc_composite._numerics.elementary import quick_log
+from pymc_composite.learning import columns
 from pymc_composite.learning.families import log_t_tails
+from pymc_composite.learning.minimise import minimise
 from tests.learning.test_conditional import related
 
 

@@ -1,10 +1,8 @@
 """Describe the public interface. As a script, write that of the installed release to a file."""
 
 import dataclasses
-import importlib
 import inspect
 import json
-import pkgutil
 import sys
 from pathlib import Path
 
@@ -33,21 +31,10 @@ def members(cls):
     }
 
 
-def homes(name, item):
-    """The folders and top-level modules that offer `item`, or else the module that defines it."""
-    found = []
-    for info in pkgutil.iter_modules(pmc.__path__, "pymc_composite."):
-        offered = getattr(importlib.import_module(info.name), "__all__", ())
-        if name in offered:
-            found.append(info.name)
-    return found or [item.__module__]
-
-
 def describe(name):
     item = getattr(pmc, name)
     is_callable = not (inspect.isclass(item) and issubclass(item, dict | Warning))
     return {
-        "homes": homes(name, item),
         "parameters": parameters(item) if is_callable else None,
         "members": members(item) if inspect.isclass(item) else {},
     }

@@ -14,8 +14,8 @@ from numpy.testing import assert_allclose, assert_equal
 from xarray.testing import assert_identical
 
 import pymc_composite as pmc
-from pymc_composite._support.labels import as_index
-from tests._support.test_literals import LABELS, Colour, odds_of
+from pymc_composite._data.labels import as_index
+from tests._data.test_literals import LABELS, Colour, odds_of
 from tests.saved.write import pooled_model
 
 ATTRS = {

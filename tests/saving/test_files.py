@@ -13,7 +13,7 @@ import pytest
 import xarray as xr
 
 import pymc_composite as pmc
-from pymc_composite._support import memory
+from pymc_composite._data import memory
 from pymc_composite.saving import results
 
 SAVED = Path(__file__).parents[1] / "saved"

@@ -12,7 +12,7 @@ import pymc as pm
 from scipy import special
 
 import pymc_composite as pmc
-from pymc_composite import engine
+from pymc_composite import _density as engine
 
 PREVALENCE, PATIENTS, TESTS = 0.3, 400, 5
 # The number of labels, and the kind of test.
@@ -70,9 +70,7 @@ def main(repeats=100, *names):
         )
         covered, width = ((low < PREVALENCE) & (high > PREVALENCE)).mean(), (high - low).mean()
         print(f"{name}: covers {covered:.1%}, width {width:.3f}, {len(rngs) - len(low)} refused")
-        print(
-            f"  the centres have mean {(low + high).mean() / 2:.3f}, sd {(low + high).std() / 2:.3f}"
-        )
+        print(f"  centres: mean {(low + high).mean() / 2:.3f}, sd {(low + high).std() / 2:.3f}")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from pytensor.graph.traversal import graph_inputs
 from scipy import stats
 
 import pymc_composite as pmc
-from pymc_composite.distributions.record import constants_of
+from pymc_composite.model.record import constants_of
 from tests.helpers import QUICK, assert_moments, log_likelihood, sample
 
 RNG = np.random.default_rng(0)

@@ -13,12 +13,12 @@ import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors
 from scipy import sparse
 
-from pymc_composite._support.symbolic import lowered, substitute
+from pymc_composite._density import Kernel, in_place_of
+from pymc_composite._pymc.symbolic import lowered, substitute
 from pymc_composite.calibration.effects.joint import Joint
 from pymc_composite.calibration.effects.matrices import pseudo_inverse
 from pymc_composite.calibration.effects.roles import Roles
 from pymc_composite.calibration.effects.stretch import AdjustedNames
-from pymc_composite.engine import Kernel, in_place_of
 
 
 @dataclass(frozen=True)
@@ -96,4 +96,4 @@ def _function(joint: Joint, layout: AdjustedNames, products: list) -> Callable:
     natural = {rv: in_place_of(rv, flat.natural[name]) for name, rv in flat.parts.free.items()}
     parts = [flat.position[joint.columns(layout.parameters)]]
     parts += [product.ravel() for product in lowered(substitute(products, natural))]
-    return Kernel([flat.position, *flat.slots], [pt.concatenate(parts)]).function()
+    return Kernel([flat.position, *flat.data_inputs], [pt.concatenate(parts)]).function()

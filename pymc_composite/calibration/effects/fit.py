@@ -24,7 +24,7 @@ class EffectsFit:
     naive: np.ndarray  # with no calibration
     unchecked: np.ndarray  # the part of `covariance` that rests on the model alone
     spreads: list[str]  # the sds and correlations of the nested effects
-    # Each cluster's share of H in a frame of its own, and a map of contrasts into that frame.
+    # Each cluster's share of H in a basis of its own, and a map of contrasts into that basis.
     leverage: tuple[Leverage, np.ndarray] | None
     df: float  # of the design, for whatever has none by `leverage`
     correction: str | None

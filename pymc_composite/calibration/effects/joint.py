@@ -10,8 +10,8 @@ import pytensor.tensor as pt
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.gradient import NullTypeGradError
 
-from pymc_composite._support.symbolic import interpreted, unchecked
-from pymc_composite.engine import FlatModel, Kernel, repays_compiling, without_parameter_checks
+from pymc_composite._density import FlatModel, Kernel, repays_compiling, without_parameter_checks
+from pymc_composite._pymc.symbolic import interpreted, unchecked
 
 
 class JointGraphs:
@@ -24,7 +24,7 @@ class JointGraphs:
         self, flat: FlatModel, axes: Mapping[str, int | None], example: Sequence[np.ndarray]
     ) -> None:
         self.flat, self.axes = flat, dict(axes)
-        self._inputs = [flat.position, *flat.slots]
+        self._inputs = [flat.position, *flat.data_inputs]
         priors = flat.priors | {k: term.sum() for k, term in flat.terms.items() if k not in axes}
         shapes = interpreted(self._inputs, [x.shape for x in unchecked(list(priors.values()))])
         self.priors: dict[str, np.ndarray] = {}

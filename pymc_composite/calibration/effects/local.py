@@ -7,9 +7,9 @@ from typing import Self
 
 import numpy as np
 
+from pymc_composite._density import slopes_along
 from pymc_composite.calibration.effects.marginal import Conditional, Marginal
 from pymc_composite.calibration.leverage import pieced_together
-from pymc_composite.engine import slopes_along
 
 AT_EDGE = (
     "The likelihood has an edge near its highest point, as when its support depends on a "

@@ -12,8 +12,8 @@ Two things are particular to variance components:
 
 import numpy as np
 
-from pymc_composite._support.progress import Report
-from pymc_composite._support.symbolic import is_log
+from pymc_composite._pymc.progress import Report
+from pymc_composite._pymc.symbolic import is_log
 from pymc_composite.calibration.dependence import Dependence, SmallSample
 from pymc_composite.calibration.effects.fit import EffectsFit
 from pymc_composite.calibration.effects.matrices import matrix_power
@@ -37,7 +37,7 @@ def calibrate_nested(
 ) -> EffectsFit:
     """Give the adjustment, and the errors that it aims at."""
     joint, roles = problem.joint, problem.roles
-    # Scales come first, so that in a triangular frame the other axes move no scale.
+    # Scales come first, so that in a triangular basis the other axes move no scale.
     names = sorted(roles.parameters, key=lambda name: not problem.is_scale(name))
     report("Maximising", 0.2)
     target = Peak.of(problem, problem.target, names, dependence, tight_start(problem))
@@ -48,19 +48,19 @@ def calibrate_nested(
     report("Differentiating", 0.7)
     scores, hessians = target.whitened
     found = Derivatives(
-        scores, hessians, problem.pooled_weights(dependence), target.scale_count, target.frame
+        scores, hessians, problem.pooled_weights(dependence), target.scale_count, target.basis
     ).sandwich(dependence, small_sample)
-    frame, columns, count = target.frame, target.near.columns, target.scale_count
+    basis, columns, count = target.basis, target.near.columns, target.scale_count
     owner = np.repeat(names, [len(joint.flat.spans[name]) for name in names])
     is_spread = np.isin(owner, roles.spreads)
     plain, lowest = sampled.averaged.covariance, _lowest_ratios(target, found, is_spread)
     unchecked = found.unchecked + target.undecided
-    is_checked = ((frame @ unchecked) * frame).sum(axis=1) < (frame**2).sum(axis=1) / 2
+    is_checked = ((basis @ unchecked) * basis).sum(axis=1) < (basis**2).sum(axis=1) / 2
     keys = np.where(is_spread | _is_apart(target), owner, "")
     parts = [is_checked & (keys == key) for key in np.unique(keys[is_checked])]
 
     def stretch_to(variability: np.ndarray) -> np.ndarray:
-        wanted = _raised(frame @ (variability + unchecked) @ frame.T, plain, lowest)
+        wanted = _raised(basis @ (variability + unchecked) @ basis.T, plain, lowest)
         return _blockwise_stretch(plain, wanted, parts)
 
     stretch, identity = stretch_to(found.widened), np.eye(len(columns))
@@ -96,9 +96,9 @@ def calibrate_nested(
         covariance=target.posterior(sampled, stretch_to(found.matrix), peak)[1],
         widened=widened,
         naive=sampled.posterior(sampled, identity, peak)[1],
-        unchecked=target.shrunk(frame @ unchecked @ frame.T),
+        unchecked=target.shrunk(basis @ unchecked @ basis.T),
         spreads=roles.spreads,
-        leverage=found.leverage and (found.leverage[0], frame @ found.leverage[1]),
+        leverage=found.leverage and (found.leverage[0], basis @ found.leverage[1]),
         df=found.df,
         correction=found.correction,
         uncalibrated=roles.nested,
@@ -111,7 +111,7 @@ def calibrate_nested(
 
 def _is_apart(peak: Peak) -> np.ndarray:
     """Flag the scales that hardly trade off with the coefficients, as σ does not."""
-    covariance, count = peak.frame @ peak.frame.T, peak.scale_count
+    covariance, count = peak.basis @ peak.basis.T, peak.scale_count
     cross = covariance[count:, :count]
     explained = (cross * np.linalg.solve(covariance[count:, count:], cross)).sum(axis=0)
     return np.append(explained < np.diag(covariance)[:count] / 4, np.zeros(len(cross), bool))
@@ -119,12 +119,12 @@ def _is_apart(peak: Peak) -> np.ndarray:
 
 def _lowest_ratios(peak: Peak, found: CorrectedJ, is_spread: np.ndarray) -> np.ndarray:
     """Give the least share of its plain variance that each parameter is to keep."""
-    frame, lowest = peak.frame, np.zeros(len(is_spread))
-    directions = frame / np.linalg.norm(frame, axis=1, keepdims=True)
+    basis, lowest = peak.basis, np.zeros(len(is_spread))
+    directions = basis / np.linalg.norm(basis, axis=1, keepdims=True)
     ratios = ((directions @ found.matrix) * directions).sum(axis=1)
     for k in np.flatnonzero(ratios < 1):
         # Where the likelihood levels off, all scores are near 0, which is no sign of precision.
-        if not peak.near.has_peak(np.linalg.solve(peak.near.axes, frame @ directions[k])):
+        if not peak.near.has_peak(np.linalg.solve(peak.near.axes, basis @ directions[k])):
             lowest[k] = 1
         elif is_spread[k]:
             lowest[k] = lowest_ratio(ratios[k], found.raw.count)

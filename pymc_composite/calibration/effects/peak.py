@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 from scipy import linalg, special
 
-from pymc_composite._support.memory import require_memory
+from pymc_composite._data.memory import require_memory
 from pymc_composite.calibration.dependence import Dependence
 from pymc_composite.calibration.effects.local import LocalLikelihood
 from pymc_composite.calibration.effects.marginal import Marginal
@@ -114,24 +114,24 @@ class Peak:
         return np.linalg.cholesky(np.linalg.inv(self._curvature))
 
     @property
-    def frame(self) -> np.ndarray:
+    def basis(self) -> np.ndarray:
         """A triangular square root of H⁻¹."""
         return self.near.axes @ self._root
 
     @property
     def undecided(self) -> np.ndarray:
-        """The projection, in that frame, on the directions that the prior alone decides."""
+        """The projection, in that basis, on the directions that the prior alone decides."""
         return matrix_power(self._root.T @ self.borrowed @ self._root, 1, highest=1)
 
     @cached_property
     def _step(self) -> np.ndarray:
-        """To the likelihood's own peak, in the frame."""
+        """To the likelihood's own peak, in the basis."""
         return self.scores.sum(axis=0) @ self._root
 
     @property
     def maximum(self) -> np.ndarray:
         """The parameters at that peak."""
-        return self._mode + self.frame @ self._step
+        return self._mode + self.basis @ self._step
 
     @property
     def rise(self) -> float:
@@ -140,7 +140,7 @@ class Peak:
 
     @property
     def whitened(self) -> tuple[np.ndarray, np.ndarray]:
-        """The scores at that peak, and the Hessians, in the frame."""
+        """The scores at that peak, and the Hessians, in the basis."""
         hessians = self._root.T @ self.hessians @ self._root
         # A scale's Hessians are too noisy to share the step out by. Their diagonals are not.
         shares = np.maximum(np.einsum("gii->gi", hessians)[:, : self.scale_count], 0)
@@ -185,11 +185,11 @@ class Peak:
             offset += (mean - root[:, k] @ slopes) * axes[:, k]
             extra += (weights @ (places - mean) ** 2 - 1) * np.outer(axes[:, k], axes[:, k])
             added += np.tensordot(weights, covariances, 1) - middle[1]
-        whiten = np.linalg.inv(self.frame)
+        whiten = np.linalg.inv(self.basis)
         inflation = matrix_power(np.eye(size) + whiten @ added @ whiten.T, 1, lowest=0.5)
         errors = np.linalg.norm(axes, axis=1)
         return _Averaged(
-            offset, self.frame @ inflation @ self.frame.T, extra / np.outer(errors, errors)
+            offset, self.basis @ inflation @ self.basis.T, extra / np.outer(errors, errors)
         )
 
     def posterior(

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from arviz_stats.base import array_stats
 
-from pymc_composite._support.symbolic import is_discrete
+from pymc_composite._density import Chains
+from pymc_composite._pymc.symbolic import is_discrete
 from pymc_composite.calibration.dependence import Dependence
 from pymc_composite.calibration.effects.coordinates import Coordinates
 from pymc_composite.calibration.effects.directions import Quadratic
@@ -16,7 +17,6 @@ from pymc_composite.calibration.effects.local import LocalLikelihood
 from pymc_composite.calibration.effects.marginal import Marginal
 from pymc_composite.calibration.effects.matrices import inverse_root, matrix_power, pseudo_inverse
 from pymc_composite.calibration.effects.problem import EffectsProblem
-from pymc_composite.engine import Chains
 
 _MAX_R_HAT, _MAX_WITHOUT_EVENTS = 1.3, 0.15
 _MAX_FULL = 60  # coefficients and scales that get a full J

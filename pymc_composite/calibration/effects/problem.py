@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from pymc_composite._density import step_lengths
 from pymc_composite.calibration.dependence import Dependence
 from pymc_composite.calibration.effects.blocks import EffectBlocks
 from pymc_composite.calibration.effects.joint import Joint, weighted
@@ -17,7 +18,6 @@ from pymc_composite.calibration.effects.marginal import (
 from pymc_composite.calibration.effects.roles import Roles
 from pymc_composite.calibration.effects.weights import ScaledWeights, scaled_weights
 from pymc_composite.calibration.unit_weights import UnitWeights, kish
-from pymc_composite.engine import step_lengths
 
 _MAX_DEPARTURE, _MAX_DEPARTING = 0.2, 0.1  # in logs; and the share of leaves that may exceed it
 

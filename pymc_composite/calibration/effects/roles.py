@@ -12,8 +12,8 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 from scipy import sparse
 
+from pymc_composite._density import FlatModel
 from pymc_composite.calibration.effects.joint import Joint, weighted
-from pymc_composite.engine import FlatModel
 from pymc_composite.errors import listing
 
 SHARED, UNSEEN = -2, -1  # in place of the one cluster that informs a coordinate

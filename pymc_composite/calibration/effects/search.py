@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import linalg
 
-from pymc_composite._support.symbolic import is_log
+from pymc_composite._density import bfgs, slopes_along
+from pymc_composite._pymc.symbolic import is_log
 from pymc_composite.calibration.effects.joint import weighted
 from pymc_composite.calibration.effects.local import LocalLikelihood
 from pymc_composite.calibration.effects.marginal import Conditional, Marginal
 from pymc_composite.calibration.effects.matrices import inverse_root
 from pymc_composite.calibration.effects.problem import EffectsProblem
 from pymc_composite.calibration.effects.roles import sets_width
-from pymc_composite.engine import bfgs, slopes_along
 
 _MAX_CLIMBS = 8
 
@@ -88,6 +88,6 @@ def climbed(
         surface = _Laplace(problem, near)
         top = bfgs(surface, point, near.axes, 1e-3)
         centre = surface.at(top.position)
-        if np.linalg.norm(np.linalg.solve(top.frame, top.position - point)) < 3:
+        if np.linalg.norm(np.linalg.solve(top.basis, top.position - point)) < 3:
             break
     return centre, near.axes

@@ -16,7 +16,8 @@ from functools import cached_property
 import numpy as np
 from scipy import linalg
 
-from pymc_composite._support.progress import Report, relabelled
+from pymc_composite._density import Density, Sampling, sample_from
+from pymc_composite._pymc.progress import Report, relabelled
 from pymc_composite.calibration.dependence import Dependence
 from pymc_composite.calibration.effects.coordinates import Coordinates
 from pymc_composite.calibration.effects.directions import Directions
@@ -26,7 +27,6 @@ from pymc_composite.calibration.effects.matrices import inverse_root, matrix_pow
 from pymc_composite.calibration.effects.pilot import Pilot
 from pymc_composite.calibration.effects.problem import EffectsProblem
 from pymc_composite.calibration.effects.stretch import EffectsAdjustment
-from pymc_composite.engine import Density, Sampling, sample_from
 
 _PILOT = Sampling(draws=100, tune=150, chains=2, seed=0)
 _MAX_PILOTS = 5

@@ -19,10 +19,10 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.shape import Shape, Shape_i
 
-from pymc_composite._support.contiguous import contiguous
-from pymc_composite._support.symbolic import as_tensor, substitute
+from pymc_composite._density import FlatModel, in_place_of
+from pymc_composite._pymc.contiguous import contiguous
+from pymc_composite._pymc.symbolic import as_tensor, substitute
 from pymc_composite.calibration.likelihood import Likelihood
-from pymc_composite.engine import FlatModel, in_place_of
 
 
 class AdjustedNames(NamedTuple):

@@ -5,15 +5,15 @@ import pandas as pd
 import pytensor.tensor as pt
 from pytensor.graph.traversal import ancestors
 
-from pymc_composite._support.bambi import uncentred
-from pymc_composite._support.symbolic import interpreted
+from pymc_composite._density import FlatModel, element_labels
+from pymc_composite._pymc.bambi import uncentred
+from pymc_composite._pymc.symbolic import interpreted
 from pymc_composite.calibration.effects.fit import EffectsFit
 from pymc_composite.calibration.effects.matrices import pseudo_inverse
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.result import Degrees, Godambe
-from pymc_composite.distributions.same_data import data_digests
-from pymc_composite.engine import FlatModel, element_labels
 from pymc_composite.errors import listing
+from pymc_composite.model.same_data import data_digests
 
 _MAX_DERIVED = 50
 
@@ -25,7 +25,7 @@ def tabulated_effects(fit: EffectsFit, likelihood: Likelihood) -> tuple[Godambe,
     names = [*fit.reported, *_derived(flat, fit)]
     graphs = [natural[name] for name in names]
     row = pt.concatenate([pt.zeros(0), *(graph.ravel() for graph in graphs)])
-    evaluate = interpreted([flat.position, *flat.slots], [row, *graphs])
+    evaluate = interpreted([flat.position, *flat.data_inputs], [row, *graphs])
 
     def values(position: np.ndarray) -> list[np.ndarray]:
         return evaluate(position, *likelihood.data.current)

@@ -1,4 +1,4 @@
-"""J from the scores and Hessians of a marginal likelihood, in a frame where H is the identity.
+"""J from the scores and Hessians of a marginal likelihood, in a basis where H is the identity.
 
 The first axes are those of the scales. A cluster's cross derivative between a scale and a
 coefficient has a mean near 0 and much noise, so its leverage is taken without those. In a linear
@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pymc_composite._support.rows import membership
+from pymc_composite._data.rows import membership
 from pymc_composite.calibration.dependence import Dependence, SmallSample
 from pymc_composite.calibration.effects.matrices import matrix_power
 from pymc_composite.calibration.leverage import POWERS, Leverage, t_ratio
@@ -27,7 +27,7 @@ class CorrectedJ:
     matrix: np.ndarray
     widened: np.ndarray
     unchecked: np.ndarray
-    # For each parameter's degrees of freedom: the leverage, and the map into its own frame.
+    # For each parameter's degrees of freedom: the leverage, and the map into its own basis.
     leverage: tuple[Leverage, np.ndarray] | None
     df: float  # of the design
     correction: str | None
@@ -94,8 +94,8 @@ class Derivatives:
             leverage, alone = leverage_of(self.hessians, self.scale_count, POWERS[correction])
             matrix = (scores := leverage.corrected(self.scores)).T @ scores
             widened = leverage.widened(matrix, checked(self.contrasts, alone))
-            frame = leverage, np.eye(size)
-            return CorrectedJ(matrix, widened, alone, frame, count - 1, correction, found)
+            basis = leverage, np.eye(size)
+            return CorrectedJ(matrix, widened, alone, basis, count - 1, correction, found)
         return self._by_expectation(dependence, found)
 
     def _by_expectation(self, dependence: Dependence, found: Variability) -> CorrectedJ:
@@ -131,8 +131,8 @@ class Derivatives:
             widened = leverage.widened(matrix, checked(self.contrasts @ root, lost))
             widened = widened * (t_ratio(df) / t_ratio(found.count - 1)) ** 2
         matrix, widened, lost = (root @ x @ root for x in (matrix, widened, lost))
-        frame = None if leverage is None else (leverage, root)
-        return CorrectedJ(matrix, widened, lost, frame, df, None, found)
+        basis = None if leverage is None else (leverage, root)
+        return CorrectedJ(matrix, widened, lost, basis, df, None, found)
 
 
 def checked(contrasts: np.ndarray, unchecked: np.ndarray) -> np.ndarray:

@@ -1,0 +1,148 @@
+"""PyTensor operations that run a Numba kernel of ours, or under JAX a plain form of it."""
+
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numba
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.compile.mode import optdb
+from pytensor.gradient import DisconnectedType, disconnected_type
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.op import Op
+from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
+
+from pymc_composite._numerics import elementary
+from pymc_composite._pymc.symbolic import is_discrete, substitute
+
+
+class KernelOp(Op):
+    """A subclass gives a `kernel` from arrays to a tuple of arrays, its `shapes` and its `plain`.
+
+    Integer inputs are 32-bit positions, and all else is in double precision.
+    """
+
+    __props__ = ()
+    kernel: Any
+
+    def shapes(self, *inputs: Sequence[Any]) -> list[Sequence[Any]]:
+        """Give the shapes of the outputs from those of the inputs."""
+        raise NotImplementedError
+
+    def plain(self, *inputs: pt.TensorVariable) -> list[pt.TensorVariable]:
+        """Give the same outputs by PyTensor's own operations."""
+        raise NotImplementedError
+
+    def make_node(self, *given: Any) -> Apply:
+        """Apply the operation."""
+        _register()
+        tensors = map(pt.as_tensor, given)
+        inputs = [x.astype("int32" if is_discrete(x) else "float64") for x in tensors]
+        shapes = self.shapes(*(x.type.shape for x in inputs))
+        return Apply(self, inputs, [pt.tensor(dtype="float64", shape=shape) for shape in shapes])
+
+    def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Sequence[Any]]:
+        """Give the shapes of the outputs."""
+        return [tuple(shape) for shape in self.shapes(*shapes)]
+
+    @classmethod
+    def run(cls, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Run the kernel on arrays of its own types."""
+        return _compiled(cls.kernel, arrays)(*arrays)
+
+    def perform(self, node: Apply, inputs: Sequence[np.ndarray], storage: list[list]) -> None:
+        """Run the kernel from Python."""
+        for cell, value in zip(storage, self.run(*inputs), strict=True):
+            cell[0] = value
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
+        """Differentiate the plain form, which serves any higher derivative."""
+        own = [x.type() for x in inputs]
+        pairs = zip(self.plain(*own), cotangents, strict=True)
+        known = {output: given for output, given in pairs if is_connected(given)}
+        varying = [x for x in own if not is_discrete(x)]
+        slopes = pt.grad(None, varying, known_grads=known, disconnected_inputs="ignore")
+        found = iter(substitute(slopes, dict(zip(own, inputs, strict=True))))
+        return [disconnected_type() if is_discrete(x) else next(found) for x in inputs]
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        """Tell PyTensor that positions have no gradient."""
+        return [[not is_discrete(x)] * len(node.outputs) for x in node.inputs]
+
+    def __setstate__(self, state: dict) -> None:
+        _register()
+        self.__dict__.update(state)
+
+    def __getstate__(self) -> dict:
+        return {"pickled": True}  # an empty state would not reach `__setstate__`
+
+
+class PointwiseOp(KernelOp):
+    """A function of a few numbers, for each column of a matrix. Its slopes come with its values."""
+
+    def values(self, *arguments: pt.TensorVariable) -> pt.TensorVariable:
+        """Give the function by PyTensor's own operations."""
+        raise NotImplementedError
+
+    def of(self, *arguments: Any) -> pt.TensorVariable:
+        """Apply the function to arguments that broadcast against each other."""
+        full = pt.broadcast_arrays(*(pt.as_tensor(x).astype("float64") for x in arguments))
+        values = self(pt.stack([x.ravel() for x in full]))[0]
+        return values.reshape(tuple(full[0].shape), ndim=full[0].ndim)
+
+    def shapes(self, *inputs: Sequence[Any]) -> list[Sequence[Any]]:
+        """Give the shapes of the values and of the slopes."""
+        return [inputs[0][1:], inputs[0]]
+
+    def plain(self, *inputs: pt.TensorVariable) -> list[pt.TensorVariable]:
+        """Give the values and the slopes."""
+        count = len(inspect.signature(self.values).parameters)
+        values = self.values(*(inputs[0][i] for i in range(count)))
+        return [values, pt.grad(values.sum(), inputs[0])]
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
+        """Scale the slopes that are at hand."""
+        if is_connected(cotangents[1]):
+            return super().pullback(inputs, outputs, cotangents)
+        return [cotangents[0] * outputs[1]]
+
+
+def is_connected(cotangent: Variable) -> bool:
+    """Tell whether the cost depends on the output that this cotangent belongs to."""
+    return not isinstance(cotangent.type, DisconnectedType)
+
+
+def _compiled(kernel: Any, inputs: Sequence[Any]) -> Any:
+    """Give the kernel, compiled once for arrays of any layout, writable or not."""
+    if not kernel.signatures:
+        kinds = ((numba.from_dtype(np.dtype(x.dtype)), x.ndim) for x in inputs)
+        kernel.compile(tuple(numba.types.Array(*kind, "A", readonly=True) for kind in kinds))
+        kernel.disable_compile()
+    return kernel
+
+
+@node_rewriter([KernelOp])
+def _to_plain_form(graph: Any, node: Apply) -> list[Variable]:
+    own = [x.type() for x in node.inputs]
+    return substitute(node.op.plain(*own), dict(zip(own, node.inputs, strict=True)))
+
+
+@functools.cache
+def _register() -> None:
+    """Teach the backends at first use, so that importing the package changes nothing in them."""
+    from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
+
+    @register_funcify_and_cache_key(KernelOp)
+    def for_numba(op: KernelOp, node: Apply, **_: Any) -> tuple[Callable, str]:
+        kernel = _compiled(type(op).kernel, node.inputs)
+        call = (lambda *x: kernel(*x)) if node.nout > 1 else (lambda *x: kernel(*x)[0])
+        call.__name__ = kernel.__name__
+        # PyTensor's cache holds a copy of the kernel, which must not outlive the kernel's source.
+        modules: list[Any] = [inspect.getmodule(kernel.py_func), elementary]
+        source = kernel.__name__ + "".join(map(inspect.getsource, modules))
+        return numba_njit(call), hashlib.sha256(source.encode()).hexdigest()
+
+    optdb.register("pymc_composite_plain_forms", dfs_rewriter(_to_plain_form), "jax", position=0.1)

@@ -1,1 +1,0 @@
-"""Plumbing that every layer shares. Import from its modules: some of them need no PyMC."""

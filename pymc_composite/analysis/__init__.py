@@ -1,0 +1,1 @@
+"""Point estimates, and what is asked of a fit: cross-validation, contributions and kriging."""

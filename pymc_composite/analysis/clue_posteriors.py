@@ -1,0 +1,159 @@
+"""The posterior that each clue would give on its own."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import xarray as xr
+
+from pymc_composite._density import (
+    FlatModel,
+    ModelParts,
+    Objective,
+    Sampling,
+    flatten,
+    label_draws,
+    program_of,
+    read_initvals,
+    resolve_seed,
+    sample,
+)
+from pymc_composite._pymc.interrupts import interruptible
+from pymc_composite._pymc.progress import staged_progress
+from pymc_composite._pymc.types import Initvals, Seed
+from pymc_composite.errors import listing, warn
+from pymc_composite.model.axes import along_clue_axis
+from pymc_composite.model.calibrated import refuse_calibrated
+from pymc_composite.model.record import PoolRecord, read_records
+from pymc_composite.model.weighted import WeightedRV
+
+MAX_CLUES = 200
+
+
+def clue_posteriors(
+    model: pm.Model | None = None,
+    *,
+    name: str | None = None,
+    clues: Sequence[Hashable] | None = None,
+    draws: int = 500,
+    tune: int = 300,
+    chains: int = 4,
+    initvals: Initvals = None,
+    random_seed: Seed = None,
+    progressbar: bool = True,
+) -> xr.DataTree:
+    """Sample the posterior of a pool, and that of each of its clues alone, at weight 1.
+
+    The prior and any data outside the pool count in all of them. The model is compiled once.
+
+    Parameters
+    ----------
+    model : Model, optional
+        By default, that of the enclosing ``with`` block. It may not be calibrated.
+    name : str, optional
+        The `CompositePotential`, if the model has several.
+    clues : sequence, optional
+        The clues to sample, labelled as by `clue_contributions`. By default all, up to 200.
+    draws, tune, chains : int
+        For each run of NUTS.
+    initvals : mapping, optional
+        Where the search starts: values by variable name, as for `pm.sample`.
+    random_seed : int or Generator, optional
+        Fixes the result.
+    progressbar : bool, default True
+        Show progress.
+
+    Returns
+    -------
+    DataTree
+        The group ``posterior`` is the pool's. ``clue_posterior`` has the further dim ``own_clue``,
+        and ``clue_stats`` says whether each of those runs is ``reliable``. `plot_clues` draws it.
+
+    Warns
+    -----
+    CompositeWarning
+        If a run is in doubt.
+
+    Examples
+    --------
+    >>> with pm.Model():
+    ...     dist = pm.Normal.dist(pm.Normal("mu"), 1)
+    ...     _ = pmc.CompositePotential("pool", pmc.Clue("z", dist, [[1, 1, 4]] * 9, clue_axis=1))
+    ...     found = pmc.clue_posteriors(random_seed=0, progressbar=False)
+    >>> found["clue_posterior"]["mu"].mean(["chain", "draw"]).to_numpy().round(1)
+    array([0.9, 0.9, 3.6])
+    """
+    model = pm.modelcontext(model).root
+    refuse_calibrated(model, "Its adjustment suits the pool alone. Pass the plain model.")
+    sampling = Sampling(draws=draws, tune=tune, chains=chains, seed=resolve_seed(random_seed))
+    pool = _find_pool(model, name)
+    labels = _chosen(pool, clues)
+    flat = _with_free_weights(ModelParts.of(model, initvals=read_initvals(initvals, model)), pool)
+    if not flat.shapes:
+        raise ValueError("The model has no continuous parameter. Use `pmc.explain`.")
+    program = program_of(Objective.of(flat))
+
+    weights = [pool.weights.to_numpy(), *(pool.weights.index == label for label in labels)]
+    fits, doubts = [], []
+    with interruptible(), staged_progress(progressbar) as report:
+        for i, vector in enumerate(weights):
+            report("Sampling each clue", i / len(weights))
+            arguments = [np.array(vector, dtype=float)]
+            density = program.density(flat.start(arguments), arguments, sampled=True)
+            run = sample(density, replace(sampling, round=i))
+            values = flat.constrain(run.positions[:, :draws].reshape(-1, density.size), arguments)
+            free = {name: values[name] for name in flat.shapes}
+            fits.append(label_draws(free, chains, model.coords, model.named_vars_to_dims))
+            doubts.append(next(iter(run.doubts()), ""))
+    if doubtful := [label for label, d in zip([pool.name, *labels], doubts, strict=True) if d]:
+        warn(f"The posterior of {listing(doubtful)} is in doubt. {next(filter(None, doubts))}")
+    own_clue = xr.DataArray(labels, dims="own_clue", name="own_clue")
+    reliable = xr.DataArray([not d for d in doubts[1:]], {"own_clue": labels}, "own_clue")
+    groups = {"posterior": fits[0], "clue_posterior": xr.concat(fits[1:], own_clue)}
+    return xr.DataTree.from_dict({"clue_stats": reliable.to_dataset(name="reliable"), **groups})
+
+
+def _find_pool(model: pm.Model, name: str | None) -> PoolRecord:
+    pools = {
+        pool.name: pool
+        for pool in read_records(model)
+        if all(k in model and isinstance(model[k].owner.op, WeightedRV) for k in pool.clue_axes)
+    }
+    if not pools:
+        raise ValueError("The model has no `CompositePotential`, and so no clues.")
+    if name not in pools and (name is not None or len(pools) > 1):
+        raise ValueError(f"`name` is {name!r}. Choose one of the pools {listing(pools)}.")
+    return pools[name or next(iter(pools))]
+
+
+def _chosen(pool: PoolRecord, clues: Sequence[Hashable] | None) -> list[Hashable]:
+    known = pool.weights.index
+    labels = list(
+        dict.fromkeys(known if clues is None else [clues] if isinstance(clues, str) else clues)
+    )
+    if not labels or any(label not in known for label in labels):
+        raise ValueError(f"`clues` is {labels}. Choose among {listing(known)}.")
+    if len(labels) > MAX_CLUES:
+        raise ValueError(
+            f"Each of {len(labels)} clues needs a run of NUTS, and the limit is {MAX_CLUES}. "
+            "Choose some with `clues=`."
+        )
+    return labels
+
+
+def _with_free_weights(parts: ModelParts, pool: PoolRecord) -> FlatModel:
+    """Flatten the model with the pool's weights as an input."""
+    data_input, parts = pt.vector("weights", shape=pool.weights.shape), parts.frozen()
+    # One at a time, because a clue may be conditional on another.
+    for name, axis in pool.clue_axes.items():
+        rv, data = parts.observed[name], parts.data[name]
+        own = data_input[np.flatnonzero(pool.variable_of_clue == name)]
+        weights = along_clue_axis(own, rv.ndim - rv.owner.op.ndim_supp, axis)
+        new = WeightedRV.rv_op(rv.owner.inputs[0], weights)
+        parts = parts.replaced({rv: new})
+        parts = replace(
+            parts, observed=parts.observed | {name: new}, data=parts.data | {name: data}
+        )
+    return flatten(parts, [data_input], [pool.weights.to_numpy()])

@@ -1,0 +1,265 @@
+"""Joint draws of a Gaussian field at new sites."""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+import xarray as xr
+from numpy.typing import ArrayLike
+from pytensor.graph.basic import Variable
+
+from pymc_composite._data.labels import in_order, is_serial, reordering, storable_labels
+from pymc_composite._data.memory import require_memory
+from pymc_composite._data.places import require_planar
+from pymc_composite._density import resolve_seed, with_chains
+from pymc_composite._pymc.interrupts import interruptible
+from pymc_composite._pymc.progress import Report, staged_progress
+from pymc_composite._pymc.symbolic import as_tensor, current_value
+from pymc_composite._pymc.types import Seed, TensorLike
+from pymc_composite.analysis.fitted_field import FittedValues
+from pymc_composite.analysis.maximum_likelihood import MaximumLikelihood
+from pymc_composite.calibration.result import Godambe
+from pymc_composite.errors import listing, require_count
+from pymc_composite.likelihoods.field import broadcasting
+from pymc_composite.likelihoods.fields.conditioning import (
+    GIVEN,
+    IGNORED,
+    Blocks,
+    conditioning_sets,
+    gap_patterns,
+)
+from pymc_composite.likelihoods.fields.metric import in_length_scales
+from pymc_composite.likelihoods.fields.operations import VecchiaDraws
+from pymc_composite.likelihoods.fields.repeats import distinct_places, empty_places
+from pymc_composite.likelihoods.fields.variable import FieldParameters, VecchiaRV
+from pymc_composite.likelihoods.sites import Sites
+from pymc_composite.model.calibrated import CalibratedRV
+from pymc_composite.model.weighted import WeightedRV
+
+# The work in hand is kept to about so many covariances, and so many values of fields.
+_ENTRIES_AT_ONCE, _VALUES_AT_ONCE = 2**24, 2**23
+
+
+@with_chains
+def krige(
+    idata: xr.DataTree | MaximumLikelihood | Godambe,
+    locations: ArrayLike,
+    *,
+    mu: TensorLike | None = None,
+    model: pm.Model | None = None,
+    nearest: int = 30,
+    draws: int | None = None,
+    noise: bool = True,
+    random_seed: Seed = None,
+    name: str | None = None,
+    progressbar: bool = True,
+) -> xr.DataArray:
+    """Draw a `vecchia_normal` field at new sites, jointly, once for each posterior draw.
+
+    Each new site is conditional on its nearest among the observed sites and the earlier new ones.
+    So sums, maxima and areas above a threshold have the right spread too.
+
+    Parameters
+    ----------
+    idata : DataTree, MaximumLikelihood or Godambe
+        The fit. An estimate is held fixed, so the draws then lack its uncertainty.
+    locations : array_like or DataFrame
+        Of shape (site, coordinate). Named columns are matched to those of the fit. Give dates
+        where the fit had dates, and the result of `sphere` where it had that.
+    mu : tensor_like, optional
+        The mean at the new sites, as an expression of the model's variables. It is needed unless
+        all sites share one mean.
+    model : Model, optional
+        The one that was fitted. By default the enclosing one.
+    nearest : int, default 30
+        The number of neighbouring places. More than in the fit pays, up to about 60.
+    draws : int, optional
+        Thin each chain evenly to so many. For an estimate it is the number of draws, or else 500.
+    noise : bool, default True
+        Whether to add the nugget, as a new observation would have it.
+    random_seed : int or Generator, optional
+        For the draws.
+    name : str, optional
+        The clue, if the model has several fields.
+    progressbar : bool, default True
+        Whether to show progress.
+
+    Returns
+    -------
+    DataArray
+        Over (chain, draw, site), or (chain, draw, replicate, site). The sites bear their
+        coordinates, for `plot_field`, under names that netCDF can store. Dates with a zone come
+        back in UTC.
+
+    Examples
+    --------
+    >>> x = np.linspace(0, 10, 200)
+    >>> y = np.sin(x) + np.random.default_rng(0).normal(0, 0.1, 200)
+    >>> with pm.Model():
+    ...     cov, nugget = pm.gp.cov.Matern52(1, pm.LogNormal("ls")), pm.HalfNormal("sd") ** 2
+    ...     clue = pmc.vecchia_normal("y", y, locations=x, mu=0, cov=cov, nugget=nugget)
+    ...     _ = pmc.CompositePotential("pool", clue)
+    ...     new = pmc.krige(pmc.maximum_likelihood(), [1.5, 4.7], random_seed=0, progressbar=False)
+    >>> new.mean(["chain", "draw"]).round().values
+    array([ 1., -1.])
+    """
+    require_count(nearest, "nearest", 1)
+    model = pm.modelcontext(model).root
+    rv, p = _field_of(model, name)
+    fitted = FittedValues.of(idata, model, draws)
+    observed = np.atleast_2d(current_value(model.rvs_to_values[rv]))
+    sites = _new_sites(locations, p.points)
+    shape = (len(observed), len(sites.points))
+    mean = _new_mean(mu, p.mu, sites, shape, rv.name)
+    if noise and not p.noise.broadcastable[1]:
+        raise ValueError(
+            f"The nugget of {rv.name!r} differs by site, and is not known at new ones. Pass "
+            "`noise=False`, and add what noise they have."
+        )
+    require_memory((*fitted.shape, *shape), "The result", "Thin the posterior with `draws`.")
+
+    rng = np.random.default_rng(resolve_seed(random_seed))
+    with interruptible(), staged_progress(progressbar) as report:
+        values = _residuals(fitted, p, observed, sites.points, nearest, rng, report)
+        finish = fitted.function([], [mean, p.noise])
+        for i, own in enumerate(np.split(values, fitted.count)):
+            mean_now, variance = finish(i)
+            for one in own:
+                one += mean_now + (rng.normal(0, np.sqrt(variance), shape) if noise else 0)
+    if np.isnan(values.sum()):
+        raise ValueError(
+            f"Some draws of {rv.name!r} are NaN. Check `mu` for missing covariates, and that `cov` "
+            "is a valid covariance in so many dimensions."
+        )
+    return _labelled(values.reshape(*fitted.shape, *shape), fitted, sites, rv)
+
+
+def _residuals(
+    fitted: FittedValues,
+    p: FieldParameters,
+    observed: np.ndarray,
+    new: np.ndarray,
+    nearest: int,
+    rng: np.random.Generator,
+    report: Report,
+) -> np.ndarray:
+    """Draw the field less its mean and its noise, over (draw, replicate, new site)."""
+    report("Finding neighbours", 0)
+    scales_at = fitted.function([], [p.axis_scales])
+    scales = np.median([scales_at(i)[0] for i in range(fitted.count)], axis=0)
+    first, new_place = distinct_places(new[:, scales > 0])
+    points, replicates = np.vstack([current_value(p.points), new[first]]), len(observed)
+    gaps, old = gap_patterns(np.isnan(observed), p.noise), len(points) - len(first)
+    stages = np.where(empty_places(gaps, current_value(p.place)), IGNORED, GIVEN)
+    stages = np.pad(stages, [(0, 0), (0, len(first))], constant_values=1)
+    sets = conditioning_sets(in_length_scales(points, scales), stages, nearest)
+
+    seen = [p.noise, observed - p.mu]
+    if p.has_repeats:
+        seen = [p.readings(~gaps).noise_of_means, p.readings(~gaps).means(seen[1])]
+    evaluate = fitted.function([p.lags], [p.by_pair, p.variance, *seen])
+    result = rng.standard_normal((math.prod(fitted.shape), replicates, len(first)))
+    chunks = np.array_split(sets, 1 + sets.size * sets.shape[1] // (2 * _ENTRIES_AT_ONCE))
+    for done, chunk in enumerate(chunks):
+        blocks = Blocks.of(chunk, points)
+        for i, own in enumerate(np.split(result, fitted.count)):
+            report("Kriging", (done + i / fitted.count) / len(chunks))
+            by_pair, variance, noise, residuals = evaluate(i, blocks.lags)
+            variances = np.full(stages.shape, variance)
+            variances[:, :old] += noise
+            for part in np.array_split(
+                own, min(1 + len(own) * replicates * len(points) // _VALUES_AT_ONCE, len(own))
+            ):
+                known = np.broadcast_to(residuals, (len(part), replicates, old))
+                values = np.concatenate([known, part], axis=-1).reshape(-1, stages.size)
+                arrays = (
+                    by_pair,
+                    variances.ravel(),
+                    values,
+                    blocks.sets,
+                    blocks.entries,
+                    blocks.order,
+                )
+                part[:] = VecchiaDraws.run(*arrays)[0].reshape(len(part), replicates, -1)[..., old:]
+    return result if len(first) == len(new) else result[..., new_place]
+
+
+def _field_of(model: pm.Model, name: str | None) -> tuple[Variable, FieldParameters]:
+    fields = {}
+    for rv in model.observed_RVs:
+        dist = rv
+        while isinstance(dist.owner.op, WeightedRV | CalibratedRV):
+            dist = dist.owner.inputs[0]
+        if isinstance(dist.owner.op, VecchiaRV):
+            fields[rv.name] = rv, FieldParameters(*dist.owner.inputs[2:])
+    if not fields:
+        raise ValueError(
+            "The model has no `pmc.vecchia_normal` clue. Pass the one that was fitted."
+        )
+    if name not in fields and (name is not None or len(fields) > 1):
+        raise ValueError(f"Say which field to draw, with a `name` among {listing(fields)}.")
+    return fields[name] if name else next(iter(fields.values()))
+
+
+def _new_sites(locations: Any, old: pt.TensorVariable) -> Sites:
+    sites, axes = Sites.read(locations, "`locations`"), getattr(old.tag, "axes", None)
+    if sites.points.shape[1] != old.type.shape[1]:
+        raise ValueError(
+            f"`locations` has shape {sites.points.shape}. Give one row for each site, with "
+            f"{old.type.shape[1]} coordinates as in the fit."
+        )
+    order = reordering(sites.axes, axes, "`locations`")
+    order = np.arange(len(sites.kinds)) if order is None else order
+    points, kinds = sites.points[:, order], tuple(sites.kinds[i] for i in order)
+    axes = sites.axes if axes is None else axes
+    for i, (now, then) in enumerate(zip(kinds, getattr(old.tag, "kinds", kinds), strict=True)):
+        if now != then:
+            raise ValueError(
+                f"Axis {i if axes is None else axes[i]!r} of `locations` holds {now}, but in the "
+                f"fit it held {then}. Give the same kind."
+            )
+    together = pd.DataFrame(np.vstack([current_value(old), points]), columns=axes)
+    require_planar(together, "`locations`, with those of the fit")
+    return Sites(points, sites.labels, axes, kinds, sites.table.iloc[:, order])
+
+
+def _new_mean(mu: Any, old: Any, sites: Sites, shape: tuple[int, int], name: str) -> Any:
+    if mu is None and not old.broadcastable[-1]:
+        raise ValueError(
+            f"The mean of {name!r} differs by site. Give it at the new sites as `mu`, an "
+            "expression of the model's variables such as `X_new @ model['beta']`."
+        )
+    if mu is not None and not isinstance(mu, Variable):
+        mu = in_order(mu, [None, sites.labels], (), "`mu`")
+    mean = old if mu is None else as_tensor(mu)
+    return broadcasting(mean, "`mu`", shape)
+
+
+def _labelled(values: np.ndarray, fitted: FittedValues, sites: Sites, rv: Variable) -> xr.DataArray:
+    axes = [f"x{i}" for i in range(sites.points.shape[1])]
+    if sites.axes is not None and not is_serial(sites.axes):
+        axes = list(map(str, sites.axes))
+    dims = ("chain", "draw", "replicate", "site")
+    coords: dict = {}
+    for axis, kind, column in zip(axes, sites.kinds, sites.points.T, strict=True):
+        # What netCDF allows: no slash or control character, and a letter or digit first.
+        key = re.sub(r"[/\x00-\x1f\x7f]|^\W|^$", "_", axis.strip())
+        while key in (*dims, rv.name, *coords):
+            key += "_"
+        if kind.startswith("dates"):
+            column = np.round(column * 864e8).astype("datetime64[us]")
+        coords[key] = ("site", column, {} if key == axis else {"long_name": axis})
+    labels = {
+        "replicate": getattr(rv.tag, "replicates", None) if rv.ndim > 1 else None,
+        "site": sites.labels,
+    }
+    for (dim, own), size in zip(labels.items(), values.shape[2:], strict=True):
+        coords[dim] = (
+            pd.RangeIndex(size) if own is None or len(own) != size else storable_labels(own)
+        )
+    result = xr.DataArray(values, coords | fitted.coords, dims, name=rv.name)
+    return result if rv.ndim > 1 else result.isel(replicate=0, drop=True)

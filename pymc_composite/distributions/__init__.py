@@ -1,5 +1,0 @@
-"""What users declare inside a model."""
-
-from pymc_composite.distributions.potential import CompositePotential
-
-__all__ = ["CompositePotential"]

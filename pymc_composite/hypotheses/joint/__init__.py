@@ -1,0 +1,1 @@
+"""Hypotheses inside a PyMC model, with θ summed out."""

@@ -1,0 +1,245 @@
+"""Put new cases in place of the model's own, in its clues, their parameters and the prior."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.raise_op import CheckAndRaise
+from pytensor.scalar import Cast
+
+from pymc_composite._data.labels import as_index
+from pymc_composite._density import in_place_of
+from pymc_composite._pymc.symbolic import (
+    as_tensor,
+    current_shape,
+    current_value,
+    is_discrete,
+    substitute,
+)
+from pymc_composite.errors import listing
+from pymc_composite.hypotheses.joint.forward import present_values
+from pymc_composite.hypotheses.problem import Problem
+from pymc_composite.hypotheses.replicates.case_reader import CaseReader, Cases, checked, members_of
+from pymc_composite.hypotheses.replicates.classes import Replicates
+from pymc_composite.hypotheses.replicates.covariates import (
+    NamedArray,
+    arrays_of,
+    as_constant,
+    named_arrays,
+    varies_by_replicate,
+)
+from pymc_composite.model.axes import by_replicate_and_clue, replicate_axis
+from pymc_composite.model.binding import BoundClue
+from pymc_composite.model.given_logp import is_given_logp
+
+
+@dataclass(frozen=True)
+class NewData:
+    """New values by name. Those that have a row for each case have it on their first axis."""
+
+    problem: Problem
+    clues: list[BoundClue]
+    arrays: dict[str, NamedArray]
+    replicates: Replicates
+    observations: dict[str, np.ndarray]  # of the clues, unless one of the arrays holds them
+    values: dict[str, np.ndarray]  # of the arrays
+    # Whether the model was built on these very cases, so that arrays without a name are theirs.
+    is_built_in: bool
+
+    @classmethod
+    def read(
+        cls,
+        given: Cases,
+        problem: Problem,
+        clues: list[BoundClue],
+        log_prior: Variable | None,
+        is_training_model: bool,
+    ) -> Self:
+        """Check and line up what the user gave, which must cover these clues and the prior."""
+        built = Replicates.of(clues)
+        arrays, reader = named_arrays(problem, clues, log_prior, built.count), CaseReader(given)
+        # A covariate may be the observations of a clue that is not scored here.
+        known = problem.submodel(problem.null).template.clues.values()
+        names = {*arrays, *(clue.name for clue in clues)}
+        wanted = [c for c in known if c.name in names or set(members_of(c)) & set(arrays)]
+        observations = {c.name: x for c in wanted if (x := reader.clue(c)) is not None}
+        values = {k: x for k, a in arrays.items() if (x := reader.array(k, a, problem)) is not None}
+        for clue in clues:
+            if clue.name not in observations:
+                _require_held_by_arrays(clue, problem, values, reader)
+        if reader.count is None:
+            raise ValueError(f"There are no new observations. Give them for {listing(arrays)}.")
+        observations = {k: reader.whole(x) for k, x in observations.items()}
+        values = {k: x if arrays[k].rows is None else reader.whole(x) for k, x in values.items()}
+        for name in [
+            k for k, array in arrays.items() if k not in values and array.rows is not None
+        ]:
+            if (at := _as_observed(name, wanted, observations)) is not None:
+                values[name] = observations[at[0]][at[1]]
+
+        replicates = Replicates(reader.count, None, reader.labels)
+        new = cls(problem, clues, arrays, replicates, observations, values, False)
+        if not is_training_model and built.count == reader.count and new._are_the_models_own():
+            own = {name: array.current for name, array in arrays.items()}
+            return replace(new, values=own | values, is_built_in=True)
+        if built.count == 1 and not is_training_model:
+            raise ValueError(
+                "The model was built on one other case, whose values may be part of its clues. "
+                "Build it on the cases that are to be scored."
+            )
+        if absent := [
+            k for k, array in arrays.items() if k not in values and array.rows is not None
+        ]:
+            raise ValueError(_lacking(absent))
+        return new
+
+    @cached_property
+    def observed(self) -> dict[str, np.ndarray]:
+        """Each clue's observations, with their axes in the model's order."""
+        found = {}
+        for clue in self.clues:
+            rows = replicate_axis(clue.present.ndim, clue.clue_axis)
+            if is_given_logp(clue.dist):
+                shape = [
+                    self.replicates.count if i == rows else n
+                    for i, n in enumerate(clue.present.shape)
+                ]
+                found[clue.name] = np.zeros(shape)
+            elif clue.name in self.observations:
+                own = self.observations[clue.name]
+                found[clue.name] = own[0] if rows is None else np.moveaxis(own, 0, rows)
+            else:
+                (value,) = substitute(
+                    [graph := _before_casting(clue.value)], self._replacements(graph)
+                )
+                found[clue.name] = checked(current_value(value).astype(float), clue)
+        return found
+
+    @property
+    def present(self) -> np.ndarray:
+        """Flags, by case and clue, for what was observed."""
+        present = np.zeros((self.replicates.count, len(self.problem.clues)), dtype=bool)
+        for clue in self.clues:
+            values = self.observed[clue.name]
+            flags = ~np.isnan(values).any(axis=tuple(range(clue.present.ndim, values.ndim)))
+            present[:, self.problem.clues.spans[clue.name]] = (
+                by_replicate_and_clue(flags, clue.clue_axis) > 0
+            )
+        return present
+
+    @property
+    def has_gaps_in_arrays(self) -> bool:
+        """Whether a term may come out as NaN for want of an input."""
+        return any(np.isnan(x).any() for x in self.values.values())
+
+    def with_rows(self, cases: np.ndarray, fills: Mapping[str, np.ndarray]) -> Self:
+        """Take these cases, and fill the gaps of some covariates from a row for each of them."""
+        values = {k: x if self.arrays[k].rows is None else x[cases] for k, x in self.values.items()}
+        observations = {k: x[cases] for k, x in self.observations.items()}
+        known = self.problem.submodel(self.problem.null).template.clues.values()
+        for name, fill in fills.items():
+            values[name] = np.where(np.isnan(values[name]), fill, values[name])
+            at = _as_observed(name, known, observations)
+            if at is not None and observations[at[0]][at[1]].shape == fill.shape:
+                observations[at[0]][at[1]] = values[name]
+        replicates = Replicates(len(cases), None, None)
+        return replace(
+            self, replicates=replicates, observations=observations, values=values, is_built_in=False
+        )
+
+    def for_clue(self, clue: BoundClue, others: dict[Variable, Variable]) -> pt.TensorVariable:
+        """Give the clue's distribution for the new cases, with some `others` replaced too."""
+        if varies_by_replicate(clue):
+            self._require_names(clue.dist, f"The parameters of clue {clue.name!r} hold")
+        return substitute([clue.dist], others | self._replacements(clue.dist))[0]
+
+    def for_prior(self, log_prior: pt.TensorVariable) -> pt.TensorVariable:
+        """Give the log prior for the new cases."""
+        if log_prior.ndim == 2:
+            self._require_names(log_prior, "The prior holds", " Or pass `prior`.")
+        return substitute([log_prior], self._replacements(log_prior))[0]
+
+    def unnamed(self, graph: Variable) -> list[Variable]:
+        """List the arrays that seem to have an entry for each replicate, and have no name."""
+        count = Replicates.of(self.clues).count
+        roots = [x for x in arrays_of(graph, self.problem) if not x.name]
+        # PyTensor holds a distribution's `size` as an array, too.
+        return [
+            x
+            for x in roots
+            if count in current_shape(as_tensor(x)) and (count > 1 or not is_discrete(x))
+        ]
+
+    def _require_names(self, graph: Variable, what: str, more: str = "") -> None:
+        if not self.is_built_in and self.unnamed(graph):
+            raise ValueError(
+                f"{what} an array with an entry for each replicate and no name, so its new values "
+                "are unknown. Name it after its column, as in `pm.Data('age', x)` or "
+                f"`pt.as_tensor(x, name='age')`, or build the model on the new cases.{more}"
+            )
+
+    def _replacements(self, graph: Variable) -> dict[Variable, Variable]:
+        found = {}
+        for root in (x for x in arrays_of(graph, self.problem) if x.name in self.values):
+            values, rows = self.values[root.name], self.arrays[root.name].rows
+            values = values if rows is None else np.moveaxis(values, 0, rows)
+            found[root] = in_place_of(root, as_constant(values, root))
+        return found
+
+    def _are_the_models_own(self) -> bool:
+        ours, theirs = Replicates.of(self.clues).labels, self.replicates.labels
+        if not (ours is None or theirs is None or as_index(ours).equals(as_index(theirs))):
+            return False
+        by_case = {name: array for name, array in self.arrays.items() if array.rows is not None}
+        for clue in (c for c in self.clues if c.name in self.observations):
+            own = np.where(present_values(clue), current_value(clue.value), np.nan)
+            rows = replicate_axis(clue.present.ndim, clue.clue_axis)
+            own = own[None] if rows is None else np.moveaxis(own, rows, 0)
+            new = self.observations[clue.name]
+            # Where a covariate has a gap the model holds a filler, and has dropped the observation.
+            is_replaced = set(by_case) <= set(self.values) and not self.unnamed(clue.dist)
+            if not ((own == new) | np.isnan(new) | (np.isnan(own) & is_replaced)).all():
+                return False
+        return all(
+            np.array_equal(array.current, self.values[name])
+            for name, array in by_case.items()
+            if name in self.values and not array.is_covariate
+        )
+
+
+def _as_observed(name: str, clues: Any, observations: Mapping) -> tuple[str, tuple] | None:
+    """Find the observations that bear a covariate's name: a whole clue, or one column of it."""
+    for clue in (c for c in clues if c.name in observations):
+        if name in (members := members_of(clue)):
+            return clue.name, (slice(None), members.index(name))
+        if name == clue.name:
+            return clue.name, (...,)
+    return None
+
+
+def _require_held_by_arrays(
+    clue: BoundClue, problem: Problem, values: dict, reader: CaseReader
+) -> None:
+    graph = clue.dist if is_given_logp(clue.dist) else clue.value
+    names = [x.name for x in arrays_of(graph, problem) if x.name]
+    if is_given_logp(clue.dist) or any(name in values for name in names):
+        return
+    absent = [member for member in members_of(clue) if reader.key(member) is None]
+    raise ValueError(_lacking(absent or [clue.name]))
+
+
+def _before_casting(value: Variable) -> Variable:
+    """Undo the check and the cast to whole numbers, which a gap would not survive."""
+    while value.owner and isinstance(
+        getattr(value.owner.op, "scalar_op", value.owner.op), Cast | CheckAndRaise
+    ):
+        value = value.owner.inputs[0]
+    return value
+
+
+def _lacking(names: Sequence[Hashable]) -> str:
+    return f"The new cases have no {listing(names)}. Give it by that name, as NaN if it is missing."

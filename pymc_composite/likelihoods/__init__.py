@@ -1,0 +1,1 @@
+"""Ready-made clues: pairs, blocks, conditionals and Gaussian fields."""

@@ -1,0 +1,1 @@
+"""Gaussian fields, by Vecchia's approximation."""

@@ -1,0 +1,215 @@
+"""Numba kernels that factor the small covariance matrix of each conditioning set.
+
+With K that matrix and r the residuals, the last of which is the set's own: K = LLᵀ, u = L⁻ᵀe for
+the last unit vector e, and t = u·r is the standardised residual. The term is log(u·e) - t²/2 plus a
+constant. Its slope in r is -tu, and in K the symmetric part of wuᵀ, where w = (t² - 1)u/2 + tv and
+v solves the neighbours' own system for their residuals.
+
+The innermost loops run over a block's lanes, so that the compiler treats several sets at once.
+"""
+
+import numpy as np
+
+from pymc_composite._numerics.elementary import LOG_PEAK, quick_log
+from pymc_composite._numerics.jit import vectorised
+
+# A conditional variance below this share of the whole is mostly rounding error.
+LEAST_SHARE = 1e-13
+# Draws add this share to each variance, for a site may lie on another or be all but fixed by them.
+JITTER = 1e-10
+
+
+@vectorised
+def _factor(
+    by_pair: np.ndarray,
+    variances: np.ndarray,
+    sets: np.ndarray,
+    entries: np.ndarray,
+    lower: np.ndarray,
+    u: np.ndarray,
+) -> np.ndarray:
+    """Fill in one block's L, with its diagonal inverted, and u. Flag the singular lanes."""
+    size, lanes = sets.shape
+    is_singular, total = np.zeros(lanes, dtype=np.bool_), np.empty(lanes)
+    for i in range(size):
+        start = i * (i - 1) // 2
+        for j in range(i + 1):
+            if j < i:
+                for x in range(lanes):
+                    pair = entries[start + j, x]
+                    total[x] = by_pair[np.uint32(pair)] if pair >= 0 else 0.0
+            else:
+                for x in range(lanes):
+                    total[x] = variances[np.uint32(sets[i, x])] if sets[i, x] >= 0 else 1.0
+                    u[i, x] = total[x]
+            ours, theirs = lower[i], lower[j]
+            for k in range(0, j - 2, 3):
+                for x in range(lanes):
+                    total[x] -= (
+                        ours[k, x] * theirs[k, x]
+                        + ours[k + 1, x] * theirs[k + 1, x]
+                        + ours[k + 2, x] * theirs[k + 2, x]
+                    )
+            for k in range(j - j % 3, j):
+                for x in range(lanes):
+                    total[x] -= ours[k, x] * theirs[k, x]
+            if j < i:
+                for x in range(lanes):
+                    ours[j, x] = total[x] * theirs[j, x]
+            else:
+                for x in range(lanes):
+                    is_sound = total[x] > LEAST_SHARE * abs(u[i, x])
+                    is_singular[x] |= not is_sound
+                    ours[i, x] = 1 / np.sqrt(total[x]) if is_sound else 0.0
+    u[:] = 0.0
+    u[size - 1] = 1.0
+    _solve_transposed(lower, u, size)
+    return is_singular
+
+
+@vectorised
+def _solve(lower: np.ndarray, b: np.ndarray, size: int) -> None:
+    for i in range(size):
+        row, own = lower[i], b[i]
+        for k in range(i):
+            for x in range(len(own)):
+                own[x] -= row[k, x] * b[k, x]
+        for x in range(len(own)):
+            own[x] *= row[i, x]
+
+
+@vectorised
+def _solve_transposed(lower: np.ndarray, b: np.ndarray, size: int) -> None:
+    for i in range(size - 1, -1, -1):
+        row, own = lower[i], b[i]
+        for x in range(len(own)):
+            own[x] *= row[i, x]
+        for k in range(i):
+            other = b[k]
+            for x in range(len(own)):
+                other[x] -= row[k, x] * own[x]
+
+
+@vectorised
+def terms_and_slopes(
+    by_pair: np.ndarray,
+    variances: np.ndarray,
+    residuals: np.ndarray,
+    weights: np.ndarray,
+    sets: np.ndarray,
+    entries: np.ndarray,
+) -> tuple:
+    """Give the terms, and the slopes of their weighted sum in the first three arguments.
+
+    `residuals` and `weights` have the shape (replicate, cell). A term of weight 0 is given as 0.
+    """
+    by_pair, variances = np.ascontiguousarray(by_pair), np.ascontiguousarray(variances)
+    all_sets, all_entries = np.ascontiguousarray(sets), np.ascontiguousarray(entries)
+    blocks, size, lanes = sets.shape
+    terms, in_residuals = np.zeros(residuals.shape), np.zeros(residuals.shape)
+    in_pairs, in_variances = np.zeros(len(by_pair)), np.zeros(len(variances))
+    lower, u, r = np.empty((size, size, lanes)), np.empty((size, lanes)), np.empty((size, lanes))
+    weight, t = np.empty(lanes), np.empty(lanes)
+    for block in range(blocks):
+        cells, pairs = all_sets[block], all_entries[block]
+        is_singular = _factor(by_pair, variances, cells, pairs, lower, u)
+        w, excess = np.zeros((size, lanes)), np.zeros(lanes)
+        for row in range(len(residuals)):
+            for x in range(lanes):
+                own, t[x] = cells[size - 1, x], 0.0
+                weight[x] = weights[row, own] if own >= 0 else 0.0
+                if is_singular[x] and weight[x] != 0:
+                    terms[row, own], weight[x] = -np.inf, 0.0
+            for i in range(size):
+                for x in range(lanes):
+                    is_read = cells[i, x] >= 0 and weight[x] != 0
+                    r[i, x] = residuals[row, np.uint32(cells[i, x])] if is_read else 0.0
+                for x in range(lanes):
+                    t[x] += u[i, x] * r[i, x]
+            for x in range(lanes):
+                if weight[x] != 0:
+                    level = LOG_PEAK + quick_log(u[size - 1, x])
+                    terms[row, cells[size - 1, x]] = level - t[x] * t[x] / 2
+                    excess[x] += weight[x] * (t[x] * t[x] - 1) / 2
+                    t[x] *= weight[x]
+            for i in range(size):
+                for x in range(lanes):
+                    w[i, x] += t[x] * r[i, x]
+                for x in range(lanes):
+                    if cells[i, x] >= 0 and weight[x] != 0:
+                        in_residuals[row, np.uint32(cells[i, x])] -= t[x] * u[i, x]
+        # One solve serves all the replicates.
+        w[size - 1] = 0.0
+        _solve(lower, w, size - 1)
+        _solve_transposed(lower, w, size - 1)
+        for i in range(size):
+            for x in range(lanes):
+                w[i, x] += excess[x] * u[i, x]
+            for x in range(lanes):
+                if cells[i, x] >= 0:
+                    in_variances[np.uint32(cells[i, x])] += w[i, x] * u[i, x]
+            for j in range(i):
+                own_pairs = pairs[i * (i - 1) // 2 + j]
+                for x in range(lanes):
+                    t[x] = w[i, x] * u[j, x] + w[j, x] * u[i, x]
+                for x in range(lanes):
+                    if own_pairs[x] >= 0:
+                        in_pairs[np.uint32(own_pairs[x])] += t[x]
+    return terms, in_pairs, in_variances, in_residuals
+
+
+@vectorised
+def reweighted_slopes(
+    by_pair: np.ndarray,
+    variances: np.ndarray,
+    residuals: np.ndarray,
+    weights: np.ndarray,
+    sets: np.ndarray,
+    entries: np.ndarray,
+    factors: np.ndarray,
+    in_pairs: np.ndarray,
+    in_variances: np.ndarray,
+    in_residuals: np.ndarray,
+) -> tuple:
+    """Give the slopes for the weights times `factors`, from those at hand if all are the same."""
+    common, is_common = np.nan, True
+    for row in range(weights.shape[0]):
+        for cell in range(weights.shape[1]):
+            if weights[row, cell] != 0:
+                common = factors[row, cell] if np.isnan(common) and is_common else common
+                is_common &= factors[row, cell] == common
+    if is_common:
+        return common * in_pairs, common * in_variances, common * in_residuals
+    return terms_and_slopes(by_pair, variances, residuals, weights * factors, sets, entries)[1:]
+
+
+@vectorised
+def drawn_in_order(
+    by_pair: np.ndarray,
+    variances: np.ndarray,
+    values: np.ndarray,
+    sets: np.ndarray,
+    entries: np.ndarray,
+    order: np.ndarray,
+) -> tuple:
+    """Turn the standard normal `values` in each set's own cell into draws. Keep the others."""
+    by_pair, jittered = np.ascontiguousarray(by_pair), variances * (1 + JITTER)
+    all_sets, all_entries = np.ascontiguousarray(sets), np.ascontiguousarray(entries)
+    blocks, size, lanes = sets.shape
+    lower, u = np.empty((size, size, lanes)), np.empty((size, lanes))
+    rows, cells = np.empty((blocks * lanes, size)), np.empty((blocks * lanes, size), np.int32)
+    for block in range(blocks):
+        is_singular = _factor(by_pair, jittered, all_sets[block], all_entries[block], lower, u)
+        for x in range(lanes):
+            for i in range(size):
+                rows[block * lanes + x, i] = np.nan if is_singular[x] else u[i, x]
+                cells[block * lanes + x, i] = all_sets[block, i, x]
+    drawn = values.copy()
+    for field in drawn:
+        for at in order:
+            own = cells[at, size - 1]
+            for i in range(size - 1):
+                if cells[at, i] >= 0:
+                    field[own] -= rows[at, i] * field[cells[at, i]]
+            field[own] /= rows[at, size - 1]
+    return (drawn,)

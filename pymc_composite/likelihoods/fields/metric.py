@@ -1,0 +1,208 @@
+"""How the axes are weighed against each other when neighbours are chosen.
+
+The nearest sites should be the most correlated, so each axis is measured in its length scale. Where
+the model leaves the ratios of those free, they are estimated before the clue is built: by maximum
+likelihood on some of the sites, with neighbours chosen again at each estimate until it settles.
+The clue is then one fixed density for every sampler and optimiser, whatever the priors and units.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.traversal import ancestors
+from scipy.optimize import least_squares
+
+from pymc_composite._density import (
+    Density,
+    FlatModel,
+    ModelParts,
+    Objective,
+    find_maximum,
+    flatten,
+    program_of,
+)
+from pymc_composite._pymc.symbolic import (
+    current_shape,
+    interpreted,
+    is_discrete,
+    random_ancestors,
+    substitute,
+    values_near_start,
+)
+from pymc_composite.likelihoods.fields.conditioning import Blocks, conditioning_sets, gap_patterns
+from pymc_composite.likelihoods.fields.covariance import at_lags, axis_scales
+from pymc_composite.likelihoods.fields.repeats import distinct_places, empty_places
+from pymc_composite.likelihoods.fields.variable import FieldParameters, VecchiaRV
+from pymc_composite.model.sites_variable import at_sites
+
+# The estimate rests on patches of near places and on places from all over, or on about so many
+# values if there are replicates.
+_PATCHES, _PATCH_SIZE, _SCATTERED, _VALUES = 32, 50, 400, 5000
+_NEAREST, _ROUNDS = 15, 4
+_STEP = 0.25  # to which the ratios' logs to base 2 are rounded
+_LARGEST_VARIABLE = 100  # one with more elements, such as a latent field, keeps its initial value
+_FIRST_STRETCH = 4.0  # a search starts with so many length scales across each axis
+
+
+@dataclass(frozen=True)
+class FieldData:
+    """What a field's likelihood is made from, apart from the neighbours."""
+
+    values: np.ndarray  # (replicate, site)
+    mu: Any  # these two broadcast to the values, and have two axes
+    noise: Any
+    cov: Any
+    points: np.ndarray  # of the places
+    place: np.ndarray  # of each site
+
+    def blocks(self, stretched: np.ndarray, nearest: int) -> Blocks:
+        """Choose neighbours by the distances between these points."""
+        gaps = empty_places(gap_patterns(np.isnan(self.values), self.noise), self.place)
+        # Gaps come last, so that only they are conditional on each other.
+        return Blocks.of(conditioning_sets(stretched, 1 + gaps, nearest), self.points)
+
+    def parameters(self, blocks: Blocks) -> FieldParameters:
+        """Give the parameters of the field's variable."""
+        return FieldParameters.of(self.mu, self.cov, self.noise, self.points, self.place, blocks)
+
+
+def in_length_scales(points: np.ndarray, scales: np.ndarray | None = None) -> np.ndarray:
+    """Stretch the axes, and leave them exactly as they are if they share one length scale."""
+    if scales is None or not 0 < scales.max() < np.inf:
+        return points
+    # An axis that the kernel ignores still breaks ties.
+    return points * np.maximum(scales / scales.max(), 1e-9)
+
+
+def stretched_points(data: FieldData, nearest: int) -> np.ndarray:
+    """Give the places in coordinates in which the nearest are the most correlated."""
+    tried = values_near_start(axis_scales(data.cov, data.points))  # (point, part, axis)
+    first = in_length_scales(data.points, *tried[:1].max(axis=1))
+    tried = np.nan_to_num(tried)  # a length scale may start at 0
+    rows = tried.reshape(-1, tried.shape[-1])
+    rows = rows / rows.max(axis=1, keepdims=True, initial=1e-300)
+    is_known = len(tried) < 2 or np.allclose(rows, rows[0], rtol=1e-4, atol=0)
+    is_constant = np.nanmin(data.values) == np.nanmax(data.values)  # data yet to be simulated
+    if is_known or is_constant or len(data.points) <= nearest + 1:
+        return first
+
+    # Axes that share a length scale share a unit. Rounding keeps that unit from breaking ties.
+    ranges, is_tied = np.ptp(data.points, axis=0), (tried[1, :, None] == tried[1, ..., None]).all(0)
+    extents = np.where(ranges > 0, (ranges * is_tied).max(axis=1), np.inf)
+    unit = np.round((data.points - data.points.min(axis=0)) / extents, 12)
+    is_measured = (ranges > 0) & (tried[1].max(axis=0) > 0)
+    if not is_measured.any():
+        return first
+    stretch = _estimated(*_some_of(data, unit), extents[is_measured], is_measured)
+    return first if stretch is None else unit * stretch
+
+
+def _some_of(data: FieldData, unit: np.ndarray) -> tuple[FieldData, np.ndarray]:
+    """Keep few enough places and replicates for a quick estimate. Give their `unit` points too."""
+    rng = np.random.default_rng(0)
+    places = np.flatnonzero(~empty_places(np.isnan(data.values), data.place).all(axis=0))
+    if len(places) > _PATCHES * _PATCH_SIZE + _SCATTERED:
+        places = places[np.lexsort(unit[places].T)]  # so that the user's order does not matter
+        points, chosen = unit[places].T.copy(), [rng.choice(len(places), _SCATTERED, False)]
+        # Patches of every shape, since it is not yet known which sites are near.
+        for centre in rng.choice(len(places), _PATCHES, False):
+            shape = 4.0 ** rng.uniform(-8, 8, len(points))
+            distances = shape @ (points - points[:, [centre]]) ** 2
+            chosen.append(np.argpartition(distances, _PATCH_SIZE)[:_PATCH_SIZE])
+        places = places[np.concatenate(chosen)]
+    sites = np.flatnonzero(np.isin(data.place, places))
+    first, place = distinct_places(data.place[sites, None])
+    places = data.place[sites[first]]
+
+    counts = np.isfinite(data.values[:, sites]).sum(axis=1)
+    rows = np.argsort(-counts, kind="stable")[: max(_VALUES // len(sites), 1)]
+    mu, noise = (
+        at_sites(x if x.broadcastable[0] else x[rows], sites) for x in (data.mu, data.noise)
+    )
+    some = FieldData(data.values[rows][:, sites], mu, noise, data.cov, data.points[places], place)
+    return some, unit[places]
+
+
+def _estimated(
+    data: FieldData, unit: np.ndarray, extents: np.ndarray, is_measured: np.ndarray
+) -> np.ndarray | None:
+    """Give what each of the `unit` axes is multiplied by, or None if nothing could be fitted."""
+    stretch = np.where(is_measured, 1.0, 1e-9)
+    blocks = data.blocks(unit * stretch, _NEAREST)
+    density_of, scales_at, start = _likelihood(data, blocks)
+
+    def log_stretch(position: np.ndarray) -> np.ndarray:
+        scales = np.nan_to_num(scales_at(position)[is_measured], nan=1.0)
+        return np.log2(scales.clip(min=1e-300)) + np.log2(extents)
+
+    def misfit(move: np.ndarray) -> np.ndarray:
+        return np.r_[log_stretch(start + move) - np.log2(_FIRST_STRETCH), move / 20]
+
+    # The likelihood is level where a length scale is in the wrong units altogether.
+    starts = [start + least_squares(misfit, 0 * start).x, start]
+    for _ in range(_ROUNDS):
+        ends = []
+        for position in starts:
+            try:
+                ends.append(find_maximum(density_of(blocks, position), pairs=0))
+            except ValueError:  # zero density all around, which the user's own fit will report
+                continue
+        if not ends:
+            return None
+        starts = [max(ends, key=lambda end: end.value).position]
+        logs, before = log_stretch(starts[0]), np.log2(stretch[is_measured])
+        logs = np.maximum(logs, min(logs.max(), 0) - 5)  # few data may leave a length unbounded
+        # Rounded, so that where the search began leaves no trace.
+        logs = np.round((logs - logs.max()) / _STEP) * _STEP
+        stretch[is_measured] = 2**logs
+        if abs(logs - before).max() < 1.5 * _STEP:
+            break
+        blocks = data.blocks(unit * stretch, _NEAREST)
+    return stretch
+
+
+def _likelihood(data: FieldData, blocks: Blocks) -> tuple[Callable, Callable, np.ndarray]:
+    """Give the likelihood for any neighbours, the axes' scales at a position, and the start."""
+    # A covariate may be missing where the observation is, and NaN would reach the gradient.
+    fills = {
+        x: pt.constant(np.where(np.isnan(x.data), x.data[~np.isnan(x.data)][0], x.data))
+        for x in ancestors([data.mu, data.noise])
+        if isinstance(x, pt.TensorConstant) and 0 < np.isnan(x.data).sum() < x.data.size
+    }
+    mu, noise = substitute([data.mu, data.noise], fills)
+    p = replace(data, mu=mu, noise=noise).parameters(blocks)
+    data_inputs = [p.sets.type(), p.entries.type(), pt.matrix(shape=(len(blocks.lags), None))]
+    by_pair = at_lags(data.cov, data_inputs[2])
+    p = p._replace(by_pair=by_pair, sets=data_inputs[0], entries=data_inputs[1])
+    graphs = {"total": VecchiaRV.logp(pt.constant(data.values), *p).sum(), "scales": p.axis_scales}
+    example = blocks.sets, blocks.entries, blocks.lags
+    flat = _flattened(graphs, data_inputs, example)
+    program = program_of(Objective.of(flat, flat.terms["total"], likelihood_only=True))
+    scales_at = interpreted([flat.position], [flat.terms["scales"]])
+
+    def density_of(blocks: Blocks, start: np.ndarray) -> Density:
+        density = program.density(start, (blocks.sets, blocks.entries, blocks.lags))
+        return replace(density, compiles_batches=False, compiles_gradient=False)
+
+    return density_of, lambda position: scales_at(position)[0], flat.start(example)
+
+
+def _flattened(graphs: dict[str, Any], data_inputs: list, example: tuple) -> FlatModel:
+    """Write the graphs in terms of one vector, of only the variables that they depend on."""
+    model = pm.modelcontext(None).root
+    above = set(ancestors(graphs.values()))
+    of_scales = set(random_ancestors([graphs["scales"]]))
+    fixed = {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
+    for rv in model.free_RVs:
+        is_large = np.prod(current_shape(rv)) > _LARGEST_VARIABLE and rv not in of_scales
+        if rv in above and (is_large or is_discrete(rv)):
+            fixed[rv] = pt.constant(values_near_start(rv)[1])
+    parts = replace(ModelParts.of(model), potentials=graphs, deterministics={})
+    free = {name: rv for name, rv in parts.free.items() if rv in above}
+    initvals = {name: x for name, x in parts.initvals.items() if name in free}
+    parts = replace(parts, free=free, initvals=initvals, observed={}, data={})
+    return flatten(parts.replaced(fixed).frozen(), data_inputs, example, limit=None)

@@ -1,0 +1,164 @@
+"""The pairwise likelihood of ordinal items (Katsikatsou and others 2012)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pytensor.tensor as pt
+from numpy.typing import ArrayLike
+
+from pymc_composite._data.arrays import as_floats
+from pymc_composite._data.labels import aligned, axis_labels, row_labels
+from pymc_composite._data.tables import as_pandas
+from pymc_composite._pymc.symbolic import (
+    as_tensor,
+    current_shape,
+    current_value,
+    random_ancestors,
+    values_near_start,
+)
+from pymc_composite._pymc.types import TensorLike
+from pymc_composite.errors import listing
+from pymc_composite.likelihoods.field import Field
+from pymc_composite.likelihoods.ordinal_variable import OrdinalPairRV
+from pymc_composite.likelihoods.pairs import coordinates_behind
+from pymc_composite.likelihoods.rectangle import FAR
+from pymc_composite.model.clue import Clue
+from pymc_composite.pooling.tensors import has_tensors
+
+
+def pairwise_ordinal(
+    name: str,
+    observed: TensorLike,
+    *,
+    thresholds: TensorLike | Sequence[TensorLike],
+    corr: TensorLike,
+    pairs: ArrayLike,
+    mu: TensorLike = 0,
+) -> Clue:
+    """Make a clue for each pair of binary or ordinal items, which cut correlated normals.
+
+    An item's answer is the number of its `thresholds` that lie below a normal value with mean `mu`
+    and variance 1. Forward draws are of each pair on its own.
+
+    Parameters
+    ----------
+    name : str
+        The clue's name. Its observed variable has shape (replicate, pair, 2).
+    observed : array_like, DataFrame or pm.Data
+        Of shape (replicate, item): 0, 1, ..., booleans, or ordered categoricals. A missing answer
+        drops only the pairs that it is in.
+    thresholds : tensor_like, or list of them
+        Increasing, of shape (item, cut). Where items differ in their number of answers, a list with
+        one vector for each item.
+    corr : tensor_like
+        The correlation of each pair, or one for all, or of shape (replicate, pair).
+    pairs : array_like
+        Of shape (pair, 2): positions of items, or a DataFrame's column labels.
+    mu : tensor_like, default 0
+        A scalar, one per item, or of shape (replicate, item), as from a regression on covariates.
+
+    Returns
+    -------
+    Clue
+
+    Examples
+    --------
+    Three yes-or-no items with one factor:
+
+    >>> answers, pairs = [[1, 1, 0], [0, 0, 0], [1, None, 1]], pmc.site_pairs(3)
+    >>> with pm.Model():
+    ...     loading, cut = pm.Uniform("loading", shape=3), pm.Normal("cut", shape=(3, 1))
+    ...     corr = loading[pairs[:, 0]] * loading[pairs[:, 1]]
+    ...     pmc.pairwise_ordinal("items", answers, thresholds=cut, corr=corr, pairs=pairs)
+    Clue('items', clues=3, replicates=3)
+    """
+    codes, categories = _as_codes(name, observed)
+    field, coordinates = Field.read(name, codes), coordinates_behind(pairs)
+    pairs = field.pairs(pairs)
+    cuts, counts = _read_thresholds(field, thresholds)
+    _check_answers(field, counts, categories)
+    parameters = map(pt.atleast_2d, [field.by_site(mu, "mu"), field.correlations(corr, pairs)])
+    ends = pt.constant(pairs)
+    ends.tag.items = field.sites, [categories.get(i, range(k + 1)) for i, k in enumerate(counts)]
+    dist = OrdinalPairRV.rv_op(field.shape[0], ends, cuts, *parameters)
+    return field.labelled(Clue(name, dist, field.values[:, pairs], clue_axis=1), pairs, coordinates)
+
+
+def _as_codes(name: str, observed: Any) -> tuple[Any, dict[int, pd.Index]]:
+    """Put codes for ordered categories, and give the categories of each such item."""
+    table = as_pandas(observed)
+    if not isinstance(table, pd.DataFrame):
+        return observed, {}
+    kinds = {i: x for i, x in enumerate(table.dtypes) if isinstance(x, pd.CategoricalDtype)}
+    if unordered := [table.columns[i] for i, kind in kinds.items() if not kind.ordered]:
+        raise ValueError(
+            f"In clue {name!r}, the categories of {listing(unordered)} have no order. Give them "
+            "one with `pd.Categorical(..., ordered=True)`, or pass codes from 0."
+        )
+    codes = np.empty(table.shape)
+    for i, (item, column) in enumerate(table.items()):
+        numbers = column.cat.codes.mask(column.isna()) if i in kinds else column
+        codes[:, i] = as_floats(numbers, f"Item {item!r} of clue {name!r}")
+    labelled = pd.DataFrame(codes, *axis_labels(observed))
+    return labelled if kinds else observed, {i: x.categories for i, x in kinds.items()}
+
+
+def _read_thresholds(field: Field, given: Any) -> tuple[pt.TensorVariable, np.ndarray]:
+    """Give them as a matrix, with short rows filled out, and the number that each item has."""
+    what, items = f"`thresholds` of clue {field.name!r}", field.shape[1]
+
+    def tensor(x: Any) -> pt.TensorVariable:
+        return as_tensor(x if has_tensors(x) else as_floats(x, what))
+
+    if isinstance(given, list | tuple) and len(given) == items:
+        rows = [tensor(row).ravel() for row in given]
+        counts = np.array([current_shape(row)[0] for row in rows])
+        filled = [
+            pt.concatenate([x, np.full(counts.max() - k, FAR)])
+            for x, k in zip(rows, counts, strict=True)
+        ]
+        cuts = pt.stack(filled)
+    else:
+        cuts = tensor(given)
+        if len(shape := current_shape(cuts)) != 2 or shape[0] != items:
+            raise ValueError(
+                f"{what} has shape {shape}. Give shape ({items}, cuts), or a list with the "
+                f"thresholds of each of the {items} items."
+            )
+        if (labels := row_labels(given)) is not None:
+            cuts = cuts[aligned(np.arange(items), labels, field.sites, what)]
+        counts = np.full(items, shape[1])
+    cuts = pt.specify_shape(cuts.astype("float64"), (items, int(counts.max())))
+
+    start = values_near_start(cuts)
+    field.refuse_sites(
+        (abs(start) > FAR).any(axis=-1),
+        "a threshold is infinite, or as good as that. Where items differ in their number of "
+        "answers, give a list with the finite `thresholds` of each",
+    )
+    is_used = np.arange(1, counts.max()) < counts[:, None]
+    faulty = (~(np.diff(start) > 0) & is_used).any(axis=-1) | np.isnan(start).any(axis=-1)
+    remedy = "Sort them, and drop any NaN"
+    if random_ancestors([cuts]):
+        remedy = (
+            "Give their prior `transform=pm.distributions.transforms.ordered`, and a mean or an "
+            "`initval` that increases"
+        )
+    field.refuse_sites(faulty[:1], f"the `thresholds` do not increase. {remedy}")
+    return cuts, counts
+
+
+def _check_answers(field: Field, counts: np.ndarray, categories: dict[int, pd.Index]) -> None:
+    answers = current_value(pt.as_tensor(field.values))
+    is_foreign = (answers < 0) | (answers > counts) | (answers % 1 > 0)
+    field.refuse_sites(
+        is_foreign[None],
+        "an answer is not a whole number from 0 to the number of `thresholds`. Subtract 1 from "
+        "answers that count from 1, and put NaN for a code that means missing",
+    )
+    declared = np.array([len(categories.get(i, range(k + 1))) for i, k in enumerate(counts)])
+    field.refuse_sites(
+        (declared != counts + 1)[None], "the `thresholds` are not one fewer than the categories"
+    )

@@ -1,0 +1,234 @@
+"""The log probability of a rectangle under the standard bivariate normal, with its slopes.
+
+Most rectangles take Plackett's identity: the probability under independence, plus the integral of
+the corners' densities over the correlation. Its error is absolute, near 1e-15.
+
+Improbable rectangles and strong correlations take a rotation instead. With X = αU + βV and
+Y = αU - βV for independent U and V, the probability is the integral over V of that of an interval
+of U. Nothing cancels there, so the error is relative, however far out the rectangle lies.
+"""
+
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from scipy import special
+
+from pymc_composite._numerics.elementary import LOG_2_PI, mills_ratio, quick_exp, quick_log
+from pymc_composite._numerics.jit import inlined, vectorised
+from pymc_composite._pymc.kernel_op import PointwiseOp
+from pymc_composite._pymc.symbolic import as_tensor
+from pymc_composite._pymc.types import TensorLike
+
+FAR = 1e4  # stands for infinity, whose slopes would be NaN
+_ROOT_2_PI = float(np.sqrt(2 * np.pi))
+# Gauss-Legendre nodes and weights on (0, 1). Plackett's integral takes more at each correlation.
+_WEAK, _MODERATE, _STRONG, _ROTATED = (
+    np.array(special.roots_sh_legendre(n)) for n in (6, 12, 24, 56)
+)
+_MOST_WEAK, _MOST_MODERATE, _MOST_STRONG = 0.25, 0.7, 0.925
+_LEAST_PROBABLE = 1e-5
+_DEPTH = 72.0  # of the squared distance, beyond which the integrand is lost in rounding
+_BLOCK = 128
+
+
+def bivariate_normal_logcdf(x: TensorLike, y: TensorLike, corr: TensorLike) -> pt.TensorVariable:
+    """Give the log of P(X ≤ x, Y ≤ y), for standard normals with correlation `corr`.
+
+    It is differentiable in all three, and keeps about ten digits far into the tails.
+
+    Parameters
+    ----------
+    x, y, corr : tensor_like
+        They broadcast against each other. A `corr` outside (-1, 1) gives -inf.
+
+    Returns
+    -------
+    TensorVariable
+
+    Examples
+    --------
+    >>> float(np.exp(pmc.bivariate_normal_logcdf(0, 0, 0.5).eval()).round(6))
+    0.333333
+    """
+    x, y = (pt.clip(as_tensor(limit), -FAR, FAR) for limit in (x, y))
+    return LogRectangle().of(-FAR, x, -FAR, y, as_tensor(corr))
+
+
+@inlined
+def _interval(low: float, high: float) -> tuple[float, float]:
+    """Give an interval's distance from 0, and its normal probability over the density there."""
+    flipped = low + high < 0
+    near, far = (-high if flipped else low), (-low if flipped else high)
+    distance = near if near > 0 else 0.0
+    inner = mills_ratio(abs(near))
+    beyond_near = inner if near > 0 else _ROOT_2_PI - quick_exp(-near * near / 2) * inner
+    beyond_far = quick_exp((distance - far) * (distance + far) / 2) * mills_ratio(abs(far))
+    return distance, beyond_near - beyond_far
+
+
+@inlined
+def _squared_distance(x: float, y: float, corr: float) -> float:
+    return x * x + (y - corr * x) ** 2 / ((1 - corr) * (1 + corr))
+
+
+@vectorised
+def _by_plackett(block: np.ndarray, count: int, found: np.ndarray) -> None:
+    strongest = 0.0
+    for i in range(count):
+        strongest = max(strongest, abs(block[4, i]))
+    rule = _WEAK if strongest < _MOST_WEAK else _MODERATE if strongest < _MOST_MODERATE else _STRONG
+    for i in range(count):
+        gap1, ratio1 = _interval(block[0, i], block[1, i])
+        gap2, ratio2 = _interval(block[2, i], block[3, i])
+        found[0, i] = quick_exp(-(gap1 * gap1 + gap2 * gap2) / 2) * ratio1 * ratio2
+        # The integral runs over t, where the correlation is 2t / (1 + t²).
+        found[1, i] = block[4, i] / (1 + np.sqrt(1 - block[4, i] ** 2))
+    for k in range(rule.shape[1]):
+        node, weight = rule[0, k], rule[1, k]
+        for i in range(count):
+            a1, b1, a2, b2 = block[0, i], block[1, i], block[2, i], block[3, i]
+            t = node * found[1, i]
+            share = 1 / (1 + t * t)
+            r = 2 * t * share
+            bend = -0.5 / (1 - r * r)
+            corners = quick_exp(bend * (a1 * a1 + a2 * (a2 - 2 * r * a1)))
+            corners += quick_exp(bend * (b1 * b1 + b2 * (b2 - 2 * r * b1)))
+            corners -= quick_exp(bend * (a1 * a1 + b2 * (b2 - 2 * r * a1)))
+            corners -= quick_exp(bend * (b1 * b1 + a2 * (a2 - 2 * r * b1)))
+            found[0, i] += 2 * weight * share * found[1, i] * corners
+    for i in range(count):
+        is_sound = (found[0, i] > 2 * np.pi * _LEAST_PROBABLE) & (abs(block[4, i]) < _MOST_STRONG)
+        found[0, i] = quick_log(found[0, i]) - LOG_2_PI if is_sound else np.nan
+
+
+@vectorised
+def _by_rotation(
+    a1: float, b1: float, a2: float, b2: float, corr: float, terms: np.ndarray
+) -> float:
+    if corr < 0:
+        a2, b2, corr = -b2, -a2, -corr
+    alpha, beta = np.sqrt((1 + corr) / 2), np.sqrt((1 - corr) / 2)
+    # The rectangle's likeliest point has one coordinate as near to 0 as it can be.
+    x, y = min(max(0.0, a1), b1), min(max(0.0, a2), b2)
+    given_x, given_y = min(max(corr * x, a2), b2), min(max(corr * y, a1), b1)
+    by_x, by_y = _squared_distance(x, given_x, corr), _squared_distance(y, given_y, corr)
+    least, peak = min(by_x, by_y), (x - given_x if by_x < by_y else given_y - y) / (2 * beta)
+    # The limits of U are straight between the four corners.
+    corners = a1 - b2, min(a1 - a2, b1 - b2), max(a1 - a2, b1 - b2), b1 - a2
+    total = 0.0
+    for piece in range(3):
+        start, stop = corners[piece] / (2 * beta), corners[piece + 1] / (2 * beta)
+        middle = beta * (start + stop)
+        low, low_slope = (a2, beta) if middle > a1 - a2 else (a1, -beta)
+        high, high_slope = (b1, -beta) if middle > b1 - b2 else (b2, beta)
+        v = min(max(peak, start), stop)
+        above, below = max(low + low_slope * v, 0.0), min(high + high_slope * v, 0.0)
+        if v * v + ((above + below) / alpha) ** 2 > least + _DEPTH:
+            continue
+        fall = abs(v + (above * low_slope + below * high_slope) / alpha**2)
+        reach = _DEPTH / (fall + np.sqrt(fall * fall + _DEPTH))
+        start, stop = max(start, v - reach), min(stop, v + reach)
+        for k in range(len(terms)):
+            at = start + (stop - start) * _ROTATED[0, k]
+            gap, ratio = _interval((low + low_slope * at) / alpha, (high + high_slope * at) / alpha)
+            terms[k] = _ROTATED[1, k] * quick_exp((least - at * at - gap * gap) / 2) * ratio
+        total += (stop - start) * terms.sum()
+    return np.log(total) - least / 2 - LOG_2_PI if total > 0 else -np.inf
+
+
+@vectorised
+def _slopes(block: np.ndarray, count: int, found: np.ndarray) -> None:
+    """Put those of the log probabilities, which are the first row of `found`, in its other rows."""
+    for i in range(count):
+        found[5, i] = 0.0
+    for side in range(4):
+        other, sign = (2 if side < 2 else 0), (1.0 if side % 2 else -1.0)
+        for i in range(count):
+            x, corr = block[side, i], block[4, i]
+            inverse = 1 / np.sqrt((1 - corr) * (1 + corr))
+            low, high = block[other, i] - corr * x, block[other + 1, i] - corr * x
+            low, high, level = low * inverse, high * inverse, -x * x / 2 - LOG_2_PI - found[0, i]
+            gap, ratio = _interval(low, high)
+            found[side + 1, i] = sign * quick_exp(level - gap * gap / 2) * ratio
+            # Each corner lies on two sides.
+            corners = quick_exp(level - high * high / 2) - quick_exp(level - low * low / 2)
+            found[5, i] += sign * inverse * corners / 2
+
+
+@vectorised
+def _log_rectangle(arguments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    given = np.ascontiguousarray(arguments)
+    values, slopes = np.empty(given.shape[1]), np.empty(given.shape)
+    block, found, terms = np.empty((5, _BLOCK)), np.empty((6, _BLOCK)), np.empty(_ROTATED.shape[1])
+    for start in range(0, len(values), _BLOCK):
+        count = min(_BLOCK, len(values) - start)
+        for row in range(5):
+            for i in range(count):
+                block[row, i] = given[row, start + i]
+        _by_plackett(block, count, found)
+        for i in range(count):
+            a1, b1, a2, b2, corr = block[0, i], block[1, i], block[2, i], block[3, i], block[4, i]
+            if a1 >= b1 or a2 >= b2 or abs(corr) >= 1:
+                found[0, i] = -np.inf
+            elif np.isnan(found[0, i]) and not np.isnan(a1 + b1 + a2 + b2 + corr):
+                found[0, i] = _by_rotation(a1, b1, a2, b2, corr, terms)
+        _slopes(block, count, found)
+        for i in range(count):
+            values[start + i] = found[0, i]
+        for row in range(5):
+            for i in range(count):
+                slopes[row, start + i] = 0.0 if found[0, i] == -np.inf else found[row + 1, i]
+    return values, slopes
+
+
+class LogRectangle(PointwiseOp):
+    """Of a₁ < X < b₁ and a₂ < Y < b₂, as a function of a₁, b₁, a₂, b₂ and the correlation."""
+
+    kernel = _log_rectangle
+
+    def values(self, a1: Any, b1: Any, a2: Any, b2: Any, corr: Any) -> pt.TensorVariable:
+        """Give it by PyTensor's own operations, and always by the rotation."""
+        is_empty = (a1 >= b1) | (a2 >= b2) | (abs(corr) >= 1)
+        harmless = zip((0.0, 1.0, 0.0, 1.0, 0.0), (a1, b1, a2, b2, corr), strict=True)
+        a1, b1, a2, b2, corr = (pt.switch(is_empty, fill, x) for fill, x in harmless)
+        a2, b2, corr = (pt.switch(corr < 0, -x, y) for x, y in ((b2, a2), (a2, b2), (corr, corr)))
+        alpha, beta = pt.sqrt((1 + corr) / 2), pt.sqrt((1 - corr) / 2)
+        x, y = pt.clip(0.0, a1, b1), pt.clip(0.0, a2, b2)
+        given_x, given_y = pt.clip(corr * x, a2, b2), pt.clip(corr * y, a1, b1)
+        by_x = _squared_distance.py_func(x, given_x, corr)
+        by_y = _squared_distance.py_func(y, given_y, corr)
+        least = pt.minimum(by_x, by_y)
+        peak = pt.switch(by_x < by_y, x - given_x, given_y - y) / (2 * beta)
+
+        inner = [
+            pt.switch(a1 - a2 < b1 - b2, *ends) for ends in ((a1 - a2, b1 - b2), (b1 - b2, a1 - a2))
+        ]
+        corners = pt.stack([a1 - b2, *inner, b1 - a2]) / (2 * beta)
+        start, stop = corners[:-1], corners[1:]
+        by_a2, by_b1 = (beta * (start + stop) > kink for kink in (a1 - a2, b1 - b2))
+        low, low_slope = pt.switch(by_a2, a2, a1), pt.switch(by_a2, beta, -beta)
+        high, high_slope = pt.switch(by_b1, b1, b2), pt.switch(by_b1, -beta, beta)
+        v = pt.clip(peak, start, stop)
+        above, below = pt.maximum(low + low_slope * v, 0), pt.minimum(high + high_slope * v, 0)
+        fall = abs(v + (above * low_slope + below * high_slope) / alpha**2)
+        reach = _DEPTH / (fall + pt.sqrt(fall**2 + _DEPTH))
+        start, stop = pt.maximum(start, v - reach), pt.minimum(stop, v + reach)
+
+        nodes, weights = _ROTATED[..., None, None]
+        at = start + (stop - start) * nodes
+        gap, ratio = _plain_interval(
+            (low + low_slope * at) / alpha, (high + high_slope * at) / alpha
+        )
+        terms = weights * (stop - start) * pt.exp((least - at**2 - gap**2) / 2) * ratio
+        return pt.switch(is_empty, -np.inf, pt.log(terms.sum(axis=(0, 1))) - least / 2 - LOG_2_PI)
+
+
+def _plain_interval(low: Any, high: Any) -> tuple[pt.TensorVariable, pt.TensorVariable]:
+    flipped = low + high < 0
+    near, far = pt.switch(flipped, -high, low), pt.switch(flipped, -low, high)
+    distance = pt.switch(near > 0, near, 0.0)
+    inner = mills_ratio.py_func(pt.switch(near > 0, near, -near))
+    beyond_near = pt.switch(near > 0, inner, _ROOT_2_PI - pt.exp(-(near**2) / 2) * inner)
+    beyond_far = pt.exp((distance - far) * (distance + far) / 2) * mills_ratio.py_func(abs(far))
+    return distance, beyond_near - beyond_far

@@ -1,0 +1,224 @@
+"""The record of a pool's weights and axes, kept in the model so that it reaches the DataTree.
+
+A pool ``p`` writes these constants, which samplers copy to the ``constant_data`` group:
+
+- ``p_clue_axis`` over ``p_variable``: each observed variable's clue axis, or -1 for none;
+- ``p_variable_of_clue`` over ``p_clue``: which of those variables holds each clue;
+- ``p_weights`` over ``p_clue``, for fixed weights;
+- ``p_weight_position`` over ``(p_weight_data, p_clue)`` and ``p_weights_rescaled``, for weights
+  that are one `pm.Data`: its name, where each clue's weight stands in it, and `normalize`;
+- ``p_sample_weight_mean``, by which any sample weights were divided, or ``p_counted`` for `counts`;
+- ``p_one_field`` over ``p_variable``, if one holds a single field whose terms are sites.
+
+Weights that are any other expression of data are the deterministic ``p_weights``.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+import xarray as xr
+from arviz_base import dict_to_dataset
+from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants
+from pytensor.graph.basic import Variable
+
+from pymc_composite._pymc.symbolic import current_value
+from pymc_composite.errors import listing
+from pymc_composite.model.binding import BoundClue, clue_index
+from pymc_composite.model.pool_weights import PoolWeights, ReplicateWeighting
+from pymc_composite.model.sites_variable import SitesRV
+
+# What a calibration records: its power, its map, or a mark on draws that were corrected.
+MAGNITUDE, CURVATURE = "calibration_magnitude", "calibration_curvature"
+OPEN_FACED = "calibration_open_faced"
+# Which rules made it. Raise the version whenever the same call would give another adjustment.
+RULES, RULES_VERSION = "calibration_rules", 2
+# Before an observed variable's name: the cluster of each replicate, with a row for each crossed
+# way.
+CLUSTERS = "calibration_clusters::"
+# After the name of a `SuperCompositeEvidence` with one θ: a dim that lists its observed variables.
+JOINTLY_SCORED = "_observed_variable"
+SAMPLE_WEIGHT_MEAN, COUNTED, ONE_FIELD = "sample_weight_mean", "counted", "one_field"
+
+_SUFFIXES = (
+    SAMPLE_WEIGHT_MEAN,
+    COUNTED,
+    ONE_FIELD,
+    "clue",
+    "variable",
+    "clue_axis",
+    "variable_of_clue",
+    "weights",
+    "weight_data",
+    "weight_position",
+    "weights_rescaled",
+)
+
+
+@dataclass(frozen=True)
+class PoolRecord:
+    """What a model or a DataTree says about one pool."""
+
+    name: str
+    clue_axes: dict[str, int | None]  # by observed variable
+    weights: pd.Series  # by clue label
+    variable_of_clue: np.ndarray
+
+    def weights_of(self, variable: str) -> pd.Series:
+        """Give the weights of the clues that one observed variable holds."""
+        return self.weights[self.variable_of_clue == variable]
+
+
+def reserved_names(pool: str) -> list[str]:
+    """List the variable and dim names that the record of `pool` may take."""
+    return [f"{pool}_{suffix}" for suffix in _SUFFIXES]
+
+
+@dataclass(frozen=True)
+class NewRecord:
+    """The record of a pool, before it joins the model."""
+
+    pool: str
+    coords: dict[str, Sequence]
+    constants: dict[Variable, tuple[str, ...]]  # with their dims
+    derived_weights: Variable | None
+
+    @property
+    def variables(self) -> list[Variable]:
+        """All that the record is made of."""
+        return [*self.constants, *([] if self.derived_weights is None else [self.derived_weights])]
+
+    def add_to(self, model: pm.Model) -> None:
+        """Register the record."""
+        for dim, labels in self.coords.items():
+            model.add_coord(dim, labels)
+        for constant, dims in self.constants.items():
+            model.register_data_var(constant, dims=dims or None)
+        if self.derived_weights is not None:
+            model.deterministics.append(self.derived_weights)
+            model.add_named_variable(self.derived_weights, (f"{self.pool}_clue",))
+
+
+def new_record(
+    model: pm.Model,
+    pool: str,
+    clues: Sequence[BoundClue],
+    weights: PoolWeights,
+    by_row: ReplicateWeighting | None = None,
+) -> NewRecord:
+    """Describe `pool`, a name that already bears the model's prefix."""
+    constants, derived = {}, None
+
+    def constant(suffix: str, value: Any, *dims: str) -> None:
+        variable = pt.constant(np.asarray(value), name=f"{pool}_{suffix}")
+        constants[variable] = tuple(f"{pool}_{dim}" for dim in dims)
+
+    index = clue_index(clues)
+    names = [model.name_for(clue.name) for clue in clues]
+    coords: dict[str, Sequence] = {f"{pool}_clue": index.labels, f"{pool}_variable": names}
+    constant("clue_axis", [-1 if c.clue_axis is None else c.clue_axis for c in clues], "variable")
+    sizes = [len(span) for span in index.spans.values()]
+    constant("variable_of_clue", np.repeat(np.arange(len(clues)), sizes), "clue")
+    if by_row is not None:
+        constant(*((COUNTED, 1) if by_row.mean is None else (SAMPLE_WEIGHT_MEAN, by_row.mean)))
+    is_one_field = [isinstance(c.dist.owner.op, SitesRV) and c.dist.ndim == 1 for c in clues]
+    if any(is_one_field):
+        constant(ONE_FIELD, np.array(is_one_field, int), "variable")
+    if isinstance(weights.values, np.ndarray):
+        constant("weights", weights.values, "clue")
+    elif weights.source is not None:
+        data_name, positions = weights.source
+        coords[f"{pool}_weight_data"] = [data_name]
+        constant("weight_position", [positions], "weight_data", "clue")
+        constant("weights_rescaled", int(weights.rescaled))
+    else:
+        derived = weights.values.copy(name=f"{pool}_weights")
+    return NewRecord(pool, coords, constants, derived)
+
+
+def read_records(source: xr.DataTree | pm.Model) -> list[PoolRecord]:
+    """Read the pools of a fit, or of a model under its present data."""
+    constants = constants_of(source)
+    records = []
+    for key in map(str, constants.data_vars):
+        pool = key.removesuffix("_clue_axis")
+        if pool == key or f"{pool}_variable_of_clue" not in constants:
+            continue
+        variables = constants[f"{pool}_variable"].to_numpy()
+        axes = [None if axis < 0 else int(axis) for axis in constants[key].to_numpy()]
+        labels = pd.Index(constants[f"{pool}_clue"].to_numpy(), name="clue")
+        records.append(
+            PoolRecord(
+                pool,
+                dict(zip(map(str, variables), axes, strict=True)),
+                pd.Series(_read_weights(source, constants, pool), index=labels),
+                variables[constants[f"{pool}_variable_of_clue"].to_numpy()],
+            )
+        )
+    return records
+
+
+def constants_of(source: xr.DataTree | pm.Model) -> xr.Dataset:
+    """Give the ``constant_data`` that a fit has, or that a fit of a model would have."""
+    if isinstance(source, xr.DataTree):
+        return source["constant_data"].to_dataset() if "constant_data" in source else xr.Dataset()
+    coords, dims = coords_and_dims_for_inferencedata(source)
+    return dict_to_dataset(find_constants(source), coords=coords, dims=dims, sample_dims=[])
+
+
+def jointly_scored(source: xr.DataTree | pm.Model) -> set[str]:
+    """Name the observed variables that share one θ, and so have no terms of their own."""
+    coords = constants_of(source).indexes if isinstance(source, xr.DataTree) else source.coords
+    return {
+        name for dim, names in coords.items() if str(dim).endswith(JOINTLY_SCORED) for name in names
+    }
+
+
+def counted_variables(source: xr.DataTree | pm.Model) -> set[str]:
+    """Name the observed variables whose rows each stand for several, by `counts`."""
+    return _marked(source, COUNTED)
+
+
+def single_fields(source: xr.DataTree | pm.Model) -> set[str]:
+    """Name the observed variables whose terms are sites, each given its neighbours."""
+    return _marked(source, ONE_FIELD)
+
+
+def refuse_counts(source: xr.DataTree | pm.Model, names: Iterable[str]) -> None:
+    """Refuse to take a row for one independent replicate, if it stands for several."""
+    if counted := sorted(counted_variables(source).intersection(names)):
+        raise ValueError(
+            f"Each row of {listing(counted)} stands for several, by `counts`, and would be taken "
+            "for one cluster. Pass `clusters` or, if the copies are independent, repeat the rows."
+        )
+
+
+def _marked(source: xr.DataTree | pm.Model, suffix: str) -> set[str]:
+    # A study asks for each data set, and `constants_of` would copy all of a model's data.
+    names = constants_of(source) if isinstance(source, xr.DataTree) else source.named_vars
+    found: set[str] = set()
+    for key in (name for name in map(str, names) if name.endswith(suffix)):
+        constants, dim = constants_of(source), key.removesuffix(suffix) + "variable"
+        if key in constants and dim in constants.coords:
+            flags = constants[key].broadcast_like(constants[dim]).to_numpy()
+            found |= set(map(str, constants[dim].to_numpy()[flags == 1]))
+    return found
+
+
+def _read_weights(source: xr.DataTree | pm.Model, constants: xr.Dataset, pool: str) -> np.ndarray:
+    key = f"{pool}_weights"
+    if key in constants:
+        return constants[key].to_numpy()
+    if f"{pool}_weight_position" in constants:
+        data = constants[constants[f"{pool}_weight_data"].item()].to_numpy().ravel()
+        weights = data[constants[f"{pool}_weight_position"].to_numpy()[0]].astype(float)
+        return weights / weights.sum() if constants[f"{key}_rescaled"].item() else weights
+    if not isinstance(source, xr.DataTree):
+        return current_value(source[key])
+    if key not in source["posterior"]:
+        raise ValueError(f"The draws lack {key!r}. Include it in `pm.sample(var_names=...)`.")
+    return source["posterior"][key].isel(chain=0, draw=0).to_numpy()
