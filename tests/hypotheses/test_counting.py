@@ -129,6 +129,22 @@ def test_an_unlabelled_patient_counts_once_for_the_prevalence(fit_weights):
     assert_moments(posterior["mean"][..., 1, 0], z[:90, 0].mean(), 1 / 90)
 
 
+@pytest.mark.parametrize("centred", [True, False])
+def test_a_hierarchy_over_the_clues_counts_nobody_more_than_once(centred):
+    rng, ill = np.random.default_rng(0), np.arange(100) % 2
+    z = rng.normal(ill)[:, None] + rng.normal(0, 0.5, (100, 4))
+
+    def clues(j):
+        mu, tau = pm.Normal("mu"), pm.HalfNormal("tau")
+        effect = pm.Normal("e", mu, tau, shape=4) if centred else mu + tau * pm.Normal("e", shape=4)
+        return pmc.Clue("z", pm.Normal.dist(j * effect), z, clue_axis=1)
+
+    with pm.Model() as model:
+        pmc.SuperCompositeEvidence("kind", clues, CLASSES, observed=names(ill), **OPTIONS)
+    np.testing.assert_allclose(model["kind_weights"].data, 0.25)
+    assert np.isfinite(model.compile_logp(mode=QUICK)(model.initial_point()))
+
+
 def binary_tests(tests, **options):
     def clues(j):
         rate = pm.Beta("rate", 1, 1, dims=("class", "test"))

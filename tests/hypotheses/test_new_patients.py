@@ -177,6 +177,39 @@ def test_a_covariate_is_never_guessed_from_its_values(fit):
         predict(fit[1], NEW, build(KNOWN, "plain", **QUIET))
 
 
+def test_values_that_the_model_has_transformed_are_not_put_in_their_place(fit):
+    raw = NEW.assign(age=50 + 10 * NEW["age"])
+    with pytest.raises(ValueError, match="its 'age' differs"):
+        predict(fit[1], raw, build(NEW, labelled=False, **QUIET))
+    with pytest.raises(ValueError, match="in the units or codes"):
+        predict(fit[1], raw, fit[0])
+
+
+def fixed_clues(table, observe=lambda x: x):
+    """A model with nothing to learn, whose sds are as many as two patients."""
+    with pm.Model(coords={"patient": table.index, "test": TESTS}) as model:
+        z = observe(pm.Data("values", table[TESTS].to_numpy(), dims=("patient", "test")))
+        age, sd = pm.Data("age", table["age"].to_numpy()), pm.Data("sd", [1.0, 2.0])
+
+        def clues(j):
+            dist = pm.Normal.dist(j + age[:, None], sd[j])
+            return pmc.Clue("z", dist, z, dims=("patient", "test"), clue_axis="test")
+
+        pmc.SuperCompositeEvidence("kind", clues, [0, 1], per_replicate=True, prior=[1, 1], **QUIET)
+    return model
+
+
+def test_observations_are_computed_from_the_new_arrays_as_the_graph_says():
+    model, two = fixed_clues(KNOWN, pt.tanh), NEW[:2]
+    idata = sample(model, draws=5, tune=5, chains=1, compute_convergence_checks=False)
+    centred = np.tanh(two[TESTS].to_numpy()) - two[["age"]].to_numpy()
+    wanted = softmax(stats.norm.logpdf(centred[..., None], [0, 1], [1, 2]).mean(axis=1), axis=-1)
+    for scorer in model, fixed_clues(two, pt.tanh):
+        assert_allclose(predict(idata, two, scorer)[0], wanted)
+    with pytest.raises(ValueError, match="depends on the other cases"):
+        predict(idata, two, fixed_clues(KNOWN, lambda z: z - z.mean()))
+
+
 def test_a_covariate_that_would_be_centred_on_the_new_patients_is_refused(fit):
     with pytest.raises(ValueError, match="depends on the other cases' 'age'"):
         predict(fit[1], ONE, build(KNOWN, centred=True, **QUIET))
@@ -204,6 +237,7 @@ def test_a_missing_test_that_others_are_conditional_on():
     wanted = softmax(stats.norm.logpdf([[-1], [2]], [0, 1], 2**0.5) + np.log([2, 1]), axis=-1)
     # 3,000 training values fix the density of glucose to about 2%.
     assert_allclose(predict(idata, new, model, weights=1, normalize=False)[0], wanted, atol=0.02)
+    assert_allclose(predict(idata, new, model, weights=[0, 1])[0], wanted, atol=0.02)
 
 
 def logistic(x, y):

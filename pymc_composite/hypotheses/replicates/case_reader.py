@@ -45,6 +45,7 @@ class CaseReader:
     def __init__(self, given: Cases) -> None:
         self.count: int | None = None
         self.labels: pd.Index | None = None
+        self.absent: dict[str, list] = {}  # the columns for want of which an array was not read
         given = as_pandas(given)
         if isinstance(given, list | tuple) and given and all(isinstance(x, Mapping) for x in given):
             given = pd.DataFrame(given)
@@ -61,7 +62,7 @@ class CaseReader:
         """Find a name, or the text that a file or a Polars table would have for it."""
         return next((key for key in (name, as_text(name)) if key in self.given), None)
 
-    def clue(self, clue: BoundClue) -> np.ndarray | None:
+    def clue(self, clue: BoundClue, by_columns: bool) -> np.ndarray | None:
         """Read a clue's observations: its members' columns, or else all under its own name."""
         rows, what = replicate_axis(clue.present.ndim, clue.clue_axis), f"clue {clue.name!r}"
         if is_given_logp(clue.dist):
@@ -72,7 +73,7 @@ class CaseReader:
                 )
             return None
         layout = ArrayLayout(current_shape(clue.value), rows, clue.labels, clue.dims or ())
-        values = self._by_name(clue.name, members_of(clue), layout, what)
+        values = self._by_name(clue.name, members_of(clue) if by_columns else [], layout, what)
         if values is None:
             return None
         self.count = self.count or (1 if rows is None else None)
@@ -82,14 +83,20 @@ class CaseReader:
         """Read a named array, whole or by the labels of its columns."""
         model, shape = problem.outside.model, current_shape(as_tensor(array.variable))
         assert model is not None
+        dims = model.named_vars_to_dims.get(name) or [None] * len(shape)
+        name = name if name in self.given else name.rpartition("::")[2]  # a nested model's prefix
         if array.rows is None:
             if name not in self.given:
                 return None
             whole = as_floats(self.given[name], f"The new {name!r}")
+            if np.isnan(whole).any():
+                raise ValueError(
+                    f"{name!r} is missing, and the model has one value of it for all its cases. To "
+                    "average over it, build the model with a row for each case, even for one."
+                )
             if whole.ndim != len(shape):
                 raise ValueError(f"The new {name!r} has shape {whole.shape}, not one like {shape}.")
             return whole
-        dims = model.named_vars_to_dims.get(name) or [None] * len(shape)
         labels = [None if (x := model.coords.get(dim)) is None else as_index(x) for dim in dims]
         columns = labels[1 - array.rows] if len(shape) == 2 else None
         layout = ArrayLayout(shape, array.rows, labels, dims)
@@ -97,6 +104,13 @@ class CaseReader:
         if values is not None and np.isinf(values).any():
             raise ValueError(f"The new {name!r} must be finite, with NaN where it is missing.")
         return values
+
+    def lacking(self, name: str) -> ValueError:
+        """Make the error for an array that was needed, and not given."""
+        absent = listing(self.absent[name if name in self.absent else name.rpartition("::")[2]])
+        return ValueError(
+            f"The new cases have no {absent}. Give it by that name, as NaN if it is missing."
+        )
 
     def whole(self, values: np.ndarray) -> np.ndarray:
         """Repeat a lone NaN, which stands for a gap in every case."""
@@ -109,7 +123,10 @@ class CaseReader:
         if columns and all(self.key(column) is not None for column in columns):
             read = [self._read(self.given[self.key(k)], _COLUMN, listing([k])) for k in columns]
             return np.stack(np.broadcast_arrays(*read), axis=1)
-        return self._read(self.given[name], layout, what) if name in self.given else None
+        if name in self.given:
+            return self._read(self.given[name], layout, what)
+        self.absent[name] = [column for column in columns if self.key(column) is None] or [name]
+        return None
 
     def _read(self, given: Any, layout: ArrayLayout, what: str) -> np.ndarray:
         shape, rows, known, dims = layout

@@ -17,11 +17,18 @@ import numpy as np
 import pytensor.tensor as pt
 import xarray as xr
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Constant, Variable
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.traversal import graph_inputs, toposort
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 from scipy.special import logsumexp
 
-from pymc_composite._pymc.symbolic import as_tensor, current_shape, current_value
+from pymc_composite._pymc.symbolic import (
+    as_tensor,
+    current_shape,
+    current_value,
+    is_discrete,
+    is_random,
+)
 from pymc_composite.errors import listing
 from pymc_composite.hypotheses.joint.additions import Additions
 from pymc_composite.hypotheses.problem import Problem
@@ -31,6 +38,8 @@ from pymc_composite.model.given_logp import is_given_logp
 
 # A missing value is averaged over at most so many training rows, spread over their order.
 _MAX_DONORS = 200
+# New values that all lie so many sds beyond the training values' range are in other units.
+_FARTHEST = 10
 
 
 @dataclass(frozen=True)
@@ -68,6 +77,26 @@ def arrays_of(graph: Variable, problem: Problem) -> list[Variable]:
     ]
 
 
+def arrays_by_case(graph: Variable, problem: Problem, count: int) -> list[Variable]:
+    """List those that seem to have an entry for each of `count` replicates.
+
+    With two replicates, a value for each of two classes seems so too, until θ picks one of them.
+    """
+    uses = [(x, node) for node in toposort([graph]) for x in node.inputs]
+
+    def keeps_rows(root: Variable, node: Apply) -> bool:
+        is_size = is_random(node.outputs[-1]) and root in node.inputs[:2] and is_discrete(root)
+        is_picked = isinstance(node.op, Subtensor | AdvancedSubtensor) and node.inputs[0] is root
+        return not is_size and (not is_picked or count in current_shape(node.outputs[0]))
+
+    return [
+        root
+        for root in arrays_of(graph, problem)
+        if count in current_shape(as_tensor(root))
+        and (root is graph or any(keeps_rows(root, node) for x, node in uses if x is root))
+    ]
+
+
 def varies_by_replicate(clue: BoundClue) -> bool:
     """Tell whether a clue's parameters may differ between the replicates."""
     axis, shape = replicate_axis(clue.present.ndim, clue.clue_axis), current_shape(clue.value)
@@ -93,10 +122,10 @@ def named_arrays(
 
     found: dict[str, NamedArray] = {}
     for graph, varies, rows, is_covariate, present in uses:
+        by_case = arrays_by_case(graph, problem, count) if varies else []
         for root in (x for x in arrays_of(graph, problem) if x.name):
-            axes = [
-                i for i, n in enumerate(current_shape(as_tensor(root))) if n == count and varies
-            ]
+            shape = current_shape(as_tensor(root)) if root in by_case else ()
+            axes = [i for i, n in enumerate(shape) if n == count]
             axis = rows if rows in axes else next(iter(axes), None)
             old = found.get(root.name, NamedArray(root, None, False, np.zeros(count, bool)))
             found[root.name] = replace(
@@ -113,27 +142,56 @@ def record_covariates(arrays: Mapping[str, NamedArray], additions: Additions) ->
     for name, array in arrays.items():
         if array.is_covariate and array.variable not in additions.model.root.data_vars:
             values = array.current
-            values[~array.was_read] = (
-                np.nan
-            )  # a constant's gaps were filled, and their terms dropped
+            # A constant's gaps were filled when the clue was bound, and their terms dropped.
+            values[~array.was_read] = np.nan
             additions.constant(_recorded(name), np.moveaxis(values, 0, array.rows or 0))
+
+
+def training_values(
+    key: str, array: NamedArray, idata: xr.DataTree, name: str
+) -> np.ndarray | None:
+    """Read a covariate from the fit, with its rows first, if the fit holds it."""
+    groups = [idata[group] for group in ("constant_data", "observed_data") if group in idata]
+    keys = f"{name}_{_recorded(key)}", key
+    values = next((g[k].to_numpy() for k in keys for g in groups if k in g.data_vars), None)
+    if values is None or values.ndim != array.variable.type.ndim:
+        return None
+    return np.moveaxis(values, array.rows or 0, 0).astype(float)
+
+
+def require_like_training(key: str, new: np.ndarray, old: np.ndarray, is_index: bool) -> None:
+    """Refuse a covariate that must be in other units or codes than the training values."""
+    if new.shape[1:] != old.shape[1:] or np.isnan(old).all(axis=0).any():
+        return
+    low, high, sd = (f(old, axis=0) for f in (np.nanmin, np.nanmax, np.nanstd))
+    reach = np.where(sd > 0, _FARTHEST * sd, np.inf)
+    is_far = ((new < low - reach) | (new > high + reach) | np.isnan(new)).all(axis=0)
+    if (is_far & ~np.isnan(new).all(axis=0)).any() or (is_index and (new < 0).any()):
+        raise ValueError(
+            f"The new {key!r} runs from {np.nanmin(new):g} to {np.nanmax(new):g}, and its training "
+            f"values from {low.min():g} to {high.max():g}. Give it in the units or codes that the "
+            "model holds, with NaN where it is missing."
+        )
+
+
+def is_index(array: NamedArray, graphs: Sequence[Variable]) -> bool:
+    """Tell whether an array picks entries of another, so that -1 would mean the last of them."""
+    nodes = (node for node in toposort(graphs) if isinstance(node.op, AdvancedSubtensor))
+    return any(x.name == array.variable.name for node in nodes for x in node.inputs[1:])
 
 
 def donors(
     arrays: Mapping[str, NamedArray], idata: xr.DataTree, name: str
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Choose training rows of these covariates, and give the share of the data that each has."""
-    groups = [idata[group] for group in ("constant_data", "observed_data") if group in idata]
     columns = {}
     for key, array in arrays.items():
-        keys = f"{name}_{_recorded(key)}", key
-        values = next((g[k].to_numpy() for k in keys for g in groups if k in g.data_vars), None)
-        if values is None or values.ndim != array.variable.type.ndim:
+        if (values := training_values(key, array, idata, name)) is None:
             raise ValueError(
                 f"{key!r} is missing for some new cases, and the fit does not hold its training "
                 "values to average over. Give its value, or make it a `pm.Data` and fit again."
             )
-        columns[key] = np.moveaxis(values, array.rows or 0, 0).astype(float)
+        columns[key] = values
     table = np.hstack([x.reshape(len(x), -1) for x in columns.values()])
     whole = np.flatnonzero(~np.isnan(table).any(axis=1))
     if not whole.size:

@@ -21,9 +21,11 @@ from pymc_composite._pymc.symbolic import current_value
 from pymc_composite.errors import listing
 from pymc_composite.hypotheses.joint.forward import present_values
 from pymc_composite.hypotheses.joint.summary import locate
-from pymc_composite.hypotheses.replicates.case_reader import Cases
+from pymc_composite.hypotheses.replicates.case_reader import Cases, members_of
 from pymc_composite.hypotheses.replicates.classes import PriorSource
+from pymc_composite.hypotheses.replicates.covariates import named_arrays
 from pymc_composite.hypotheses.replicates.likelihoods import stand_ins
+from pymc_composite.hypotheses.replicates.mixture import mean_column
 from pymc_composite.hypotheses.replicates.new_data import NewData
 from pymc_composite.hypotheses.replicates.plan import FitPlan
 from pymc_composite.hypotheses.replicates.training import TrainingSet
@@ -125,12 +127,17 @@ class FittedTraining:
 
     def clues_with(self, weights: np.ndarray) -> list[BoundClue]:
         """List the clues that have any of these weights, which must all have been fitted."""
-        wanted = [name for name, w in self.training.problem.clues.split(weights).items() if w.any()]
-        if absent := set(wanted) - {clue.name for clue in self.training.clues}:
-            raise ValueError(
-                f"Clue {listing(sorted(absent))} had no weight in the fit, so give it none here."
-            )
-        return [clue for clue in self.training.clues if clue.name in wanted or not wanted]
+        training, problem = self.training, self.training.problem
+        unfitted = (mean_column(problem.weights.current) == 0) & (self.plan.weights.current == 0)
+        if (asked := np.flatnonzero(unfitted & (mean_column(weights) != 0))).size:
+            absent = listing(problem.clues.labels[i] for i in asked)
+            raise ValueError(f"Clue {absent} had no weight in the fit, so give it none here.")
+        by_clue = problem.clues.split(weights)
+        wanted = [clue for clue in training.clues if by_clue[clue.name].any()] or training.clues
+        # A feature that others are conditional on says how to average over it, whatever its weight.
+        read = {*named_arrays(problem, wanted, None, training.replicates.count)}
+        read |= {clue.name for clue in wanted}
+        return [clue for clue in training.clues if {clue.name, *members_of(clue)} & read]
 
     def at_each_draw(
         self, graphs: Sequence[Variable], progressbar: bool

@@ -113,6 +113,15 @@ class MixtureScores:
         lost = whiten @ axes[:, kept * membership.shape[1] < _FEWEST_REPLICATES]
         return (abs(lost) > 0.05 * abs(lost).max(axis=0, initial=0)).any(axis=1)
 
+    def can_be_absorbed(self, weights: np.ndarray, shared: np.ndarray, own: np.ndarray) -> bool:
+        """Tell whether the `own` coordinates can undo any change in one of the `shared` ones."""
+        information = self.separate_information(weights)
+        scale = np.sqrt(np.where(np.diag(information) > 0, np.diag(information), 1))
+        information = information / np.outer(scale, scale)
+        across = information[np.ix_(own, shared)]
+        inverse = np.linalg.pinv(information[np.ix_(own, own)], rcond=1e-10, hermitian=True)
+        return bool(((across * (inverse @ across)).sum(axis=0) > 1 - 1e-6).any())
+
     def dependence(self, clues: np.ndarray) -> DependentPair | None:
         """Test the joint mixture for correlation within a class: of each pair, and of all at once.
 

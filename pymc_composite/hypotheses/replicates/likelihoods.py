@@ -56,7 +56,7 @@ def log_likelihoods(
                 change_dist_size(dist, shape), value, 1.0, dist.owner.op.ndim_supp
             )
         table = lowered([join_clues(terms, problem, template.clues)])
-        if new is not None and new.has_gaps_in_arrays:
+        if new is not None and new.may_be_invalid:
             table = unchecked(table)
         columns = zip(*parameterised.arguments, strict=True)
         data_inputs = {

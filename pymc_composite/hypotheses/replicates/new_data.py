@@ -1,6 +1,6 @@
 """Put new cases in place of the model's own, in its clues, their parameters and the prior."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -14,10 +14,7 @@ from pytensor.scalar import Cast
 from pymc_composite._data.labels import as_index
 from pymc_composite._density import in_place_of
 from pymc_composite._pymc.symbolic import (
-    as_tensor,
-    current_shape,
     current_value,
-    is_discrete,
     substitute,
 )
 from pymc_composite.errors import listing
@@ -27,6 +24,7 @@ from pymc_composite.hypotheses.replicates.case_reader import CaseReader, Cases, 
 from pymc_composite.hypotheses.replicates.classes import Replicates
 from pymc_composite.hypotheses.replicates.covariates import (
     NamedArray,
+    arrays_by_case,
     arrays_of,
     as_constant,
     named_arrays,
@@ -49,6 +47,7 @@ class NewData:
     values: dict[str, np.ndarray]  # of the arrays
     # Whether the model was built on these very cases, so that arrays without a name are theirs.
     is_built_in: bool
+    is_probe: bool = False  # whether some values are made up, and so may be invalid
 
     @classmethod
     def read(
@@ -64,26 +63,33 @@ class NewData:
         arrays, reader = named_arrays(problem, clues, log_prior, built.count), CaseReader(given)
         # A covariate may be the observations of a clue that is not scored here.
         known = problem.submodel(problem.null).template.clues.values()
-        names = {*arrays, *(clue.name for clue in clues)}
-        wanted = [c for c in known if c.name in names or set(members_of(c)) & set(arrays)]
-        observations = {c.name: x for c in wanted if (x := reader.clue(c)) is not None}
+        scored = {clue.name for clue in clues}
+        wanted = [c for c in known if c.name in scored or {c.name, *members_of(c)} & set(arrays)]
         values = {k: x for k, a in arrays.items() if (x := reader.array(k, a, problem)) is not None}
-        for clue in clues:
-            if clue.name not in observations:
-                _require_held_by_arrays(clue, problem, values, reader)
+        observations = {}
+        for clue in wanted:
+            # Observations that are computed from named arrays are computed from the new ones too.
+            held = [x.name for x in arrays_of(clue.value, problem) if x.name]
+            by_columns = not held or not (
+                set(held) & set(values) or _before_casting(clue.value).owner
+            )
+            if (read := reader.clue(clue, by_columns)) is not None:
+                observations[clue.name] = read
+            elif clue.name in scored and not (is_given_logp(clue.dist) or set(held) & set(values)):
+                raise reader.lacking(clue.name if by_columns else held[0])
         if reader.count is None:
             raise ValueError(f"There are no new observations. Give them for {listing(arrays)}.")
         observations = {k: reader.whole(x) for k, x in observations.items()}
         values = {k: x if arrays[k].rows is None else reader.whole(x) for k, x in values.items()}
-        for name in [
-            k for k, array in arrays.items() if k not in values and array.rows is not None
-        ]:
+        by_case = [name for name, array in arrays.items() if array.rows is not None]
+        for name in (name for name in by_case if name not in values):
             if (at := _as_observed(name, wanted, observations)) is not None:
                 values[name] = observations[at[0]][at[1]]
 
         replicates = Replicates(reader.count, None, reader.labels)
         new = cls(problem, clues, arrays, replicates, observations, values, False)
-        if not is_training_model and built.count == reader.count and new._are_the_models_own():
+        if not is_training_model and new._has_rows_of(built):
+            new._require_the_models_own()
             own = {name: array.current for name, array in arrays.items()}
             return replace(new, values=own | values, is_built_in=True)
         if built.count == 1 and not is_training_model:
@@ -91,10 +97,8 @@ class NewData:
                 "The model was built on one other case, whose values may be part of its clues. "
                 "Build it on the cases that are to be scored."
             )
-        if absent := [
-            k for k, array in arrays.items() if k not in values and array.rows is not None
-        ]:
-            raise ValueError(_lacking(absent))
+        if absent := [name for name in by_case if name not in values]:
+            raise reader.lacking(absent[0])
         return new
 
     @cached_property
@@ -111,7 +115,7 @@ class NewData:
                 found[clue.name] = np.zeros(shape)
             elif clue.name in self.observations:
                 own = self.observations[clue.name]
-                found[clue.name] = own[0] if rows is None else np.moveaxis(own, 0, rows)
+                found[clue.name] = own[0, ...] if rows is None else np.moveaxis(own, 0, rows)
             else:
                 (value,) = substitute(
                     [graph := _before_casting(clue.value)], self._replacements(graph)
@@ -132,9 +136,9 @@ class NewData:
         return present
 
     @property
-    def has_gaps_in_arrays(self) -> bool:
-        """Whether a term may come out as NaN for want of an input."""
-        return any(np.isnan(x).any() for x in self.values.values())
+    def may_be_invalid(self) -> bool:
+        """Whether some case's parameters may be invalid, which must not spoil the other cases."""
+        return self.is_probe or any(np.isnan(x).any() for x in self.values.values())
 
     def with_rows(self, cases: np.ndarray, fills: Mapping[str, np.ndarray]) -> Self:
         """Take these cases, and fill the gaps of some covariates from a row for each of them."""
@@ -165,21 +169,16 @@ class NewData:
 
     def unnamed(self, graph: Variable) -> list[Variable]:
         """List the arrays that seem to have an entry for each replicate, and have no name."""
-        count = Replicates.of(self.clues).count
-        roots = [x for x in arrays_of(graph, self.problem) if not x.name]
-        # PyTensor holds a distribution's `size` as an array, too.
-        return [
-            x
-            for x in roots
-            if count in current_shape(as_tensor(x)) and (count > 1 or not is_discrete(x))
-        ]
+        found = arrays_by_case(graph, self.problem, Replicates.of(self.clues).count)
+        return [root for root in found if not root.name]
 
     def _require_names(self, graph: Variable, what: str, more: str = "") -> None:
         if not self.is_built_in and self.unnamed(graph):
             raise ValueError(
                 f"{what} an array with an entry for each replicate and no name, so its new values "
                 "are unknown. Name it after its column, as in `pm.Data('age', x)` or "
-                f"`pt.as_tensor(x, name='age')`, or build the model on the new cases.{more}"
+                "`pt.as_tensor(x, name='age')`. If no covariate is missing, you may instead build "
+                f"the model on the new cases.{more}"
             )
 
     def _replacements(self, graph: Variable) -> dict[Variable, Variable]:
@@ -190,25 +189,37 @@ class NewData:
             found[root] = in_place_of(root, as_constant(values, root))
         return found
 
-    def _are_the_models_own(self) -> bool:
-        ours, theirs = Replicates.of(self.clues).labels, self.replicates.labels
-        if not (ours is None or theirs is None or as_index(ours).equals(as_index(theirs))):
-            return False
-        by_case = {name: array for name, array in self.arrays.items() if array.rows is not None}
+    def _has_rows_of(self, built: Replicates) -> bool:
+        ours, theirs = built.labels, self.replicates.labels
+        is_unlabelled = ours is None or theirs is None
+        return built.count == self.replicates.count and (
+            is_unlabelled or as_index(ours).equals(as_index(theirs))
+        )
+
+    def _require_the_models_own(self) -> None:
+        """Refuse values that differ from the model's, since either could be the ones meant."""
+        by_case = {name for name, array in self.arrays.items() if array.rows is not None}
+        compared = by_case if self.replicates.count > 1 else set(self.arrays)
+        differing = []
+        for name in sorted(compared & set(self.values)):
+            own, new = self.arrays[name].current, self.values[name]
+            if own.shape != new.shape or not (np.isclose(own, new) | np.isnan(new)).all():
+                differing.append(name)
         for clue in (c for c in self.clues if c.name in self.observations):
             own = np.where(present_values(clue), current_value(clue.value), np.nan)
             rows = replicate_axis(clue.present.ndim, clue.clue_axis)
             own = own[None] if rows is None else np.moveaxis(own, rows, 0)
             new = self.observations[clue.name]
             # Where a covariate has a gap the model holds a filler, and has dropped the observation.
-            is_replaced = set(by_case) <= set(self.values) and not self.unnamed(clue.dist)
-            if not ((own == new) | np.isnan(new) | (np.isnan(own) & is_replaced)).all():
-                return False
-        return all(
-            np.array_equal(array.current, self.values[name])
-            for name, array in by_case.items()
-            if name in self.values and not array.is_covariate
-        )
+            is_replaced = by_case <= set(self.values) and not self.unnamed(clue.dist)
+            if not (np.isclose(own, new) | np.isnan(new) | (np.isnan(own) & is_replaced)).all():
+                differing.append(clue.name)
+        if differing:
+            raise ValueError(
+                f"The model seems to be built on these cases, but its {listing(differing)} differs "
+                "from what was given. Give the values as the model holds them, after any "
+                "transform, and name any covariate that has gaps. For other cases, build it again."
+            )
 
 
 def _as_observed(name: str, clues: Any, observations: Mapping) -> tuple[str, tuple] | None:
@@ -221,17 +232,6 @@ def _as_observed(name: str, clues: Any, observations: Mapping) -> tuple[str, tup
     return None
 
 
-def _require_held_by_arrays(
-    clue: BoundClue, problem: Problem, values: dict, reader: CaseReader
-) -> None:
-    graph = clue.dist if is_given_logp(clue.dist) else clue.value
-    names = [x.name for x in arrays_of(graph, problem) if x.name]
-    if is_given_logp(clue.dist) or any(name in values for name in names):
-        return
-    absent = [member for member in members_of(clue) if reader.key(member) is None]
-    raise ValueError(_lacking(absent or [clue.name]))
-
-
 def _before_casting(value: Variable) -> Variable:
     """Undo the check and the cast to whole numbers, which a gap would not survive."""
     while value.owner and isinstance(
@@ -239,7 +239,3 @@ def _before_casting(value: Variable) -> Variable:
     ):
         value = value.owner.inputs[0]
     return value
-
-
-def _lacking(names: Sequence[Hashable]) -> str:
-    return f"The new cases have no {listing(names)}. Give it by that name, as NaN if it is missing."

@@ -66,10 +66,14 @@ def _choose(
             "model to `pmc.predict`."
         )
     if training.side.start.size > MAX_PROBED:
-        if is_default or (mixture is None and not training.is_labelled):
+        is_safe = training.is_labelled or (
+            mixture == "joint" or (mixture == "separate" and plan.weights.current.sum() < 1 + 1e-9)
+        )
+        if is_default or not is_safe:
             raise ValueError(
                 f"With over {MAX_PROBED} parameters, what each clue informs is not worked out. "
-                "Pass `fit_weights` and, unless all replicates have labels, `mixture`."
+                "Pass `fit_weights`. Unless all replicates have labels, also pass `mixture`: "
+                "'joint', or 'separate' with `fit_weights` that sum to 1."
             )
         return _started(training, replace(plan, joint=mixture == "joint"), report)
 
@@ -81,13 +85,28 @@ def _choose(
 
     by_clue, by_prior = training.informs[:, :-1], training.informs[:, -1:]
     informs = by_clue if training.is_labelled else by_clue | by_prior
+    cautious = FitPlan(_fixed(plan.weights.current / plan.weights.current.sum()))
     if is_default:
+        if training.has_hierarchy_over_clues:
+            return _started(training, cautious, report)
         plan = FitPlan(_fixed(weights_that_count_once(informs, plan.weights.current)))
     # `fit_weights` are the user's word on ψ. They say nothing of the class prior's parameters.
     watched = informs if is_default else informs & by_prior
-    times = (watched @ plan.weights.current).round(9)
-    plan = _started(training, plan, report)
-    return plan if times.max(initial=0) <= 1 else _tempered(training, plan, times, report)
+    weights, plan = plan.weights.current, _started(training, plan, report)
+    if (times := (watched @ weights).round(9)).max(initial=0) <= 1:
+        return plan
+
+    mode = plan.mode or training.mode(weights, False, report)
+    scores, of_clues = training.scores(mode), (times > 1) & ~by_prior[:, 0]
+    if mode.peaked and not scores.can_be_absorbed(weights, of_clues, times <= 1):
+        tempering = Tempering.of(scores, weights, times, mode.position, training.prior_scales)
+        return replace(plan, tempering=tempering)
+    if is_default:  # the mode says too little of the posterior, as in a non-centred hierarchy
+        return replace(cautious, mode=plan.mode)
+    raise ValueError(
+        f"To count each replicate once for {training.names_of(times > 1)} takes the posterior's "
+        "mode, and none was found. Leave `fit_weights` out, or make them sum to 1."
+    )
 
 
 def _fixed(weights: np.ndarray) -> PoolWeights:
@@ -171,17 +190,3 @@ def _harmful_dependence(
         if i and not is_cured:
             return found
     return None
-
-
-def _tempered(training: TrainingSet, plan: FitPlan, times: np.ndarray, report: Report) -> FitPlan:
-    weights = plan.weights.current
-    mode = plan.mode or training.mode(weights, False, report)
-    if not mode.peaked:
-        raise ValueError(
-            f"Several clues share {training.names_of(times > 1)}. To count each replicate once for "
-            "that takes the posterior's mode, and none was found. Tighten the priors, or pass "
-            "`fit_weights` that sum to 1, which count no parameter more than once."
-        )
-    scales = training.prior_scales
-    tempering = Tempering.of(training.scores(mode), weights, times, mode.position, scales)
-    return replace(plan, tempering=tempering)

@@ -1,15 +1,24 @@
 """Score new cases at each draw of ψ: every clue's log-likelihood, and the class prior."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.elemwise import CAReduce
 
 from pymc_composite._data.memory import require_memory
+from pymc_composite._pymc.symbolic import current_shape, is_discrete
 from pymc_composite.errors import listing
-from pymc_composite.hypotheses.replicates.covariates import averaged_over_donors, donors
+from pymc_composite.hypotheses.replicates.covariates import (
+    averaged_over_donors,
+    donors,
+    is_index,
+    require_like_training,
+    training_values,
+)
 from pymc_composite.hypotheses.replicates.fitted import FittedTraining
 from pymc_composite.hypotheses.replicates.likelihoods import log_likelihoods
 from pymc_composite.hypotheses.replicates.new_data import NewData
@@ -25,6 +34,7 @@ class NewScores:
 
     def at_each_draw(self, progressbar: bool) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
         """Yield a table by (case, clue, hypothesis), with NaN at the gaps, and any log prior."""
+        self._require_like_training()
         self._require_cases_apart()
         count, present, incomplete = self.new.replicates.count, self.new.present, self._incomplete
         rows, shares = self._with_donors() if incomplete.size else (self.new, np.ones(0))
@@ -80,32 +90,56 @@ class NewScores:
             log_prior = problem.outside.given(rows.for_prior(self.model_prior), fit.inputs)
         return [table, pt.broadcast_to(log_prior, (rows.replicates.count, len(problem.labels)))]
 
-    def _require_cases_apart(self) -> None:
-        """Refuse a model in which one case's score depends on the other cases' covariates.
+    @property
+    def _model_graphs(self) -> list[pt.TensorVariable]:
+        priors = [] if self.model_prior is None else [self.model_prior]
+        return [*(clue.dist for clue in self.new.clues), *priors]
 
-        A covariate that is centred inside the graph would be centred anew on the new cases.
+    def _require_like_training(self) -> None:
+        for name, array in self.new.arrays.items():
+            old = (
+                training_values(name, array, self.fit.idata, self.fit.name)
+                if array.is_covariate
+                else None
+            )
+            if old is not None:
+                require_like_training(
+                    name, self.new.values[name], old, is_index(array, self._model_graphs)
+                )
+
+    def _require_cases_apart(self) -> None:
+        """Refuse a model in which one case's score depends on the other cases.
+
+        A covariate that is centred inside the graph would be centred anew on the new cases. So the
+        first case is scored twice, with another last case.
         """
         new = self.new
-        names = [k for k, array in new.arrays.items() if array.is_covariate]
-        graphs = [
-            *(c.dist for c in new.clues),
-            *([] if self.model_prior is None else [self.model_prior]),
-        ]
-        if not names or (new.is_built_in and any(map(new.unnamed, graphs))):
+        names = [k for k in new.values if new.arrays[k].rows is not None]
+        if not names:
             return
-        try:
-            values, _ = donors({k: new.arrays[k] for k in names}, self.fit.idata, self.fit.name)
-        except ValueError:  # the fit does not hold them, and then only the new cases can be varied
-            whole = np.setdiff1d(np.arange(new.replicates.count), self._incomplete)
-            values = {name: new.values[name][whole] for name in names}
-        if (count := len(values[names[0]])) < 2:
-            return
-        found = []
-        for chosen in [0, 0, count // 2], [0, count - 1, count - 1]:
-            rows = new.with_rows(np.zeros(3, int), {})
-            rows.values.update({name: x[chosen] for name, x in values.items()})
-            found.append([x[0] for x in self.fit.at_first_draw(self._graphs(rows))])
-        if not all(np.allclose(a, b, equal_nan=True) for a, b in zip(*found, strict=True)):
+        # Arrays without a name fix the number of cases.
+        is_fixed = new.is_built_in and any(map(new.unnamed, self._model_graphs))
+        if is_fixed and new.replicates.count == 1:
+            is_apart = not any(
+                isinstance(node.op, CAReduce) and set(current_shape(node.inputs[0])) == {1}
+                for node in toposort(self._model_graphs)
+            )
+        else:
+            rows = new if is_fixed else new.with_rows(np.zeros(2, int), {})
+            before = {name: np.nan_to_num(rows.values[name], nan=1.0) for name in names}
+            after = {name: values.copy() for name, values in before.items()}
+            for name, values in after.items():
+                values[-1] = (
+                    values[-1] != 1 if is_discrete(new.arrays[name].variable) else values[-1] + 1
+                )
+            probes = (replace(rows, values=rows.values | x, is_probe=True) for x in (before, after))
+            first, second = (
+                [x[0] for x in self.fit.at_first_draw(self._graphs(p))] for p in probes
+            )
+            is_apart = all(
+                np.allclose(a, b, equal_nan=True) for a, b in zip(first, second, strict=True)
+            )
+        if not is_apart:
             raise ValueError(
                 f"A case's score depends on the other cases' {listing(names)}, as when the model "
                 "takes their mean or sd. Centre and scale with fixed numbers instead."

@@ -1,5 +1,6 @@
 """What ψ is learned from when each replicate has its own θ, and where its posterior lies."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -115,6 +116,16 @@ class TrainingSet:
         return np.array(
             [~np.isclose(x, here, 1e-13, 0, equal_nan=True).all(axis=(0, 1)) for x in moved]
         )
+
+    @property
+    def has_hierarchy_over_clues(self) -> bool:
+        """Whether one free variable enters the priors of parameters of different clues."""
+        flat, by_clue = self.side.flat, self.informs[:, :-1]
+        below: dict[Variable, Any] = defaultdict(bool)
+        for name, span in flat.spans.items():
+            for parent in random_ancestors(flat.parts.free[name].owner.inputs):
+                below[parent] = below[parent] | by_clue[span].any(axis=0)
+        return any(below[rv].sum() > 1 for rv in flat.parts.free.values() if rv in below)
 
     @property
     def prior_scales(self) -> np.ndarray:
