@@ -14,17 +14,23 @@ from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
-from sklearn.model_selection import StratifiedKFold, cross_validate
+from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from threadpoolctl import threadpool_limits
 
 from pymc_composite import CompositeClassifier
-from tests.benchmarks.classifier_data import DEVELOPMENT, FURTHER, load
+from tests.benchmarks.classifier_data import (
+    DEVELOPMENT,
+    HELD_OUT,
+    LARGE_DEVELOPMENT,
+    LARGE_HELD_OUT,
+    load,
+)
 
 OURS = {
     "default": CompositeClassifier(progressbar=False),
-    "conditional": CompositeClassifier(conditional=True, progressbar=False),
+    "one clue per column": CompositeClassifier(conditional=False, progressbar=False),
 }
 
 
@@ -38,36 +44,45 @@ def tuned_logistic_regression():
     return make_pipeline(columns, search)
 
 
-def scores():
-    warnings.filterwarnings("ignore", category=FutureWarning, module="sklearn")
-    models = OURS | {
+def boosting(**options):
+    return HistGradientBoostingClassifier(random_state=0, **options)
+
+
+def baselines():
+    """Boosting's defaults overfit a few thousand rows, so it also runs with early stopping."""
+    return {
         "logistic": tuned_logistic_regression(),
-        "boosting": HistGradientBoostingClassifier(
-            categorical_features="from_dtype", random_state=0
+        "boosting": boosting(),
+        "stopped early": boosting(
+            early_stopping=True, learning_rate=0.05, max_iter=1000, max_leaf_nodes=15
         ),
     }
-    folds, losses, accuracies = StratifiedKFold(5, shuffle=True, random_state=0), {}, {}
-    for name in [*DEVELOPMENT, *FURTHER]:
-        X, y = load(name)
-        X = X.astype(dict.fromkeys(X.select_dtypes(exclude="number"), "category"))
-        found = {
-            key: cross_validate(model, X, y, cv=folds, scoring=["neg_log_loss", "accuracy"])
-            for key, model in models.items()
-        }
-        losses[name] = {key: -x["test_neg_log_loss"].mean() for key, x in found.items()}
-        accuracies[name] = {key: x["test_accuracy"].mean() for key, x in found.items()}
-    losses, accuracies = pd.DataFrame(losses).T, pd.DataFrame(accuracies).T
-    print(pd.concat({"log loss": losses, "accuracy": accuracies}, axis=1).round(3).to_string())
-    ratios = np.log(losses.div(losses["logistic"], axis=0))
-    for what, names in {
-        "all": ratios.index,
+
+
+def cross_validated_loss(model, name):
+    X, y = load(name)
+    X = X.astype(dict.fromkeys(X.select_dtypes(exclude="number"), "category"))
+    folds = StratifiedKFold(5, shuffle=True, random_state=0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=FutureWarning, module="sklearn")
+        return -cross_val_score(model, X, y, cv=folds, scoring="neg_log_loss").mean()
+
+
+def scores():
+    models = OURS | baselines()
+    for title, names in {
+        "held out": HELD_OUT,
+        "large, held out": LARGE_HELD_OUT,
         "development": DEVELOPMENT,
-        "further": FURTHER,
+        "large, development": LARGE_DEVELOPMENT,
     }.items():
-        print(
-            f"geometric mean ratio, {what}:",
-            np.exp(ratios.loc[list(names)].mean()).round(3).to_dict(),
+        losses = pd.DataFrame(
+            {key: {x: cross_validated_loss(models[key], x) for x in names} for key in models}
         )
+        ratios = np.exp(np.log(losses.div(losses["logistic"], axis=0)).mean())
+        losses.loc["geometric mean, over logistic"] = ratios
+        losses["over best boosting"] = losses["default"] / losses.iloc[:, -2:].min(axis=1)
+        print(title, losses.round(3).to_string(), sep="\n")
 
 
 def simulate(cases, clues, classes=10):
