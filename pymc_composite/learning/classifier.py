@@ -1,4 +1,10 @@
-"""A scikit-learn classifier that pools one clue per column."""
+"""A scikit-learn classifier that is a weighted pool of clues about the columns of a table.
+
+The log probability of class k is, up to a constant, log prior(k) + Σ_i w_ik log[p_i(x | k) /
+p_i(x | null)] (equation 7). The clues p_i come in this order: each column's own (`columns`), each
+numeric column given earlier ones (`conditional`), and the histograms (`shapes`). The weights are
+learned from scores that leave each case out (`training`, `screening`).
+"""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -24,15 +30,17 @@ from pymc_composite.learning.cases import (
     read_sample_weight,
     row_chunks,
 )
-from pymc_composite.learning.columns import Columns, empty_scores
+from pymc_composite.learning.columns import Columns, chosen_families, empty_scores
 from pymc_composite.learning.conditional import KINDS, ConditionalClues
 from pymc_composite.learning.explanation import Explanation, explain
 from pymc_composite.learning.families import Training
 from pymc_composite.learning.learn_weights import learn_from, read_penalties
 from pymc_composite.learning.novelty import NOVELTY_CASES, Novelty
+from pymc_composite.learning.screening import sum_groups_in_place, weight_groups
+from pymc_composite.learning.shapes import ShapeClues
 from pymc_composite.learning.storage import from_stored, to_stored
 from pymc_composite.learning.table import read_table, read_target
-from pymc_composite.learning.training import TrainingScores, score_columns, score_conditionally
+from pymc_composite.learning.training import Options, TrainingScores, score_training
 from pymc_composite.learning.unused import used_clues
 from pymc_composite.pooling import log_posterior, pooled_log_likelihood
 from pymc_composite.weights import (
@@ -51,11 +59,12 @@ _LONG = 2 * 10**7  # log-likelihoods, from which scoring takes seconds
 
 
 class CompositeClassifier(ClassifierMixin, BaseEstimator):
-    """Naive Bayes with weights, so that columns which repeat each other do not count twice.
+    """A weighted pool of clues about a table's columns, whose log odds split exactly by clue.
 
-    Each column is a clue with its own distribution in each class. With ``conditional=True``,
-    further clues see how the columns relate. A missing value or a constant column drops out. It
-    needs scikit-learn: the extra ``sklearn``.
+    Each column is a clue with its own distribution in each class. Further clues see how the columns
+    relate, and follow shapes such as thresholds. The weights keep clues that repeat each other from
+    counting twice. A missing value or a constant column drops out. It needs scikit-learn: the extra
+    ``sklearn``.
 
     Parameters
     ----------
@@ -64,21 +73,28 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
     null : label, optional
         The class that a weight matrix compares the others with. For learned weights it is by
         default the class under which all the cases are likeliest.
-    conditional : bool, default False
+    conditional : bool or "auto", default "auto"
         Add two clues for each numeric column given earlier columns (equation 11): one with
         relations that all classes share, and one with each class's own. The order comes from the
-        data, and `ridge` then pulls the weights of each kind of clue together.
+        data. ``"auto"`` adds them if the weights are learned, or are the `weights_` of a classifier
+        that had them.
+    shapes : bool or "auto", default "auto"
+        Add a smoothed histogram of each column on the rank scale, and with `conditional` of a few
+        pairs. Every clue is then flat past the training values, and bell curves that would make the
+        risk turn back get weight only if the data call for them. ``"auto"`` is as for
+        `conditional`. With either, `ridge` pulls the weights of each kind of clue together.
     per_hypothesis : bool, default True
         Learn a column of weights for each class but the null, and not one for all.
     families : str, list or mapping by column, optional
-        ``"student_t"``, with 5 degrees of freedom, is the default for numbers, even as text, and
-        ``"categorical"`` for other text, booleans and categories. There are also ``"normal"`` and
-        ``"count"``, a negative binomial.
+        ``"student_t"``, with 5 degrees of freedom, is the default for numbers, even as text,
+        ``"binary"`` for a column of just two numbers, and ``"categorical"`` for other text,
+        booleans and categories. There are also ``"normal"`` and ``"count"``, a negative binomial.
     smoothing : float, default 1.0
         Pseudo-cases that pull each class's variance or frequencies toward the overall ones.
     min_frequency : int, default 5
         Categories with fewer cases are merged into one without a name, so that the classifier holds
-        no identifier. A new value counts as that category, or drops out if there is none.
+        no identifier. A new value counts as that category, or drops out if there is none. A bin
+        of a histogram also holds this many cases, and at least 5.
     held_out : bool, default True
         Learn the weights from each case's likelihood under clues fitted without it.
     ridge, lasso, unit_sum, class_weight, progressbar : optional
@@ -109,10 +125,9 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
     >>> X, y = load_wine(return_X_y=True, as_frame=True)
     >>> classifier = pmc.CompositeClassifier().fit(X[::2], y[::2])
     >>> round(classifier.score(X[1::2], y[1::2]), 2)
-    0.94
+    0.99
     >>> classifier.explain(X.iloc[1]).summary().index[0]
     'proline'
-    >>> classifier = pmc.CompositeClassifier(conditional=True).fit(X[::2], y[::2])
     >>> classifier.given_["proline"]
     ['flavanoids']
     """
@@ -125,16 +140,19 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
     _columns: Columns
     _novelty: Novelty
     # These also serve a pickle that is older than they are.
-    conditional: bool = False
+    conditional: bool | str = False
+    shapes: bool | str = False
     min_frequency: int = 1
     _conditional: ConditionalClues | None = None
+    _shapes: ShapeClues | None = None
 
     def __init__(
         self,
         weights: Weights = "learned",
         null: Hashable = None,
         *,
-        conditional: bool = False,
+        conditional: bool | str = "auto",
+        shapes: bool | str = "auto",
         per_hypothesis: bool = True,
         families: str | Sequence[str] | Mapping[Any, str] | None = None,
         smoothing: float = 1.0,
@@ -151,6 +169,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         self.weights = weights
         self.null = null
         self.conditional = conditional
+        self.shapes = shapes
         self.per_hypothesis = per_hypothesis
         self.families = families
         self.smoothing = smoothing
@@ -178,7 +197,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
     def fit(
         self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
     ) -> "CompositeClassifier":
-        """Fit each column's clue, and then the weights.
+        """Fit the clues, and then the weights.
 
         Whole numbers in `sample_weight` are counts of cases. Any others are scaled to a mean of 1.
         """
@@ -242,6 +261,10 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         )
         logs = self._log_typicality(row)
         under_winner = np.exp(logs[0, :, found.probability.argmax()])
+        if self._shapes is not None:  # a column's shape is as typical as its value
+            first, second = self._shapes.terms.T
+            of_shapes = np.where(second < 0, under_winner[first], np.nan)
+            under_winner[len(under_winner) - len(of_shapes) :] = of_shapes
         return replace(
             found,
             typicality=pd.Series(under_winner, found.contributions.index, name="typicality"),
@@ -288,26 +311,32 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         return from_stored(cls, tree)
 
     def _clues(self) -> list[Hashable]:
-        return [*self.families_, *([] if self._conditional is None else self._conditional.names)]
+        added = [clues.names for clues in (self._conditional, self._shapes) if clues is not None]
+        return [*self.families_, *(name for names in added for name in names)]
 
     def _used_clues(self) -> np.ndarray:
-        return used_clues(self.weights_.to_numpy(), self._conditional)
+        return used_clues(self.weights_.to_numpy(), self._conditional, self._shapes)
 
     def _scores(self, table: pd.DataFrame) -> np.ndarray:
         scores = empty_scores(len(table), len(self._clues()), len(self.classes_))
-        self._columns.log_likelihood(table, out=scores[:, : table.shape[1]])
+        first, last = table.shape[1], scores.shape[1]
+        if (shapes := self._shapes) is not None:
+            table, last = shapes.within_limits(table), last - len(shapes.names)
+            shapes.log_likelihood(table, out=scores[:, last:])
+        self._columns.log_likelihood(table, out=scores[:, :first])
         if (conditional := self._conditional) is not None:
             for rows, *found in conditional.pieces(conditional.read(table)):
-                scores[rows, table.shape[1] :] = conditional.log_density(*found)
+                scores[rows, first:last] = conditional.log_density(*found)
         return scores
 
     def _log_typicality(self, table: pd.DataFrame) -> np.ndarray:
-        logs = self._columns.log_typicality(table)
-        if (conditional := self._conditional) is None:
-            return logs
-        pieces = conditional.pieces(conditional.read(table, clip=True))
-        more = np.concatenate([conditional.log_typicality(squares) for _, squares, _ in pieces])
-        return np.concatenate([logs, more], axis=1)
+        logs = [self._columns.log_typicality(table)]
+        if (conditional := self._conditional) is not None:
+            pieces = conditional.pieces(conditional.read(table, clip=True))
+            logs.append(np.concatenate([conditional.log_typicality(z2) for _, z2, _ in pieces]))
+        if self._shapes is not None:
+            logs.append(np.full((len(table), len(self._shapes.names), len(self.classes_)), np.nan))
+        return np.concatenate(logs, axis=1)
 
     def _log_likelihood(self, table: pd.DataFrame) -> xr.DataArray:
         coords = {"clue": as_index(self._clues()), "hypothesis": self.classes_}
@@ -317,8 +346,8 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
         if not (isinstance(self.smoothing, Real) and 0 <= float(self.smoothing) < np.inf):
             raise ValueError("`smoothing` must be a number of pseudo-cases, 0 or more.")
-        if not isinstance(self.conditional, bool | np.bool_):
-            raise ValueError(f"`conditional` must be True or False, not {self.conditional!r}.")
+        learned = isinstance(self.weights, str) and self.weights == "learned"
+        added = {name: self._adds(name, learned) for name in ("conditional", "shapes")}
         require_count(self.min_frequency, "min_frequency", 1)
         table = read_table(self, X, reset=True)
         y = read_target(y, X, len(table), sample_weight)
@@ -334,13 +363,9 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         prior = factors * np.bincount(truth, counts) if self.prior is None else self.prior
         self.prior_ = np.exp(resolve_log_prior(prior, labels)).reshape(len(labels))
 
-        learned = isinstance(self.weights, str) and self.weights == "learned"
+        clues = table.shape[1] * (1 + len(KINDS) * added["conditional"] + added["shapes"])
         require_memory(
-            (
-                len(table) if learned else min(len(table), NOVELTY_CASES),
-                table.shape[1] * (1 + len(KINDS) * self.conditional),
-                len(labels),
-            ),
+            (len(table) if learned else min(len(table), NOVELTY_CASES), clues, len(labels)),
             "The log-likelihoods by case, column and class",
             "Fit on fewer rows, columns or classes"
             + (", or pass `weights='equal'`, which holds few rows at once." if learned else "."),
@@ -351,30 +376,57 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         )
         self.families_ = self._columns.kinds
         ridges = read_penalties(self.ridge, self.lasso, self.unit_sum) if learned else []
-        score = score_conditionally if self.conditional else score_columns
-        long = table.size * len(labels) * (1 + len(KINDS) * self.conditional) > _LONG
+        options = Options(
+            learned,
+            self.held_out,
+            **added,
+            min_frequency=self.min_frequency,
+            class_factors=factors,
+            chosen=chosen_families(list(table.columns), self.families),
+        )
+        long = len(table) * clues * len(labels) > _LONG
         with staged_progress(self.progressbar and long) as report:
-            scored = score(self._columns, table, training, learned, self.held_out, report)
-        self._conditional = scored.conditional
-        self.weights_ = self._learn(scored, y, counts, ridges) if learned else self._resolve_given()
+            scored = score_training(self._columns, table, training, options, report)
+        self._conditional, self._shapes = scored.conditional, scored.shapes
+        self.weights_ = (
+            self._learn(scored, training, factors, ridges) if learned else self._resolve_given()
+        )
+        self.weights_.attrs |= {name: 1 for name in added if added[name]}
         self._novelty = Novelty.of_training(*scored.typicality, self._used_clues())
         is_matrix = self.weights_.ndim == 2
         self.null_ = labels[choose_null(None, labels, self.weights_)] if is_matrix else None
 
+    def _adds(self, name: str, learned: bool) -> bool:
+        """Resolve `conditional` or `shapes`. Weights that are given must fit the clues."""
+        value = getattr(self, name)
+        if isinstance(value, str) and value == "auto":
+            return learned or name in getattr(self.weights, "attrs", ())
+        if not isinstance(value, bool | np.bool_):
+            raise ValueError(f"`{name}` must be 'auto', True or False, not {value!r}.")
+        return bool(value)
+
     def _learn(
-        self, scored: TrainingScores, y: np.ndarray, counts: np.ndarray, ridges: list[float]
+        self, scored: TrainingScores, training: Training, factors: np.ndarray, ridges: list[float]
     ) -> xr.DataArray:
-        clues, labels = self._clues(), self.classes_.tolist()
-        distinct = [clues[i] for i in np.unique(scored.original[scored.original >= 0])]
+        values, kinds, labels = scored.values, scored.kinds, self.classes_.tolist()
+        assert values is not None
+        truth, counts, _ = training
+        groups = np.arange(values.shape[1])
+        if scored.shapes is not None and kinds is not None:
+            tie = not (self.lasso or self.unit_sum)  # those act on single clues
+            groups = weight_groups(values, kinds, truth, counts * factors[truth], tie)
+            values = sum_groups_in_place(values, groups)
+        first = np.unique(groups, return_index=True)[1][-values.shape[1] :]
+        clues = self._clues()
+        names = [clues[i] for i in np.unique(scored.original[scored.original >= 0])[first]]
         cases = read_cases(
-            scored.values, y, counts, self.class_weight, distinct, labels, disposable=True
+            values, self.classes_[truth], counts, self.class_weight, names, labels, disposable=True
         )
         options = self.lasso, self.unit_sum, self.per_hypothesis, self.null, self.progressbar
-        found = learn_from(cases, ridges, *options, kinds=scored.kinds)
-        if len(distinct) == len(clues):
-            return found
-        null, values = choose_null(None, labels, found), scored.share_out(found.to_numpy())
-        return as_learned(values, clues, labels, null, ridge=found.attrs["ridge"])
+        found = learn_from(cases, ridges, *options, kinds=None if kinds is None else kinds[first])
+        weights = scored.share_out((found.to_numpy()[groups].T * (groups >= 0)).T)
+        null = choose_null(None, labels, found)
+        return as_learned(weights, clues, labels, null, ridge=found.attrs["ridge"])
 
     def _resolve_given(self) -> xr.DataArray:
         clues, labels = self._clues(), self.classes_.tolist()

@@ -10,7 +10,7 @@ from pymc_composite._support.memory import require_memory
 from pymc_composite._support.progress import Report, silent
 from pymc_composite.errors import listing, warn
 from pymc_composite.learning.cases import row_chunks
-from pymc_composite.learning.families import FAMILIES, Categorical, Family, Training
+from pymc_composite.learning.families import FAMILIES, Categorical, Family, Training, read_numbers
 from pymc_composite.learning.student_block import StudentBlock
 from pymc_composite.learning.text import holds_numbers
 from pymc_composite.learning.unseen import describe_unseen
@@ -37,7 +37,11 @@ class Columns:
         min_frequency: int,
     ) -> None:
         self.classes = training.classes
-        self.kinds = _choose_families(table, families)
+        chosen = chosen_families(list(table.columns), families)
+        self.kinds = {
+            name: chosen.get(name) or _default_family(name, column, cases, min_frequency)
+            for name, column in table.items()
+        }
         self.clues: list[Family] = [
             Categorical(name, column, training, smoothing, _common(column, cases, min_frequency))
             if self.kinds[name] == "categorical"
@@ -119,7 +123,7 @@ class Columns:
         found = [
             describe_unseen(clue, table.iloc[:, i])
             for i, clue in enumerate(self.clues)
-            if isinstance(clue, Categorical) and clue.varies and used[i]
+            if type(clue) is Categorical and clue.varies and used[i]
         ]
         if lines := [line for line in found if line]:
             rest = [f"So do {len(lines) - 3} more columns."] if len(lines) > 3 else []
@@ -141,8 +145,8 @@ def _common(column: pd.Series, cases: np.ndarray, min_frequency: int) -> np.ndar
     return found[np.bincount(codes + 1, cases, len(found) + 1)[1:] >= min_frequency]
 
 
-def _choose_families(table: pd.DataFrame, families: Any) -> dict[Hashable, str]:
-    names = list(table.columns)
+def chosen_families(names: list[Hashable], families: Any) -> dict[Hashable, str]:
+    """Check the argument `families`, and map the columns that it names to theirs."""
     if families is None or isinstance(families, Mapping):
         chosen = dict(families or {})
     elif isinstance(families, str):
@@ -157,17 +161,23 @@ def _choose_families(table: pd.DataFrame, families: Any) -> dict[Hashable, str]:
         raise ValueError(f"`families` names {listing(unknown)}. The columns are {listing(names)}.")
     if unknown := [kind for kind in chosen.values() if kind not in FAMILIES]:
         raise ValueError(f"There is no family {unknown[0]!r}. Choose from {listing(FAMILIES)}.")
-    return {name: chosen.get(name) or _default_family(name, table[name]) for name in names}
+    return chosen
 
 
-def _default_family(name: Hashable, column: pd.Series) -> str:
+def _default_family(name: Hashable, column: pd.Series, cases: np.ndarray, least: int) -> str:
     # Whole numbers are not taken for counts: a gap or a change of unit would make them floats.
     content = pd.api.types.infer_dtype(column.dropna() if column.dtype == object else column)
     if content in _NUMBERS or (content in _WITH_TEXT and holds_numbers(name, column)):
-        return "student_t"
+        return "binary" if _has_two_values(read_numbers(name, column), cases, least) else "student_t"
     if content in _CATEGORIES:
         return "categorical"
     raise TypeError(
         f"Column {listing([name])} holds {content} values, but the argument must be a string or a "
         "number throughout. Convert it, with NaN for gaps, or name it 'categorical' in `families`."
     )
+
+
+def _has_two_values(values: np.ndarray, cases: np.ndarray, least: int) -> bool:
+    """Tell whether there are just two, each of which has `least` cases and so may be stored."""
+    low, high = values == np.fmin.reduce(values), values == np.fmax.reduce(values)
+    return bool(((low ^ high) | np.isnan(values)).all() and min(cases @ low, cases @ high) >= least)

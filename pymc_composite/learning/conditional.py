@@ -37,13 +37,18 @@ type Piece = tuple[slice | np.ndarray, np.ndarray, np.ndarray]
 
 @dataclass(frozen=True, eq=False)
 class ConditionalClues:
-    """The clues with shared relations, in the order of the variables, and then those by class."""
+    """The clues with shared relations, in the order of the variables, and then those by class.
+
+    If they are `linear`, the shared clues are normal whatever the family, so that their log ratios
+    are linear in the columns.
+    """
 
     columns: Columns
     variables: ColumnVariables
     groups: Groups
     relations: Relations
     names: list[str]
+    linear: bool = False
 
     @classmethod
     def of_training(
@@ -123,8 +128,9 @@ class ConditionalClues:
 
     def log_density(self, squares: np.ndarray, variances: np.ndarray) -> np.ndarray:
         """Turn residuals into log-likelihoods of shape (case, clue, class)."""
-        rows = (x.reshape(-1, x.shape[-1]) for x in (squares, variances))
-        logs = _log_density(*rows, self._is_normal, self._log_units)
+        normal = np.r_[self._is_normal | self.linear, self._is_normal]
+        rows = (x.reshape(-1, len(normal)) for x in (squares, variances))
+        logs = _log_density(*rows, normal, np.tile(self._log_units, len(KINDS)))
         return logs.reshape(*squares.shape[:2], -1).transpose(0, 2, 1)
 
     def log_typicality(self, squares: np.ndarray) -> np.ndarray:

@@ -114,12 +114,7 @@ class Family(ABC):
         return score(values, self._sums(values))
 
     def _read(self, column: Any) -> np.ndarray:
-        if isinstance(getattr(column, "array", column), pd.arrays.NumpyExtensionArray):
-            column = np.asarray(column)  # spares a search for what kind of table it is
-        values = as_floats(with_numbers_read(self.name, column), f"Column {listing([self.name])}")
-        if np.isinf(values).any():
-            raise ValueError(f"Column {listing([self.name])} holds infinity. NaN marks a gap.")
-        return values
+        return read_numbers(self.name, column)
 
     def _fit(self, values: np.ndarray, training: Training) -> None:
         truth, counts, classes = training
@@ -322,6 +317,38 @@ class Categorical(Family):
         return np.log(np.minimum(no_likelier[_rows(values[:, 0])], 1)) + 0 * values
 
 
+class Binary(Categorical):
+    """A column of two numbers, such as a test coded 0 and 1, fitted as a boolean is.
+
+    A new value counts as the nearer of the two.
+    """
+
+    def __init__(self, name: Hashable, column: Any, training: Training, smoothing: float) -> None:
+        values = read_numbers(name, column)
+        if len(levels := pd.unique(values[~np.isnan(values)])) > 2:
+            raise ValueError(
+                f"Column {listing([name])} is binary, but holds {listing(levels, 3)}. Give two "
+                "values, or choose another family."
+            )
+        super().__init__(name, column, training, smoothing, levels.tolist())
+
+    def _read(self, column: Any) -> np.ndarray:
+        values = read_numbers(self.name, column)
+        first, second = [*self.levels, 0.0, 0.0][:2]
+        is_second = (values > first / 2 + second / 2) == (second > first)
+        return np.where(np.isnan(values), np.nan, is_second & (len(self.levels) == 2))
+
+
+def read_numbers(name: Hashable, column: Any) -> np.ndarray:
+    """Convert a column to floats, with NaN for gaps, and refuse what is no finite number."""
+    if isinstance(getattr(column, "array", column), pd.arrays.NumpyExtensionArray):
+        column = np.asarray(column)  # spares a search for what kind of table it is
+    values = as_floats(with_numbers_read(name, column), f"Column {listing([name])}")
+    if np.isinf(values).any():
+        raise ValueError(f"Column {listing([name])} holds infinity. NaN marks a gap.")
+    return values
+
+
 def log_t_tails(z: np.ndarray) -> np.ndarray:
     """Give the log probability that Student's t is at least as far from 0."""
     # Five degrees of freedom have a closed form, which is quick but loses digits far out.
@@ -346,5 +373,6 @@ FAMILIES: dict[str, type[Family]] = {
     "normal": Normal,
     "student_t": StudentT,
     "categorical": Categorical,
+    "binary": Binary,
     "count": Count,
 }

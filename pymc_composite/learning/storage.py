@@ -16,13 +16,15 @@ from pymc_composite.learning.families import FAMILIES, Categorical
 from pymc_composite.learning.groups import Groups
 from pymc_composite.learning.novelty import Novelty
 from pymc_composite.learning.relations import Relations
+from pymc_composite.learning.shapes import Binning, ShapeClues
 from pymc_composite.learning.variables import ColumnVariables
 from pymc_composite.weights import as_learned, choose_null
 
 if TYPE_CHECKING:
     from pymc_composite.learning.classifier import CompositeClassifier
 
-FORMAT, FORMAT_VERSION = "pymc_composite.CompositeClassifier", 2
+FORMAT, FORMAT_VERSION = "pymc_composite.CompositeClassifier", 3
+_WEIGHT_ATTRS = {"ridge": float, "conditional": int, "shapes": int}
 _VARIABLES = {
     **dict.fromkeys(["original", "sign"], "source"),
     **dict.fromkeys(["column", "level", "centre", "spread"], "variable"),
@@ -35,7 +37,7 @@ _RELATIONS = {
 
 
 def to_stored(fitted: "CompositeClassifier") -> xr.DataTree:
-    """Give the groups ``classifier``, ``parameters``, ``columns`` and perhaps ``conditional``."""
+    """Give the groups ``classifier``, ``parameters``, ``columns`` and those of added clues."""
     labels, weights = fitted.classes_.tolist(), fitted.weights_
     used = fitted._used_clues()[: len(fitted.families_)]
     main = xr.Dataset(
@@ -52,7 +54,7 @@ def to_stored(fitted: "CompositeClassifier") -> xr.DataTree:
             "label_type": "T" if fitted.classes_.dtype.kind == "T" else fitted.classes_.dtype.str,
             "named_columns": int(hasattr(fitted, "feature_names_in_")),
             "null_position": choose_null(None, labels, weights),
-            **{key: weights.attrs[key] for key in ["ridge"] if key in weights.attrs},
+            **{key: weights.attrs[key] for key in _WEIGHT_ATTRS if key in weights.attrs},
         },
     )
     groups = {
@@ -62,6 +64,8 @@ def to_stored(fitted: "CompositeClassifier") -> xr.DataTree:
     }
     if fitted._conditional is not None:
         groups["conditional"] = _store_conditional(fitted._conditional, used)
+    if fitted._shapes is not None:
+        groups["shapes"] = _store_shapes(fitted._shapes, used)
     return xr.DataTree.from_dict(groups).copy(deep=True)
 
 
@@ -91,13 +95,13 @@ def from_stored[T: "CompositeClassifier"](cls: type[T], tree: xr.DataTree) -> T:
 def _restore[T: "CompositeClassifier"](cls: type[T], tree: Any) -> T:
     main = tree["classifier"]
     labels, clues, null = _read(main["label"]), _read(main["name"]), main.attrs["null_position"]
-    ridge = {"ridge": float(main.attrs["ridge"])} if "ridge" in main.attrs else {}
+    attrs = {key: read(main.attrs[key]) for key, read in _WEIGHT_ATTRS.items() if key in main.attrs}
     classes = np.fromiter(labels, object).astype(main.attrs["label_type"])
     labels = classes.tolist()
-    weights = as_learned(main["weights"].values, clues, labels, int(null), **ridge)
+    weights = as_learned(main["weights"].values, clues, labels, int(null), **attrs)
     parameters = {key: _read_parameter(text) for key, text in tree["parameters"].attrs.items()}
-    # Version 1 kept every category.
-    fitted = cls(weights, min_frequency=1).set_params(**parameters)
+    # Version 1 kept every category, and shapes came with version 3.
+    fitted = cls(weights, min_frequency=1, shapes=False).set_params(**parameters)
     fitted.classes_, fitted.prior_, fitted.weights_ = classes, main["prior"].values, weights
     fitted.null_ = labels[null] if weights.ndim == 2 else None
     fitted._novelty = Novelty(main["log_levels"].values)
@@ -105,8 +109,13 @@ def _restore[T: "CompositeClassifier"](cls: type[T], tree: Any) -> T:
     fitted.families_, fitted.n_features_in_ = columns.kinds, len(columns.clues)
     if main.attrs["named_columns"]:
         fitted.feature_names_in_ = np.array(list(columns.kinds), dtype=object)
-    if names := clues[len(columns.clues) :]:
-        fitted._conditional = _restore_conditional(tree["conditional"], columns, names)
+    names = clues[len(columns.clues) :]
+    if "shapes" in attrs and (names or "shapes" in tree.children):
+        last = len(names) - int(tree["shapes"].attrs["clues"])
+        fitted._shapes, names = _restore_shapes(tree["shapes"], columns, names[last:]), names[:last]
+    if names:
+        conditional = _restore_conditional(tree["conditional"], columns, names)
+        fitted._conditional = replace(conditional, linear=fitted._shapes is not None)
     return fitted
 
 
@@ -234,3 +243,44 @@ def _restore_conditional(stored: Any, columns: Columns, names: list[str]) -> Con
     ):
         raise IndexError("its conditional clues do not fit its columns")
     return ConditionalClues(columns, variables, groups, relations, names)
+
+
+def _store_shapes(clues: ShapeClues, used: np.ndarray) -> xr.Dataset:
+    """Keep the bins and tables of the `used` columns. Those of them all lie end to end."""
+    binning = clues.binning
+    edges = [edges if kept else edges[:0] for edges, kept in zip(binning.edges, used, strict=True)]
+    pairs = zip(clues.tables, clues.reads(), strict=True)
+    tables = [table if used[read].all() else table[:0] for table, read in pairs]
+    stored: dict[str, Any] = {
+        "original": ("column", binning.original),
+        "sign": ("column", np.where(used, binning.sign, 1.0)),
+        "limits": (("column", "end"), np.where(used[:, None], clues.limits, [-np.inf, np.inf])),
+        "edge_count": ("column", [len(x) for x in edges]),
+    }
+    if tables:
+        stored["terms"] = (("clue", "member"), clues.terms)
+    if any(map(len, edges)):
+        stored["edges"] = ("edge", np.concatenate(edges).astype(float))
+    if any(map(len, tables)):
+        stored["tables"] = (("cell", "class"), np.concatenate(tables))
+    return xr.Dataset(stored, attrs={"clues": len(tables)})
+
+
+def _restore_shapes(stored: Any, columns: Columns, names: list[str]) -> ShapeClues:
+    """Read them. A clue of an unused column gets a table of NaN."""
+    counts = stored["edge_count"].values
+    edges = np.split(stored["edges"].values if counts.any() else np.zeros(0), counts.cumsum()[:-1])
+    binning = Binning(columns, stored["original"].values, stored["sign"].values, edges)
+    terms = stored["terms"].values if names else np.zeros((0, 2), dtype=int)
+    cells = stored["tables"].values if "tables" in stored else np.zeros((0, columns.classes))
+    tables, start = [], 0
+    for first, second in terms:
+        size = binning.size(first) * binning.size(second)
+        if columns.varies[first] and (second < 0 or columns.varies[second]):
+            tables.append(cells[start : start + size])
+            start += size
+        else:
+            tables.append(np.full((size, columns.classes), np.nan))
+    if cells.shape != (start, columns.classes):
+        raise IndexError("its shape clues do not fit its columns")
+    return ShapeClues(binning, terms, tables, stored["limits"].values, names)

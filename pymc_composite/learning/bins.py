@@ -1,0 +1,77 @@
+"""Cut columns into bins on the rank scale, and deal cases to folds.
+
+Neither depends on the order of the rows or columns, on a column's unit or sign, or on whether
+equal cases are repeated or counted.
+"""
+
+import numpy as np
+
+MISSING = 255  # in place of a bin
+MOST_BINS, LEAST_CASES = 32, 5
+MOST_CATEGORIES = 64
+# An edge lies this far from one value to the next. Halfway, a new value would often fall on it.
+_BETWEEN = 0.4987
+_ROUNDING = 1e-7
+
+
+def orientation(values: np.ndarray, counts: np.ndarray) -> float:
+    """Choose the sign under which standard scores are skewed to the right."""
+    return -1.0 if counts @ np.nan_to_num(values * values * values) < -_ROUNDING else 1.0
+
+
+def rank_edges(values: np.ndarray, counts: np.ndarray, least: float) -> np.ndarray:
+    """Find edges that give bins of about equal counts, none with under `least` cases.
+
+    A value that would fill a bin, such as a point mass at 0, gets one to itself and leaves the
+    others their number of bins. The outermost bins are halved twice more, since risk often changes
+    fastest there.
+    """
+    seen = np.flatnonzero(~np.isnan(values))
+    seen = seen[np.argsort(values[seen])]
+    values, below = values[seen], np.cumsum(counts[seen])
+    ends = np.flatnonzero(np.diff(values) > _ROUNDING)
+    if not len(ends):
+        return np.zeros(0)
+    total, below = below[-1], below[ends]
+    masses = np.diff(np.r_[0, below, total])
+    capped = np.cumsum(np.minimum(masses, masses[masses < total / 8].sum() / MOST_BINS + least))
+    tails = np.array([0.25, 0.5]) / MOST_BINS
+    levels = np.r_[tails, np.arange(1, MOST_BINS) / MOST_BINS, 1 - tails[::-1]]
+    wanted = np.searchsorted(capped, levels * capped[-1] * (1 - _ROUNDING))
+    heavy = np.flatnonzero(masses * (1 + _ROUNDING) >= total / MOST_BINS)
+    cuts: list[int] = []
+    last, least = 0.0, least - _ROUNDING
+    for at in np.unique(np.r_[wanted, heavy, heavy - 1].clip(0, len(ends) - 1)):
+        if below[at] - last >= least and total - below[at] >= least:
+            cuts.append(ends[at])
+            last = below[at]
+    lower = np.array(cuts, dtype=int)
+    return values[lower] + _BETWEEN * (values[lower + 1] - values[lower])
+
+
+def category_bins(cases: np.ndarray) -> np.ndarray:
+    """Give each of the commonest categories a bin, and the others one between them."""
+    bar = np.sort(np.r_[cases, np.zeros(MOST_CATEGORIES)])[-MOST_CATEGORIES - 1]
+    common = cases > bar
+    return np.where(common, np.cumsum(common) - 1, common.sum())
+
+
+def deal(
+    key: np.ndarray, truth: np.ndarray, counts: np.ndarray, folds: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Deal each class's cases to the folds in turn, in the order of `key`.
+
+    The result is each row's fold, and its count in each, by (fold, row). A row that counts several
+    cases is spread over the folds, and rows with one key all take the fold of the first.
+    """
+    order = np.lexsort([key, truth])
+    whole = bool((counts % 1 == 0).all())
+    cases = counts[order] if whole else np.ones(len(order))
+    start = np.cumsum(cases) - cases
+    start -= start[np.searchsorted(truth[order], truth[order])]
+    turn = np.arange(folds)[:, None]
+    shares = np.ceil((start + cases - turn) / folds) - np.ceil((start - turn) / folds)
+    is_new = np.r_[True, (np.diff(truth[order]) != 0) | (np.diff(key[order]) > _ROUNDING**1.5)]
+    first = start[is_new][np.cumsum(is_new) - 1] if whole else start
+    back = np.argsort(order)
+    return (first % folds).astype(int)[back], shares[:, back] * (1 if whole else counts)

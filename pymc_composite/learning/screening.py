@@ -1,0 +1,98 @@
+"""Decide which clues get weights of their own, so that risk turns only where the data show it.
+
+With shape clues, the log odds between two classes are a sum of three parts:
+
+- the shape clues, each monotone in its column unless a turn is significant;
+- the shared conditional clues, which at one common weight are a linear discriminant;
+- bell curves with a scale for each class: the numeric columns' own clues, and the conditional clues
+  by class. The ratio of two such curves turns back in a tail, whatever the data do there.
+
+So the shared clues are given one weight between them, and the bell curves get any only if they
+clearly lower the held-out loss.
+"""
+
+from enum import IntEnum
+
+import numpy as np
+
+from pymc_composite._support.progress import silent
+from pymc_composite.learning.cases import Cases, row_chunks
+from pymc_composite.learning.cross_entropy import CrossEntropy
+from pymc_composite.learning.minimise import PenalisedLoss, minimise
+
+# The bell curves must take this share off the loss. They must also take off so many nats, or so
+# large a share that the classes are all but separated and no clue could gain that many.
+LEAST_SHARE, LEAST_NATS, LARGE_SHARE = 0.03, 4.0, 0.2
+_CASES_READ = 20_000
+
+
+class Kind(IntEnum):
+    """The kinds of clue. The penalty pulls the weights of each kind together."""
+
+    NUMBER = 0
+    CATEGORY = 1
+    SHARED = 2
+    BY_CLASS = 3
+    SHAPE = 4
+    PAIR = 5
+    CHOSEN = 6  # a numeric column whose family the user named
+
+
+def weight_groups(
+    values: np.ndarray, kinds: np.ndarray, truth: np.ndarray, counts: np.ndarray, tie: bool
+) -> np.ndarray:
+    """Number the weights to be learned, by clue, with -1 for a clue that gets none.
+
+    `values` are the held-out scores. With `tie`, the shared conditional clues have one number.
+    """
+    curved = np.isin(kinds, [Kind.NUMBER, Kind.BY_CLASS])
+    kept = np.ones(len(kinds), dtype=bool)
+    if curved.any() and not curved.all() and not _curves_help(values, kinds, curved, truth, counts):
+        kept = ~curved
+    first = np.where(tie & (kinds == Kind.SHARED), np.argmax(kinds == Kind.SHARED), range(len(kept)))
+    groups = np.full(len(kinds), -1)
+    groups[kept] = np.unique(first[kept], return_inverse=True)[1]
+    return groups
+
+
+def sum_groups_in_place(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Sum the scores of each group, into the memory of `values`, which `empty_scores` made."""
+    by_class, count = values.transpose(0, 2, 1), groups.max() + 1
+    cases, classes, _ = by_class.shape
+    out = by_class.reshape(-1)[: cases * classes * count].reshape(cases, classes, count)
+    first = np.unique(groups, return_index=True)[1][-count:]
+    tied = np.flatnonzero(np.bincount(groups[groups >= 0]) > 1)
+    for rows in row_chunks(*values.shape):
+        sums = by_class[rows].take(first, axis=2)
+        for group in tied:
+            sums[..., group] = np.nansum(by_class[rows].compress(groups == group, axis=2), axis=2)
+        out[rows] = sums  # which ends no later than the rows that were read
+    return out.transpose(0, 2, 1)
+
+
+def _curves_help(
+    values: np.ndarray, kinds: np.ndarray, curved: np.ndarray, truth: np.ndarray, counts: np.ndarray
+) -> bool:
+    """Compare the pools with and without them, at one weight for each kind."""
+    read = np.argsort(truth, kind="stable")[:: -(-len(truth) // _CASES_READ)]
+    read = read[counts[read] > 0]
+    members = (kinds[:, None] == np.unique(kinds)).astype(float)
+    sums = np.concatenate(
+        [
+            np.nan_to_num(values[read[rows]].transpose(0, 2, 1)) @ members
+            for rows in row_chunks(len(read), *values.shape[1:])
+        ]
+    ).transpose(0, 2, 1)
+    without, with_curves = (
+        _least_loss(Cases(np.ascontiguousarray(scores), truth[read], counts[read], None, None))
+        for scores in (sums[:, curved @ members == 0], sums)
+    )
+    bar = max(LEAST_SHARE * without, min(LEAST_NATS, LARGE_SHARE * without))
+    return without - with_curves > bar
+
+
+def _least_loss(cases: Cases) -> float:
+    with np.errstate(divide="ignore"):
+        entropy = CrossEntropy(cases, None, np.log(cases.totals / cases.totals.sum()))
+    objective = PenalisedLoss(entropy, cases.counts, ridge=1.0, lasso=0.0, unit_sum=False)
+    return objective(minimise(objective, silent, fine=False))[0] * cases.counts.sum()
