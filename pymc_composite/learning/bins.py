@@ -1,6 +1,6 @@
-"""Cut columns into bins on the rank scale, and deal cases to folds.
+"""Cut columns into bins on the rank scale, deal cases to folds, and sample them.
 
-Neither depends on the order of the rows or columns, on a column's unit or sign, or on whether
+None of this depends on the order of the rows or columns, on a column's unit or sign, or on whether
 equal cases are repeated or counted.
 """
 
@@ -16,7 +16,7 @@ _ROUNDING = 1e-7
 
 def orientation(values: np.ndarray, counts: np.ndarray) -> float:
     """Choose the sign under which standard scores are skewed to the right."""
-    return -1.0 if counts @ np.nan_to_num(values * values * values) < -_ROUNDING else 1.0
+    return -1.0 if np.nansum(counts * values * values * values) < -_ROUNDING else 1.0
 
 
 def rank_edges(values: np.ndarray, counts: np.ndarray, least: float) -> np.ndarray:
@@ -26,9 +26,10 @@ def rank_edges(values: np.ndarray, counts: np.ndarray, least: float) -> np.ndarr
     others their number of bins. The outermost bins are halved twice more, since risk often changes
     fastest there.
     """
-    seen = np.flatnonzero(~np.isnan(values))
-    seen = seen[np.argsort(values[seen])]
-    values, below = values[seen], np.cumsum(counts[seen])
+    seen = ~np.isnan(values)
+    values, counts = values[seen], counts[seen]
+    below = np.cumsum(counts if (counts == 1).all() else counts[np.argsort(values)])
+    values = np.sort(values)
     ends = np.flatnonzero(np.diff(values) > _ROUNDING)
     if not len(ends):
         return np.zeros(0)
@@ -75,3 +76,19 @@ def deal(
     first = start[is_new][np.cumsum(is_new) - 1] if whole else start
     back = np.argsort(order)
     return (first % folds).astype(int)[back], shares[:, back] * (1 if whole else counts)
+
+
+def sample_by_class(
+    key: np.ndarray, truth: np.ndarray, counts: np.ndarray, quota: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Take about `quota` cases of each class, or all of a smaller one, evenly along the `key`.
+
+    The result is the rows, and how many cases each stands for.
+    """
+    order = np.lexsort([key, truth])
+    totals = np.bincount(truth, counts)
+    rate = (quota / np.maximum(totals, quota))[truth[order]]
+    below = np.cumsum(counts[order]) - (np.cumsum(totals) - totals)[truth[order]]
+    hits = np.floor(below * rate + 0.5) - np.floor((below - counts[order]) * rate + 0.5)
+    weights = np.where(rate < 1, hits / rate, counts[order])[np.argsort(order)]
+    return np.flatnonzero(weights), weights[weights > 0]

@@ -13,10 +13,10 @@ from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import optimize, stats
 
 from pymc_composite._support.progress import Report
-from pymc_composite.learning.steps import TIE, step_each_term
+from pymc_composite.learning.steps import TIE, histogram, step_each_term
 
 MOST_ROUNDS, PATIENCE = 300, 8
 # A round steps only in the terms whose statistic is at least this share of the largest.
@@ -25,8 +25,9 @@ GREED = 0.3
 # the one that admits any pair. Both are low because the best of many splits is tested.
 TURN_LEVEL, PAIR_LEVEL = 1e-4, 1e-3
 # Pairs are sought among so many of the strongest columns. So many are fitted, and they are kept if
-# they take this share off the held-out loss.
-COLUMNS_TO_PAIR, MOST_PAIRS, LEAST_GAIN_OF_PAIRS = 30, 20, 0.01
+# they take both this share and so many nats off the held-out loss.
+COLUMNS_TO_PAIR, MOST_PAIRS, PAIRS_SHARE, PAIRS_NATS = 30, 20, 0.015, 8.0
+_TURN_OF_ONE_CLASS = stats.chi2.isf(TURN_LEVEL, 1)
 _PROGRESS = 2e-5  # the least fall in the held-out loss, per case, that is worth more rounds
 
 
@@ -68,6 +69,9 @@ def fit_tables(
     # Steps are taken in turn, so the turns must not depend on the order of the columns.
     terms = terms[_strongest_first(_statistics(design, terms, counts, start[0]))]
     alone = _boost(design, terms, folds, start, report)
+    for (column, _), by_fold in zip(terms, alone.tables, strict=True):
+        for fit in zip(by_fold, folds.fitted, alone.probability, strict=True):
+            _level_slight_turns(design, column, *fit)
     if not with_pairs or len(terms) < 2:
         return terms, alone.tables
 
@@ -77,7 +81,7 @@ def fit_tables(
     pairs = candidates[_strongest_first(found)[: min(MOST_PAIRS, (found > chance).sum())]]
     if len(pairs):
         paired = _boost(design, pairs, folds, alone.probability, report)
-        if paired.loss < (1 - LEAST_GAIN_OF_PAIRS) * alone.loss:
+        if alone.loss - paired.loss > max(PAIRS_SHARE * alone.loss, PAIRS_NATS):
             return np.r_[terms, pairs], alone.tables + paired.tables
     return terms, alone.tables
 
@@ -110,6 +114,30 @@ def _boost(
         if waited > PATIENCE:
             break
     return Boosted(np.split(best[0], starts[1:-1], axis=1), least, best[1])
+
+
+def _level_slight_turns(
+    design: Design, column: int, table: np.ndarray, counts: np.ndarray, probability: np.ndarray
+) -> None:
+    """Replace each class's part of a table with its isotonic regression, unless they differ.
+
+    Steps that correct earlier ones leave ripples. The test is Wald's, with the curvature by bin.
+    """
+    classes, rises = table.shape[1], np.diff(table, axis=0)
+    turns = np.flatnonzero((rises > 1e-12).any(axis=0) & (rises < -1e-12).any(axis=0))
+    if not (design.ordered[column] and len(turns)):
+        return
+    codes, sizes, _, truth = design
+    curvature = histogram(codes, sizes, column, -1, truth, counts, probability)[:, classes:] + 1e-3
+    for k in turns:
+        own, weights = table[:, k], curvature[:, k]
+        fits = [
+            optimize.isotonic_regression(own, weights=weights, increasing=up).x
+            for up in (True, False)
+        ]
+        distances = [weights @ (own - fit) ** 2 * (classes / (classes - 1)) ** 2 for fit in fits]
+        if min(distances) < _TURN_OF_ONE_CLASS:
+            table[:, k] = fits[np.argmin(distances)]
 
 
 def _statistics(

@@ -40,7 +40,7 @@ from pymc_composite.learning.screening import sum_groups_in_place, weight_groups
 from pymc_composite.learning.shapes import ShapeClues
 from pymc_composite.learning.storage import from_stored, to_stored
 from pymc_composite.learning.table import read_table, read_target
-from pymc_composite.learning.training import Options, TrainingScores, score_training
+from pymc_composite.learning.training import MANY_ROWS, Options, TrainingScores, score_training
 from pymc_composite.learning.unused import used_clues
 from pymc_composite.pooling import log_posterior, pooled_log_likelihood
 from pymc_composite.weights import (
@@ -322,7 +322,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         first, last = table.shape[1], scores.shape[1]
         if (shapes := self._shapes) is not None:
             table, last = shapes.within_limits(table), last - len(shapes.names)
-            shapes.log_likelihood(table, out=scores[:, last:])
+            shapes.log_likelihood(self._columns.encode(table), out=scores[:, last:])
         self._columns.log_likelihood(table, out=scores[:, :first])
         if (conditional := self._conditional) is not None:
             for rows, *found in conditional.pieces(conditional.read(table)):
@@ -364,8 +364,9 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         self.prior_ = np.exp(resolve_log_prior(prior, labels)).reshape(len(labels))
 
         clues = table.shape[1] * (1 + len(KINDS) * added["conditional"] + added["shapes"])
+        rows = min(len(table), MANY_ROWS) if added["shapes"] else len(table)
         require_memory(
-            (len(table) if learned else min(len(table), NOVELTY_CASES), clues, len(labels)),
+            (rows if learned else min(rows, NOVELTY_CASES), clues, len(labels)),
             "The log-likelihoods by case, column and class",
             "Fit on fewer rows, columns or classes"
             + (", or pass `weights='equal'`, which holds few rows at once." if learned else "."),
@@ -388,9 +389,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         with staged_progress(self.progressbar and long) as report:
             scored = score_training(self._columns, table, training, options, report)
         self._conditional, self._shapes = scored.conditional, scored.shapes
-        self.weights_ = (
-            self._learn(scored, training, factors, ridges) if learned else self._resolve_given()
-        )
+        self.weights_ = self._learn(scored, factors, ridges) if learned else self._resolve_given()
         self.weights_.attrs |= {name: 1 for name in added if added[name]}
         self._novelty = Novelty.of_training(*scored.typicality, self._used_clues())
         is_matrix = self.weights_.ndim == 2
@@ -406,11 +405,11 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         return bool(value)
 
     def _learn(
-        self, scored: TrainingScores, training: Training, factors: np.ndarray, ridges: list[float]
+        self, scored: TrainingScores, factors: np.ndarray, ridges: list[float]
     ) -> xr.DataArray:
         values, kinds, labels = scored.values, scored.kinds, self.classes_.tolist()
         assert values is not None
-        truth, counts, _ = training
+        truth, counts, _ = scored.cases
         groups = np.arange(values.shape[1])
         if scored.shapes is not None and kinds is not None:
             tie = not (self.lasso or self.unit_sum)  # those act on single clues

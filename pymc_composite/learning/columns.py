@@ -168,7 +168,7 @@ def _default_family(name: Hashable, column: pd.Series, cases: np.ndarray, least:
     # Whole numbers are not taken for counts: a gap or a change of unit would make them floats.
     content = pd.api.types.infer_dtype(column.dropna() if column.dtype == object else column)
     if content in _NUMBERS or (content in _WITH_TEXT and holds_numbers(name, column)):
-        return "binary" if _has_two_values(read_numbers(name, column), cases, least) else "student_t"
+        return "binary" if _has_two_values(name, column, cases, least) else "student_t"
     if content in _CATEGORIES:
         return "categorical"
     raise TypeError(
@@ -177,7 +177,10 @@ def _default_family(name: Hashable, column: pd.Series, cases: np.ndarray, least:
     )
 
 
-def _has_two_values(values: np.ndarray, cases: np.ndarray, least: int) -> bool:
+def _has_two_values(name: Hashable, column: pd.Series, cases: np.ndarray, least: int) -> bool:
     """Tell whether there are just two, each of which has `least` cases and so may be stored."""
+    if column.dtype.kind in "fiu" and column.iloc[:100].nunique() > 2:  # spares reading it all
+        return False
+    values = read_numbers(name, column)
     low, high = values == np.fmin.reduce(values), values == np.fmax.reduce(values)
     return bool(((low ^ high) | np.isnan(values)).all() and min(cases @ low, cases @ high) >= least)

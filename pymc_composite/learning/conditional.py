@@ -89,7 +89,7 @@ class ConditionalClues:
 
     def read(self, table: pd.DataFrame, clip: bool = False) -> np.ndarray:
         """Give the values of the variables. Those that would overflow are refused, or clipped."""
-        values = self.variables.read(self.columns, table)
+        values = self.variables.read(self.columns.encode(table))
         if clip:
             return values.clip(-_FARTHEST, _FARTHEST)
         for i in self.variables.column[(abs(values) > _FARTHEST).any(axis=0)]:
@@ -106,15 +106,19 @@ class ConditionalClues:
             yield rows, *residuals(values[rows], self.groups, self.relations)
 
     def held_out_pieces(
-        self, values: np.ndarray, training: Training, shrinkage: Shrinkage
+        self, values: np.ndarray, training: Training, shrinkage: Shrinkage, wanted: np.ndarray
     ) -> Iterator[Piece]:
-        """Yield the residuals of the training cases, under relations fitted without them."""
+        """Yield the residuals of the `wanted` training cases, under relations fitted without them.
+
+        The rows that are yielded are positions in `wanted`.
+        """
         truth, counts, classes = training
         if not np.isnan(values).any():
             totals = np.bincount(truth, counts, classes)
-            for rows in self._chunks(len(values)):
-                left_out = Training(truth[rows], counts[rows], classes)
-                yield rows, *residuals(values[rows], self.groups, self.relations, left_out, totals)
+            for rows in self._chunks(len(wanted)):
+                at = wanted[rows]
+                left_out = Training(truth[at], counts[at], classes)
+                yield rows, *residuals(values[at], self.groups, self.relations, left_out, totals)
             return
         # A case also shapes what fills the others' gaps, and only a refit takes that away.
         folds = min(10 if values.size < 100_000 else 3, len(values))
@@ -122,9 +126,9 @@ class ConditionalClues:
         for k in range(folds):
             others = Training(truth, counts - (fold == k) * training.own, classes)
             refit = Relations.of_training(values, self.groups, others, shrinkage)
-            held = np.flatnonzero(fold == k)
+            held = np.flatnonzero(fold[wanted] == k)
             for rows in self._chunks(len(held)):
-                yield held[rows], *residuals(values[held[rows]], self.groups, refit)
+                yield held[rows], *residuals(values[wanted[held[rows]]], self.groups, refit)
 
     def log_density(self, squares: np.ndarray, variances: np.ndarray) -> np.ndarray:
         """Turn residuals into log-likelihoods of shape (case, clue, class)."""

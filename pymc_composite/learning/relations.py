@@ -88,9 +88,13 @@ def _moments_alone(values: np.ndarray, training: Training) -> tuple[np.ndarray, 
     means, squares, cases = np.zeros((classes, values.shape[1])), 0.0, 0.0
     for k in range(classes):
         own, weights = values[truth == k], counts[truth == k]
-        seen = weights @ ~np.isnan(own)
-        means[k] = weights @ np.nan_to_num(own) / np.maximum(seen, 1e-300)
-        squares, cases = squares + weights @ np.nan_to_num(own - means[k]) ** 2, cases + seen
+        gaps = np.isnan(own)
+        seen = weights @ ~gaps if gaps.any() else weights.sum()
+        own[gaps] = 0.0
+        means[k] = weights @ own / np.maximum(seen, 1e-300)
+        own -= means[k]
+        own[gaps] = 0.0
+        squares, cases = squares + weights @ np.square(own, out=own), cases + seen
     return means, squares / np.maximum(cases, 1e-300)
 
 

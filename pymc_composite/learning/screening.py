@@ -22,8 +22,7 @@ from pymc_composite.learning.minimise import PenalisedLoss, minimise
 
 # The bell curves must take this share off the loss. They must also take off so many nats, or so
 # large a share that the classes are all but separated and no clue could gain that many.
-LEAST_SHARE, LEAST_NATS, LARGE_SHARE = 0.03, 4.0, 0.2
-_CASES_READ = 20_000
+LEAST_SHARE, LEAST_NATS, LARGE_SHARE = 0.01, 2.0, 0.05
 
 
 class Kind(IntEnum):
@@ -49,7 +48,9 @@ def weight_groups(
     kept = np.ones(len(kinds), dtype=bool)
     if curved.any() and not curved.all() and not _curves_help(values, kinds, curved, truth, counts):
         kept = ~curved
-    first = np.where(tie & (kinds == Kind.SHARED), np.argmax(kinds == Kind.SHARED), range(len(kept)))
+    first = np.where(
+        tie & (kinds == Kind.SHARED), np.argmax(kinds == Kind.SHARED), range(len(kept))
+    )
     groups = np.full(len(kinds), -1)
     groups[kept] = np.unique(first[kept], return_inverse=True)[1]
     return groups
@@ -74,17 +75,15 @@ def _curves_help(
     values: np.ndarray, kinds: np.ndarray, curved: np.ndarray, truth: np.ndarray, counts: np.ndarray
 ) -> bool:
     """Compare the pools with and without them, at one weight for each kind."""
-    read = np.argsort(truth, kind="stable")[:: -(-len(truth) // _CASES_READ)]
-    read = read[counts[read] > 0]
     members = (kinds[:, None] == np.unique(kinds)).astype(float)
     sums = np.concatenate(
         [
-            np.nan_to_num(values[read[rows]].transpose(0, 2, 1)) @ members
-            for rows in row_chunks(len(read), *values.shape[1:])
+            np.nan_to_num(values[rows].transpose(0, 2, 1)) @ members
+            for rows in row_chunks(*values.shape)
         ]
     ).transpose(0, 2, 1)
     without, with_curves = (
-        _least_loss(Cases(np.ascontiguousarray(scores), truth[read], counts[read], None, None))
+        _least_loss(Cases(np.ascontiguousarray(scores), truth, counts, None, None))
         for scores in (sums[:, curved @ members == 0], sums)
     )
     bar = max(LEAST_SHARE * without, min(LEAST_NATS, LARGE_SHARE * without))

@@ -30,8 +30,8 @@ from pymc_composite.learning.variables import ColumnVariables
 
 FOLDS = 5
 # From so many cells by (case, column, class) there are two folds. Together they read a sample of
-# about so many cells, or so many cases if that is more.
-MANY_CELLS, SAMPLED_CELLS, SAMPLED_CASES = 2 * 10**6, 10**7, 5000
+# about so many values by (case, column), or of so many cases if that is more.
+MANY_CELLS, SAMPLED_VALUES, SAMPLED_CASES = 2 * 10**6, 10**6, 5000
 # Limits lie outside the training values on a grid of this many sds, and so are no case's value.
 LIMIT_GRID, LIMIT_MARGIN = 0.125, 0.01
 
@@ -78,12 +78,15 @@ class Binning:
         return found
 
 
-class TrainingShapes(NamedTuple):
-    """The training cases' bins by column, the fold that left each out, and the folds' tables."""
+class Folded(NamedTuple):
+    """The tables of each fold, and for each training row a fold that left it out and its key.
 
-    codes: dict[int, np.ndarray]
-    fold: np.ndarray
+    Only equal rows share a key, which puts the rows in an order that the data alone decide.
+    """
+
     tables: list[np.ndarray]
+    fold: np.ndarray
+    key: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,23 +107,23 @@ class ShapeClues:
         cls,
         columns: Columns,
         variables: ColumnVariables,
-        table: pd.DataFrame,
+        encoded: np.ndarray,
         training: Training,
         factors: np.ndarray,
         least_cases: int,
         with_pairs: bool,
         report: Report,
-    ) -> tuple[Self, TrainingShapes]:
+    ) -> tuple[Self, Folded]:
         """Fit them, with the `factors` on each class's cases and `least_cases` in every bin."""
         report("Fitting shapes", 0)
-        encoded = np.asfortranarray(columns.encode(table))
-        binning, codes, key = _bin(columns, variables, encoded, training, least_cases)
-        at = [i for i in codes if binning.size(i) > 1]
+        encoded = np.asfortranarray(encoded)
+        binning, key = _bin(columns, variables, encoded, training, least_cases)
+        at = [i for i in np.unique(variables.original[columns.varies]) if binning.size(i) > 1]
         fold, sample, folds = _choose_folds(key, training, factors, len(at))
         terms, tables = np.zeros((0, 2), dtype=int), []
         if at:
             design = Design(
-                np.array([codes[i][sample] for i in at]),
+                np.array([binning.codes(encoded[sample, i] * binning.sign[i], i) for i in at]),
                 np.array([binning.size(i) for i in at]),
                 np.array([binning.is_ordered(i) for i in at]),
                 training.truth[sample],
@@ -133,7 +136,7 @@ class ShapeClues:
         means = [by_fold.mean(axis=0) for by_fold in tables]
         names = _name_clues(list(columns.kinds), terms)
         clues = cls(binning, terms, means, _limits(columns, encoded), names)
-        return clues, TrainingShapes(codes, fold, tables)
+        return clues, Folded(tables, fold, key)
 
     def within_limits(self, table: pd.DataFrame) -> pd.DataFrame:
         """Replace each number that lies past the training values with the nearer limit."""
@@ -145,25 +148,24 @@ class ShapeClues:
                 clipped.isetitem(i, values.clip(low, high))
         return clipped
 
-    def log_likelihood(self, table: pd.DataFrame, out: np.ndarray) -> None:
-        """Write the scores of new cases to `out`, by (case, clue, class), with NaN for gaps."""
-        encoded = self.binning.columns.encode(table)
+    def log_likelihood(
+        self, encoded: np.ndarray, out: np.ndarray, folded: Folded | None = None
+    ) -> None:
+        """Write the scores to `out`, by (case, clue, class), with NaN for gaps.
+
+        Training cases are scored under the tables of the fold that left each out.
+        """
+        if not len(self.terms):
+            return
+        tables, fold = ([x[None] for x in self.tables], 0) if folded is None else folded[:2]
         codes = {
             i: self.binning.codes(self.binning.values(encoded, i), i)
             for i in np.unique(self.terms[self.terms >= 0])
         }
-        tables = [values[None] for values in self.tables]
-        self.score(TrainingShapes(codes, np.zeros(len(table), dtype=int), tables), out)
-
-    def score(self, shapes: TrainingShapes, out: np.ndarray) -> None:
-        """Write each case's scores under the tables of its own fold."""
-        if not len(self.terms):
-            return
-        codes, fold, tables = shapes
         starts = np.r_[0, np.cumsum([values.shape[1] for values in tables])]
         gap = np.full((len(tables[0]), 1, out.shape[2]), np.nan)
         flat = np.concatenate([*tables, gap], axis=1).astype(out.dtype)
-        cells = np.empty((len(self.terms), len(fold)), dtype=np.int32)
+        cells = np.empty((len(self.terms), len(out)), dtype=np.int32)
         for t, (a, b) in enumerate(self.terms):
             first, second = codes[a].astype(int), codes[b] if b >= 0 else 0
             cell = starts[t] + first * self.binning.size(b) + second
@@ -183,14 +185,14 @@ def _bin(
     encoded: np.ndarray,
     training: Training,
     least_cases: int,
-) -> tuple[Binning, dict[int, np.ndarray], np.ndarray]:
-    """Bin the distinct columns. The last result is a number for each row that only equals share."""
+) -> tuple[Binning, np.ndarray]:
+    """Bin the distinct columns, and find each row's key."""
     truth, counts, _ = training
     # Weights that are not counts must not let one heavy case fill a bin.
     cases = counts if (counts % 1 == 0).all() else np.ones(len(counts))
     sign, edges = variables.sign.copy(), [np.zeros(0)] * len(columns.clues)
     binning = Binning(columns, variables.original, sign, edges)
-    codes, key = {}, np.zeros(len(truth))
+    key = np.zeros(len(truth))
     clues: list[Any] = columns.clues
     for i in np.unique(variables.original[columns.varies]).tolist():
         values = encoded[:, i]
@@ -202,9 +204,8 @@ def _bin(
             edges[i], level = category_bins(clues[i].overall), np.nan_to_num(values).astype(int)
             own = clues[i].table[level, truth]
             mark = np.log1p(clues[i].overall[level]) + np.log1p(own) / np.pi + 0 * values
-        codes[i] = binning.codes(values, i)
-        key += np.nan_to_num(mark * (1 + mark / np.e))
-    return binning, codes, key
+        key += np.where(np.isnan(mark), 0.0, mark * (1 + mark / np.e))
+    return binning, key
 
 
 def _choose_folds(
@@ -212,11 +213,12 @@ def _choose_folds(
 ) -> tuple[np.ndarray, np.ndarray, Folds]:
     """Find a fold that left each row out, the rows that the folds read, and their counts there."""
     truth, counts, classes = training
-    cells = len(truth) * columns * classes
-    used = FOLDS if cells < MANY_CELLS else 2
-    parts = used * max(1, min(round(cells / SAMPLED_CELLS), len(truth) // SAMPLED_CASES))
+    values = len(truth) * columns
+    used = FOLDS if values * classes < MANY_CELLS else 2
+    parts = used * max(1, min(round(values / SAMPLED_VALUES), len(truth) // SAMPLED_CASES))
     part, shares = deal(key, truth, counts, parts)
     sample = np.flatnonzero(shares[:used].any(axis=0))
+    sample = sample[np.argsort(part[sample], kind="stable")]  # each fold then skips one stretch
     held_out = np.ascontiguousarray(shares[:used, sample] * factors[truth[sample]])
     return part % used, sample, Folds(held_out.sum(axis=0) - held_out, held_out)
 

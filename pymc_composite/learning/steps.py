@@ -4,7 +4,8 @@ A step splits one table, in two for a column and in four for a pair, and moves e
 fraction of its Newton step G / (H + ridge). G and H sum the slope and the curvature of the
 multinomial log-likelihood over the part's cases. The split with the largest score statistic,
 Σ G² / (H + ridge), is taken. An ordered column is split into lower and higher bins, and any other
-into one bin and the rest.
+into one bin and the rest. Where a straight line over an ordered column's bins does nearly as well
+as a split, the step is that line, which keeps a small table's histogram smooth.
 
 Arrays of sums hold each class's G and then each class's H along their last axis. The loops avoid
 array expressions, which Numba is slow to compile.
@@ -16,6 +17,8 @@ from pymc_composite._support.jit import compiled
 from pymc_composite.learning.bins import MISSING
 
 LEARNING_RATE, RIDGE, LARGEST_NEWTON_STEP = 0.25, 3.0, 4.0
+# The best of many splits is flattered by chance, so it must have this many times a line's statistic.
+SPLIT_OVER_LINE = 3.0
 TIE = 1 + 1e-9  # so that rounding does not choose between equal splits
 
 
@@ -47,7 +50,7 @@ def step_each_term(
         if statistics[t] < bar / 2:  # a weak term is looked at again once the bar has come down
             continue
         a, b = terms[t, 0], terms[t, 1]
-        sums = _histogram(codes, sizes, a, b, truth, counts, probability)
+        sums = histogram(codes, sizes, a, b, truth, counts, probability)
         step = np.zeros((len(sums), classes))
         if b >= 0:
             statistic = _split_pair(sums, sizes[a], sizes[b], ordered[a], ordered[b], step)
@@ -59,6 +62,9 @@ def step_each_term(
                 if not may_turn[t]:
                     statistic, cut = along, cut_along
             _write_step(sums, ordered[a], cut, step)
+            if ordered[a] and len(sums) > 2:
+                trend = no_trend if may_turn[t] else trends[t]
+                statistic = _prefer_line(sums, trend, statistic, step)
         statistics[t] = statistic
         if statistic >= bar and statistic > 0:
             is_first = np.count_nonzero(trends[t]) == 0
@@ -70,7 +76,7 @@ def step_each_term(
 
 
 @compiled(nogil=True, error_model="numpy", fastmath={"contract"})
-def _histogram(
+def histogram(
     codes: np.ndarray,
     sizes: np.ndarray,
     a: int,
@@ -151,6 +157,33 @@ def _write_step(sums: np.ndarray, ordered: bool, cut: int, step: np.ndarray) -> 
         for k in range(classes):
             newton = parts[side, k] / (parts[side, classes + k] + RIDGE) * (classes - 1) / classes
             step[i, k] = LEARNING_RATE * min(max(newton, -LARGEST_NEWTON_STEP), LARGEST_NEWTON_STEP)
+
+
+@compiled(error_model="numpy")
+def _prefer_line(sums: np.ndarray, trend: np.ndarray, of_split: float, step: np.ndarray) -> float:
+    """Replace a split's step with a line over the bins, unless the split is far better."""
+    bins, classes = step.shape
+    lines = np.zeros((2, classes))
+    statistic = along = 0.0
+    for k in range(classes):
+        g = h = gx = hx = hxx = 0.0
+        for i in range(bins):
+            x = i / (bins - 1)
+            g, gx = g + sums[i, k], gx + x * sums[i, k]
+            curvature = sums[i, classes + k]
+            h, hx, hxx = h + curvature, hx + x * curvature, hxx + x * x * curvature
+        centre = hx / (h + 1e-12)
+        level, slope = g / (h + RIDGE), (gx - centre * g) / (hxx - centre * hx + RIDGE / 12)
+        statistic += (level * g + slope * (gx - centre * g)) * (classes - 1) / classes
+        along += trend[k] * slope
+        lines[0, k], lines[1, k] = level - slope * centre, slope
+    if along < 0 or statistic * SPLIT_OVER_LINE < of_split:
+        return of_split
+    for k in range(classes):
+        for i in range(bins):
+            newton = (lines[0, k] + lines[1, k] * i / (bins - 1)) * (classes - 1) / classes
+            step[i, k] = LEARNING_RATE * min(max(newton, -LARGEST_NEWTON_STEP), LARGEST_NEWTON_STEP)
+    return statistic
 
 
 @compiled(error_model="numpy")

@@ -68,11 +68,10 @@ class ColumnVariables:
         """How many variables stand for categories."""
         return int((self.level != NUMERIC).sum())
 
-    def read(self, columns: Columns, table: pd.DataFrame) -> np.ndarray:
-        """Give an array of shape (case, variable), with NaN for gaps and unseen categories."""
-        encoded = columns.encode(table)
-        values = encoded[:, self.column]
-        values = self._standard(values, slice(None))
+    def read(self, encoded: np.ndarray) -> np.ndarray:
+        """Turn what `Columns.encode` gives into an array by (case, variable), with NaN for gaps."""
+        values, at = encoded.take(self.column, axis=1), np.arange(self.indicators)
+        values[:, at] = self._standard(values[:, at], at)  # numbers are standard already
         copies = (self.original >= 0) & (self.original != np.arange(len(self.original)))
         for i in np.unique(self.original[copies]):
             at = np.flatnonzero(self.column == i)
