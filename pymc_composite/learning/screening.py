@@ -44,10 +44,11 @@ def weight_groups(
 
     `values` are the held-out scores. With `tie`, the shared conditional clues have one number.
     """
-    curved = np.isin(kinds, [Kind.NUMBER, Kind.BY_CLASS])
-    kept = np.ones(len(kinds), dtype=bool)
-    if curved.any() and not curved.all() and not _curves_help(values, kinds, curved, truth, counts):
-        kept = ~curved
+    kept, curved = _tells_classes_apart(values), np.isin(kinds, [Kind.NUMBER, Kind.BY_CLASS])
+    if not kept.any():
+        return np.arange(len(kinds))
+    if curved.any() and (kept & ~curved).any():
+        kept &= ~curved | _curves_help(values, kinds, curved, truth, counts)
     first = np.where(
         tie & (kinds == Kind.SHARED), np.argmax(kinds == Kind.SHARED), range(len(kept))
     )
@@ -69,6 +70,14 @@ def sum_groups_in_place(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
             sums[..., group] = np.nansum(by_class[rows].compress(groups == group, axis=2), axis=2)
         out[rows] = sums  # which ends no later than the rows that were read
     return out.transpose(0, 2, 1)
+
+
+def _tells_classes_apart(values: np.ndarray) -> np.ndarray:
+    """Flag the clues that ever do. Any other would get the weight of its kind, on no evidence."""
+    found = np.zeros(values.shape[1], dtype=bool)
+    for rows in row_chunks(*values.shape):
+        found[~found] = (np.ptp(values[rows, ~found], axis=2) > 0).any(axis=0)
+    return found
 
 
 def _curves_help(

@@ -109,7 +109,7 @@ def _restore[T: "CompositeClassifier"](cls: type[T], tree: Any) -> T:
     fitted.families_, fitted.n_features_in_ = columns.kinds, len(columns.clues)
     if main.attrs["named_columns"]:
         fitted.feature_names_in_ = np.array(list(columns.kinds), dtype=object)
-    names = clues[len(columns.clues) :]
+    names, fitted._conditional, fitted._shapes = clues[len(columns.clues) :], None, None
     if "shapes" in attrs and (names or "shapes" in tree.children):
         last = len(names) - int(tree["shapes"].attrs["clues"])
         fitted._shapes, names = _restore_shapes(tree["shapes"], columns, names[last:]), names[:last]

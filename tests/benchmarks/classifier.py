@@ -30,7 +30,7 @@ from tests.benchmarks.classifier_data import (
 
 OURS = {
     "default": CompositeClassifier(progressbar=False),
-    "one clue per column": CompositeClassifier(conditional=False, progressbar=False),
+    "without shapes": CompositeClassifier(shapes=False, progressbar=False),
 }
 
 
@@ -40,7 +40,9 @@ def tuned_logistic_regression():
         (numbers, make_column_selector(dtype_include="number")),
         remainder=OneHotEncoder(handle_unknown="ignore", sparse_output=False),
     )
-    search = LogisticRegressionCV(Cs=17, scoring="neg_log_loss", max_iter=2000)
+    # Some tables are sorted, so folds taken in order would mislead the search.
+    folds = StratifiedKFold(5, shuffle=True, random_state=0)
+    search = LogisticRegressionCV(Cs=17, cv=folds, scoring="neg_log_loss", max_iter=2000)
     return make_pipeline(columns, search)
 
 

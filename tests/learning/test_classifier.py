@@ -22,7 +22,8 @@ from pymc_composite.learning import cases as chunking
 from tests import reference
 
 WINE, CULTIVAR = datasets.load_wine(return_X_y=True, as_frame=True)
-EXACT = {"families": "normal", "smoothing": 0}
+PLAIN = {"conditional": False, "shapes": False}
+EXACT = {"families": "normal", "smoothing": 0, **PLAIN}
 # The classes are N(0, 1) and N(2, 1), so that x = 2 has a log ratio of 2.
 X, Y = np.array([[-1.0], [1.0], [1.0], [3.0]]), [0, 0, 1, 1]
 
@@ -41,7 +42,9 @@ def mixed_table(size=400):
     return pd.DataFrame(table), y
 
 
-@parametrize_with_checks([CompositeClassifier(), CompositeClassifier("equal")])
+@parametrize_with_checks(
+    [CompositeClassifier(), CompositeClassifier(**PLAIN), CompositeClassifier("equal")]
+)
 def test_scikit_learn_contract(estimator, check):
     check(estimator)
 
@@ -103,7 +106,7 @@ def test_each_family_is_its_scipy_distribution():
 
 def test_weights_are_learned_from_fits_that_leave_each_case_out():
     table, y = mixed_table(120)
-    options = {"families": {"visits": "count"}, "smoothing": 0}
+    options = {"families": {"visits": "count"}, "smoothing": 0, **PLAIN}
     table = table.drop(columns=["colour", "flag"])
     refits = [
         CompositeClassifier("naive", **options)
@@ -229,10 +232,10 @@ def test_the_published_wine():
 @pytest.mark.parametrize(
     ("name", "bar"), [("iris", 0.10), ("wine", 0.09), ("breast_cancer", 0.11), ("digits", 0.20)]
 )
-def test_cross_validated_log_loss(name, bar):
+def test_cross_validated_log_loss_of_one_clue_per_column(name, bar):
     data = getattr(datasets, f"load_{name}")(return_X_y=True)
     folds = StratifiedKFold(5, shuffle=True, random_state=0)
-    scores = cross_val_score(CompositeClassifier(), *data, cv=folds, scoring="neg_log_loss")
+    scores = cross_val_score(CompositeClassifier(**PLAIN), *data, cv=folds, scoring="neg_log_loss")
     assert -scores.mean() <= bar
 
 

@@ -9,14 +9,14 @@ from sklearn.ensemble import AdaBoostClassifier
 import pymc_composite as pmc
 from pymc_composite import CompositeClassifier
 from pymc_composite._support import memory
-from tests.learning.test_classifier import mixed_table
+from tests.learning.test_classifier import PLAIN, mixed_table
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 TABLE, Y = mixed_table()
 SHARES = np.full(len(Y), 1 / len(Y))
 
 
-@pytest.mark.parametrize("options", [{}, {"weights": "equal"}, {"conditional": True}])
+@pytest.mark.parametrize("options", [{}, {"weights": "equal"}, PLAIN])
 def test_the_scale_of_weights_that_are_not_counts_changes_nothing(options):
     def probabilities(sample_weight):
         return CompositeClassifier(**options).fit(TABLE, Y, sample_weight).predict_proba(TABLE)
@@ -134,13 +134,13 @@ def test_gaps_where_a_class_lacks_a_category():
 
 @pytest.mark.parametrize("family", ["student_t", "normal"])
 def test_a_value_that_overflows_is_named(family):
-    fitted = CompositeClassifier(families={"size": family}).fit(TABLE, Y)
+    fitted = CompositeClassifier(families={"size": family}, **PLAIN).fit(TABLE, Y)
     far = TABLE.assign(size=np.r_[np.nan, 1e200, TABLE["size"][2:]])
     with pytest.raises(ValueError, match=r"'size' holds 1e\+200.*overflows"):
         fitted.predict(far)
     assert fitted.fits_none(far)[1]
     large = TABLE.assign(size=TABLE["size"] * 1e200)
-    same = CompositeClassifier(families={"size": family}).fit(large, Y)
+    same = CompositeClassifier(families={"size": family}, **PLAIN).fit(large, Y)
     assert_allclose(same.predict_proba(large), fitted.predict_proba(TABLE), atol=1e-6)
 
 
@@ -152,7 +152,7 @@ def test_a_column_that_overflows_in_training_is_named(family, scale):
 
 def test_arrays_too_big_for_any_machine_are_refused():
     X, y = np.broadcast_to(0.0, (20_000, 200_000)), np.arange(20_000) % 5000
-    with pytest.raises(MemoryError, match=r"\(20000, 200000, 5000\).*GiB.*fewer rows"):
+    with pytest.raises(MemoryError, match=r"\(20000, 800000, 5000\).*GiB.*fewer rows"):
         CompositeClassifier().fit(X, y)
     for zero in 0.0, np.float32(0):
         values = np.broadcast_to(zero, (4, 10**6, 10**6))

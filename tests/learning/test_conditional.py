@@ -68,7 +68,7 @@ def moments(values, y, counts, ridge, borrowed, shares):
     ]
 
 
-@parametrize_with_checks([CompositeClassifier(conditional=True)])
+@parametrize_with_checks([CompositeClassifier(shapes=False)])
 def test_scikit_learn_contract(estimator, check):
     check(estimator)
 
@@ -84,7 +84,7 @@ def test_the_shared_normal_clues_are_linear_discriminant_analysis():
 
 def test_a_clue_is_given_those_of_its_parents_that_are_present(parents):
     (X, y), new = related(), related(12, gaps=0.35)[0]
-    fitted = fit(X, y, smoothing=0)
+    fitted = fit(X, y, smoothing=0, shapes=False)
     found = fitted.log_likelihood(new).to_numpy()[:, 5:].reshape(12, 2, 5, 3)
     assert max(map(len, fitted.given_.values())) >= 2
     for at, (column, given) in enumerate(fitted.given_.items()):
@@ -107,7 +107,8 @@ def test_training_cases_are_scored_as_by_fits_without_them(parents):
     clues, (ridge, borrowed) = ConditionalClues.of_training(
         first.columns, first.variables, values, training, silent
     )
-    ((_, squares, variances),) = clues.held_out_pieces(values, training, (ridge, borrowed))
+    pieces = clues.held_out_pieces(values, training, (ridge, borrowed), np.arange(40))
+    ((_, squares, variances),) = pieces
     for case, (at, given) in ((i, p) for i in range(40) for p in enumerate(clues.groups.parents())):
         used, rest = [*given, at], counts - np.minimum(counts, 1) * (np.arange(40) == case)
         laws = moments(values[:, used], y, rest, ridge[used], borrowed[at % len(borrowed)], shares)
@@ -209,7 +210,7 @@ def test_explanations_add_up(per_hypothesis):
     for case in range(10):
         found = fitted.explain(X.iloc[case], between=(2, 0))
         assert found.log_odds == pytest.approx(log_p[case, 2] - log_p[case, 0])
-        assert found.typicality.isna().sum() == X.iloc[case].isna() @ np.array([3] * 5 + [1])
+        assert found.typicality.isna().sum() == X.iloc[case].isna() @ np.array([4] * 5 + [2])
     assert pmc.plot_contributions(found, backend="none").viz["bar"] is not None
     assert (
         pmc.plot_weights(fitted.weights_, backend="none").viz["square" if per_hypothesis else "bar"]
@@ -219,8 +220,9 @@ def test_explanations_add_up(per_hypothesis):
 
 def test_a_clue_never_takes_the_name_of_a_column():
     X, y = related()
-    X = X[["a"]].assign(**{"a (shared)": "constant"})
-    assert fit(X, y).weights_.indexes["clue"].tolist() == [*X, "a (shared)'", "a (by class)"]
+    X = X[["a"]].assign(**{"a (shared)": "constant", "a (shape)": 0})
+    added = ["a (shared)'", "a (by class)", "a (shape)'"]
+    assert fit(X, y).weights_.indexes["clue"].tolist() == [*X, *added]
 
 
 def test_a_case_that_only_breaks_a_relation_fits_no_class():
@@ -232,7 +234,7 @@ def test_a_case_that_only_breaks_a_relation_fits_no_class():
     assert fitted.fits_none(X[1000:]).mean() < 0.015
     assert fitted.fits_none(odd).all()
     assert " given " in fitted.explain(odd).typicality.idxmin()
-    assert not CompositeClassifier().fit(X, y).fits_none(odd).any()
+    assert not CompositeClassifier(conditional=False).fit(X, y).fits_none(odd).any()
 
 
 @pytest.mark.parametrize("null", [None, 1])
@@ -277,18 +279,18 @@ def test_a_table_without_numbers_has_no_conditional_clues():
 
 def test_bad_input_is_named():
     X, y = related()
-    fitted = fit(X, y)
+    fitted = fit(X, y, shapes=False)
     with pytest.raises(ValueError, match=r"'c' holds .*overflows"):
         fitted.predict(X.assign(c=1e120))
     assert fitted.fits_none(X.assign(c=1e200)).all()
     with pytest.raises(ValueError, match="True or False"):
         fitted.set_params(conditional="no").fit(X, y)
-    with pytest.raises(MemoryError, match=r"\(20000, 600000, 5000\)"):
+    with pytest.raises(MemoryError, match=r"\(20000, 800000, 5000\)"):
         fit(np.broadcast_to(0.0, (20_000, 200_000)), np.arange(20_000) % 5000)
 
 
 @pytest.mark.parametrize(("name", "bar"), [("iris", 0.071), ("wine", 0.051), ("crabs", 0.108)])
-def test_cross_validated_log_loss_beats_tuned_logistic_regression(name, bar):
+def test_the_default_beats_tuned_logistic_regression(name, bar):
     folds = StratifiedKFold(5, shuffle=True, random_state=0)
-    model = CompositeClassifier(conditional=True)
+    model = CompositeClassifier()
     assert -cross_val_score(model, *load(name), cv=folds, scoring="neg_log_loss").mean() < bar

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
+from sklearn.metrics import log_loss
 
 import pymc_composite as pmc
 from pymc_composite import CompositeClassifier
 from pymc_composite._support.elementary import quick_log
-from pymc_composite.learning import columns, minimise
+from pymc_composite.learning import columns, minimise, shapes, training
 from pymc_composite.learning.families import log_t_tails
 from tests.learning.test_conditional import related
 
@@ -50,7 +51,25 @@ def test_single_precision_moves_no_probability(monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"unit_sum": True}, {"per_hypothesis": False}])
 def test_a_start_from_samples_ends_at_the_same_weights(options, monkeypatch):
     X, y = related(3000)
-    model = CompositeClassifier(conditional=True, **options)
+    model = CompositeClassifier(shapes=False, **options)
     expected = model.fit(X, y).predict_proba(X)
     monkeypatch.setattr(minimise, "LARGE", 0)
     assert 0 < abs(model.fit(X, y).predict_proba(X) - expected).max() < 1e-6
+
+
+@pytest.mark.parametrize("gaps", [0, 0.1])
+def test_samples_of_a_long_table_predict_about_as_well(gaps, monkeypatch):
+    X, y = related(12_000, gaps=gaps, mixed=True)
+    y[(y == 2) & (np.arange(len(y)) % 10 > 0)] = 1  # a rare class, which is kept whole
+    (X, new), (y, answers) = (X[:6000], X[6000:]), np.split(y, 2)
+    expected = CompositeClassifier().fit(X, y).predict_proba(new)
+    for name, value in {"MANY_CELLS": 0, "SAMPLED_VALUES": 1, "SAMPLED_CASES": 3000}.items():
+        monkeypatch.setattr(shapes, name, value)
+    monkeypatch.setattr(training, "MANY_ROWS", 0)
+    monkeypatch.setattr(training, "LEARNING_CASES", 2400)
+    found = CompositeClassifier().fit(X, y).predict_proba(new)
+    assert 0 < abs(log_loss(answers, found) / log_loss(answers, expected) - 1) < 0.03
+    assert_allclose(found.mean(axis=0), expected.mean(axis=0), atol=0.01)
+    if not gaps:  # with gaps, the conditional clues' folds go by position
+        backwards = CompositeClassifier().fit(X[::-1], y[::-1]).predict_proba(new)
+        assert_allclose(backwards, found, atol=1e-4)

@@ -15,6 +15,7 @@ from sklearn.exceptions import NotFittedError
 import pymc_composite as pmc
 from pymc_composite import CompositeClassifier
 from tests.learning.test_classifier import mixed_table
+from tests.learning.test_shapes import crossed
 
 TABLE, Y = mixed_table(90)
 TABLE = TABLE.assign(size=TABLE["size"].mask(TABLE.index % 9 == 0), same=1.0, note=None)
@@ -40,7 +41,7 @@ def assert_alike(opened, fitted, X):
     assert_array_equal(opened.explain(X[:1]).contributions, fitted.explain(X[:1]).contributions)
     assert_array_equal(opened.fits_none(X), fitted.fits_none(X))
     assert_array_equal(opened._novelty.log_levels, fitted._novelty.log_levels)
-    assert vars(opened).keys() - {"_conditional"} == vars(fitted).keys() - {"_conditional"}
+    assert vars(opened).keys() == vars(fitted).keys()
     for name in "null_", "families_", "given_", "n_features_in_":
         assert getattr(opened, name) == getattr(fitted, name)
 
@@ -49,6 +50,10 @@ def assert_alike(opened, fitted, X):
     "options",
     [
         {},
+        {"conditional": False},
+        {"shapes": False},
+        {"conditional": False, "shapes": False},
+        {"lasso": 8.0},
         {"conditional": True, "families": {"visits": "count", "size": "normal"}, "null": 2},
         {"per_hypothesis": False, "ridge": np.array([0.1, 1]), "class_weight": {0: 2.0}},
         {"weights": "equal", "conditional": True, "prior": pd.Series({2: 0.5, 1: 0.3, 0: 0.2})},
@@ -88,7 +93,7 @@ def test_odd_names_and_categories(reopen):
     assert_alike(reopen(fitted), fitted, X)
 
 
-@pytest.mark.parametrize("options", [{}, {"weights": "equal"}, {"conditional": True}])
+@pytest.mark.parametrize("options", [{}, {"weights": "equal"}, {"shapes": False}])
 def test_no_rare_value_is_kept(options, reopen, tmp_path):
     rows = TABLE.index
     X = TABLE.assign(
@@ -129,6 +134,37 @@ def test_the_categories_of_a_column_of_weight_zero_are_not_saved(reopen, tmp_pat
     assert b"quaker" not in (tmp_path / "classifier.nc").read_bytes()
 
 
+def test_the_shapes_of_unused_columns_are_not_saved(reopen):
+    X = TABLE.assign(salary=np.random.default_rng(1).normal(5e4, 1e3, 90))
+    model = CompositeClassifier({"size (shape)": 1.0}, shapes=True)
+    fitted, other = (clone(model).fit(X.assign(salary=s), Y) for s in (X["salary"], X.index**2))
+    assert_alike(reopen(reopen(fitted)), fitted, X)
+    for stored in fitted.to_datatree()["shapes"], other.to_datatree()["shapes"]:
+        assert stored["edge_count"].values.nonzero()[0].tolist() == [0]
+        assert stored.sizes["cell"] == stored.sizes["edge"] + 1
+        assert np.isinf(stored["limits"][1:]).all()
+
+
+def test_pairs_and_two_valued_columns(reopen):
+    X, y = crossed(1000)
+    fitted = CompositeClassifier().fit(X, y)
+    assert (
+        "a with test (shape)" in fitted.weights_["clue"]
+        or "test with a (shape)" in fitted.weights_["clue"]
+    )
+    assert_alike(reopen(fitted), fitted, X.assign(a=3 * X["a"], test=X["test"] * 0.9))
+
+
+@pytest.mark.parametrize("min_frequency", [1, 12])
+def test_bins_and_limits_hold_no_cases_value(min_frequency):
+    x = np.random.default_rng(0).lognormal(Y)
+    fitted = CompositeClassifier(min_frequency=min_frequency).fit(x[:, None], Y)
+    stored = fitted.to_datatree()["shapes"]
+    edges = np.sort(stored["edges"].values * stored["sign"].values * x.std() + x.mean())
+    assert np.bincount(np.digitize(x, edges)).min() >= max(min_frequency, 5)
+    assert abs(x[:, None] - np.r_[edges, stored["limits"][0]]).min() > 1e-6
+
+
 def test_what_would_not_come_back_is_refused():
     colour = enum.Enum("Colour", list("rgb"))
     X = TABLE.assign(colour=[colour[name] for name in TABLE["colour"]])
@@ -141,13 +177,17 @@ def test_what_would_not_come_back_is_refused():
 def test_other_newer_and_damaged_files_are_refused():
     tree = CompositeClassifier(conditional=True).fit(TABLE, Y).to_datatree()
     newer, astray = tree.copy(deep=True), tree.copy(deep=True)
-    newer["classifier"].attrs["format_version"] = 3
+    newer["classifier"].attrs["format_version"] = 4
+    short = tree.copy(deep=True)
+    short["shapes"] = short["shapes"].isel(cell=slice(1, None))
     astray["conditional"]["members"].values[0, 0] = 99
     for other, message in [
         (xr.DataTree(), "not a saved"),
         ("classifier.nc", "pmc.load"),
-        (newer, "version 3, and this release reads up to 2. Upgrade"),
+        (newer, "version 4, and this release reads up to 3. Upgrade"),
         (tree.drop_nodes("conditional"), "incomplete"),
+        (tree.drop_nodes("shapes"), "incomplete"),
+        (short, "damaged"),
         (astray, "damaged"),
     ]:
         with pytest.raises(ValueError, match=message):

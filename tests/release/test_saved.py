@@ -19,6 +19,7 @@ from tests.saved.write import (
     cases,
     cases_with_gaps,
     cases_with_rare_values,
+    cases_with_shapes,
     joint_model,
     pooled_model,
 )
@@ -146,21 +147,38 @@ def test_a_pickled_classifier_saves_to_netcdf_and_refits(folder):
     assert_allclose(classifier.fit(X, y).predict_proba(X), then, atol=1e-8)
 
 
+def assert_predicts_as_it_did(classifier, path):
+    X = (cases_with_shapes if "test" in classifier.families_ else cases_with_gaps)()[0]
+    then = np.loadtxt(path.with_name(f"{path.stem}_probabilities.txt"))
+    assert_allclose(classifier.predict_proba(X), then)
+    assert classifier.classes_.tolist() == list("abc")
+    assert classifier.families == {"n": "normal", "k": "count"}
+    assert bool(classifier.given_) == bool(classifier.conditional)
+    explanation = classifier.explain(X.iloc[0])
+    assert explanation.log_odds == pytest.approx(np.diff(np.log(np.sort(then[0])))[-1])
+    assert classifier.fits_none(X.assign(t=50.0, n=50.0)).all()
+
+
 @pytest.mark.parametrize(
     "path",
     sorted(SAVED.glob("classifier*/*.nc")),
     ids=lambda p: f"{p.parent.name}-{p.stem}",
 )
 def test_a_classifier_in_netcdf(path):
-    classifier = pmc.load(path)
-    X, then = cases_with_gaps()[0], np.loadtxt(path.with_name(f"{path.stem}_probabilities.txt"))
-    assert_allclose(classifier.predict_proba(X), then)
-    assert classifier.classes_.tolist() == list("abc")
-    assert classifier.families == {"n": "normal", "k": "count"}
-    assert bool(classifier.given_) == classifier.conditional == (path.stem == "conditional")
-    explanation = classifier.explain(X.iloc[0])
-    assert explanation.log_odds == pytest.approx(np.diff(np.log(np.sort(then[0])))[-1])
-    assert classifier.fits_none(X.assign(t=50.0, n=50.0)).all()
+    assert_predicts_as_it_did(pmc.load(path), path)
+
+
+@needs_pandas_3
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@pytest.mark.parametrize(
+    "path",
+    sorted(SAVED.glob("pickled*/*.pickle")),
+    ids=lambda p: f"{p.parent.name}-{p.stem}",
+)
+def test_a_pickled_classifier_of_each_mode(path):
+    classifier = pickle.loads(path.read_bytes())
+    assert_predicts_as_it_did(classifier, path)
+    assert_predicts_as_it_did(type(classifier).from_datatree(classifier.to_datatree()), path)
 
 
 @pytest.mark.parametrize("folder", sorted(SAVED.glob("checksummed*")), ids=lambda p: p.name)

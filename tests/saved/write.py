@@ -1,7 +1,8 @@
 """Save a small result of each kind into a new folder, as fixtures for later releases.
 
-A folder whose name starts with ``classifier`` gets only the classifiers in netCDF, and one whose
-name starts with ``checksummed`` gets one small result of each type that `save` takes.
+A folder whose name starts with ``classifier`` gets only the classifiers in netCDF, one with
+``pickled`` gets their pickles, and one with ``checksummed``
+gets one small result of each type that `save` takes.
 """
 
 import pickle
@@ -102,11 +103,27 @@ def write_checksummed(folder):
     np.savetxt(folder / "classifier_probabilities.txt", fitted.predict_proba(X))
 
 
-def write_classifiers(folder):
+def cases_with_shapes():
+    """Also a test coded 0 and 1, which reverses what a column says."""
     X, y = cases_with_gaps()
-    for name, conditional in {"default": False, "conditional": True}.items():
-        fitted = classifier().set_params(conditional=conditional).fit(X, y)
-        pmc.save(fitted, folder / f"{name}.nc")
+    test = np.arange(90) % 2
+    X = X.assign(test=test, crossed=(2 * test - 1) * (y == "a") - (2 * test - 1) * (y != "a"))
+    return X.assign(crossed=X["crossed"] + np.random.default_rng(2).normal(0, 0.3, 90)), y
+
+
+def write_classifiers(folder):
+    X, y = cases_with_shapes()
+    modes = {
+        "default": {},
+        "conditional": {"shapes": False},
+        "plain": {"conditional": False, "shapes": False},
+    }
+    for name, options in modes.items():
+        fitted = classifier().set_params(**options).fit(X, y)
+        if folder.name.startswith("pickled"):
+            (folder / f"{name}.pickle").write_bytes(pickle.dumps(fitted))
+        else:
+            pmc.save(fitted, folder / f"{name}.nc")
         np.savetxt(folder / f"{name}_probabilities.txt", fitted.predict_proba(X))
 
 
@@ -139,5 +156,9 @@ def write_results(folder):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir()
-    writers = {"classifier": write_classifiers, "checksummed": write_checksummed}
+    writers = {
+        "classifier": write_classifiers,
+        "pickled": write_classifiers,
+        "checksummed": write_checksummed,
+    }
     writers.get(folder.name.split("-")[0], write_results)(folder)
