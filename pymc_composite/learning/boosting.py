@@ -18,7 +18,9 @@ from scipy import optimize, stats
 from pymc_composite._support.progress import Report
 from pymc_composite.learning.steps import TIE, histogram, step_each_term
 
-MOST_ROUNDS, PATIENCE = 300, 8
+# Boosting stops after so many rounds without progress. A large table has fewer rounds in all, so
+# that they visit about so many cells by (fold, case, term, class).
+PATIENCE, FEWEST_ROUNDS, MOST_ROUNDS, MOST_WORK = 8, 30, 300, 10**9
 # A round steps only in the terms whose statistic is at least this share of the largest.
 GREED = 0.3
 # How often chance may reach the statistic that lets a split turn against its column's trend, and
@@ -101,8 +103,9 @@ def _boost(
     weights, own = folds.held_out[fold, case], (fold * cases + case) * classes + design.truth[case]
     least, waited = -weights @ np.log(start.take(own)), 0
     best = tables.copy(), start
-    for done in range(MOST_ROUNDS):
-        report("Fitting shapes", done / MOST_ROUNDS)
+    rounds = np.clip(MOST_WORK // (start.size * len(terms)), FEWEST_ROUNDS, MOST_ROUNDS)
+    for done in range(rounds):
+        report("Fitting shapes", done / rounds)
         for f in range(count):
             state = probability[f], tables[f], statistics[f], trends[f], may_turn[f]
             step_each_term(*design, terms, starts, folds.fitted[f], *state, bar[f], turn)
