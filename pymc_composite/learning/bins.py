@@ -44,7 +44,7 @@ def rank_edges(values: np.ndarray, counts: np.ndarray, least: float) -> np.ndarr
     last, least = 0.0, least - _ROUNDING
     for at in np.unique(np.r_[wanted, heavy, heavy - 1].clip(0, len(ends) - 1)):
         if below[at] - last >= least and total - below[at] >= least:
-            cuts.append(ends[at])
+            cuts.append(int(ends[at]))
             last = below[at]
     lower = np.array(cuts, dtype=int)
     return values[lower] + _BETWEEN * (values[lower + 1] - values[lower])
@@ -58,19 +58,20 @@ def category_bins(cases: np.ndarray) -> np.ndarray:
 
 
 def deal(
-    key: np.ndarray, truth: np.ndarray, counts: np.ndarray, folds: int
+    key: np.ndarray, truth: np.ndarray, counts: np.ndarray, folds: int, used: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Deal each class's cases to the folds in turn, in the order of `key`.
 
-    The result is each row's fold, and its count in each, by (fold, row). A row that counts several
-    cases is spread over the folds, and rows with one key all take the fold of the first.
+    The result is each row's fold, and its count in the first `used` folds, by (fold, row). A row
+    that counts several cases is spread over the folds, and rows with one key all take the fold of
+    the first.
     """
     order = np.lexsort([key, truth])
     whole = bool((counts % 1 == 0).all())
     cases = counts[order] if whole else np.ones(len(order))
     start = np.cumsum(cases) - cases
     start -= start[np.searchsorted(truth[order], truth[order])]
-    turn = np.arange(folds)[:, None]
+    turn = np.arange(used)[:, None]
     shares = np.ceil((start + cases - turn) / folds) - np.ceil((start - turn) / folds)
     is_new = np.r_[True, (np.diff(truth[order]) != 0) | (np.diff(key[order]) > _ROUNDING**1.5)]
     first = start[is_new][np.cumsum(is_new) - 1] if whole else start

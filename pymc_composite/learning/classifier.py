@@ -125,7 +125,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
     >>> X, y = load_wine(return_X_y=True, as_frame=True)
     >>> classifier = pmc.CompositeClassifier().fit(X[::2], y[::2])
     >>> round(classifier.score(X[1::2], y[1::2]), 2)
-    0.99
+    0.97
     >>> classifier.explain(X.iloc[1]).summary().index[0]
     'proline'
     >>> classifier.given_["proline"]

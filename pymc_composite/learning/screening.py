@@ -40,9 +40,9 @@ class Kind(IntEnum):
 def weight_groups(
     values: np.ndarray, kinds: np.ndarray, truth: np.ndarray, counts: np.ndarray, tie: bool
 ) -> np.ndarray:
-    """Number the weights to be learned, by clue, with -1 for a clue that gets none.
+    """Find which of the weights to be learned each clue gets, or -1 for none.
 
-    `values` are the held-out scores. With `tie`, the shared conditional clues have one number.
+    `values` are the held-out scores. With `tie`, the shared conditional clues get the same one.
     """
     kept, curved = _tells_classes_apart(values), np.isin(kinds, [Kind.NUMBER, Kind.BY_CLASS])
     if not kept.any():

@@ -120,7 +120,8 @@ class ShapeClues:
         binning, key = _bin(columns, variables, encoded, training, least_cases)
         at = [i for i in np.unique(variables.original[columns.varies]) if binning.size(i) > 1]
         fold, sample, folds = _choose_folds(key, training, factors, len(at))
-        terms, tables = np.zeros((0, 2), dtype=int), []
+        terms = np.zeros((0, 2), dtype=int)
+        tables: list[np.ndarray] = []
         if at:
             design = Design(
                 np.array([binning.codes(encoded[sample, i] * binning.sign[i], i) for i in at]),
@@ -140,13 +141,17 @@ class ShapeClues:
 
     def within_limits(self, table: pd.DataFrame) -> pd.DataFrame:
         """Replace each number that lies past the training values with the nearer limit."""
-        clues, clipped = self.binning.columns.clues, table
-        for i in np.flatnonzero(np.isfinite(self.limits).any(axis=1)):
-            values, (low, high) = read_numbers(clues[i].name, table.iloc[:, i]), self.limits[i]
-            if ((values < low) | (values > high)).any():
-                clipped = table.copy(deep=False) if clipped is table else clipped
-                clipped.isetitem(i, values.clip(low, high))
-        return clipped
+        limited = np.isfinite(self.limits).any(axis=1)
+        is_plain = [isinstance(dtype, np.dtype) and dtype.kind in "fiu" for dtype in table.dtypes]
+        values = np.zeros(table.shape)
+        values[:, limited & is_plain] = table.loc[:, limited & is_plain].to_numpy(dtype=float)
+        # Reading one column at a time is slow, but converts text and refuses infinity.
+        for i in np.flatnonzero(limited & ~(is_plain & ~np.isinf(values).any(axis=0))):
+            values[:, i] = read_numbers(self.binning.columns.clues[i].name, table.iloc[:, i])
+        numbers = pd.DataFrame(values.clip(*self.limits.T)[:, limited], table.index)
+        order = np.argsort(np.r_[np.flatnonzero(limited), np.flatnonzero(~limited)])
+        clipped = pd.concat([numbers, table.loc[:, ~limited]], axis=1, ignore_index=True)
+        return clipped.iloc[:, order].set_axis(table.columns, axis=1)
 
     def log_likelihood(
         self, encoded: np.ndarray, out: np.ndarray, folded: Folded | None = None
@@ -216,10 +221,10 @@ def _choose_folds(
     values = len(truth) * columns
     used = FOLDS if values * classes < MANY_CELLS else 2
     parts = used * max(1, min(round(values / SAMPLED_VALUES), len(truth) // SAMPLED_CASES))
-    part, shares = deal(key, truth, counts, parts)
-    sample = np.flatnonzero(shares[:used].any(axis=0))
+    part, shares = deal(key, truth, counts, parts, used)
+    sample = np.flatnonzero(shares.any(axis=0))
     sample = sample[np.argsort(part[sample], kind="stable")]  # each fold then skips one stretch
-    held_out = np.ascontiguousarray(shares[:used, sample] * factors[truth[sample]])
+    held_out = np.ascontiguousarray(shares[:, sample] * factors[truth[sample]])
     return part % used, sample, Folds(held_out.sum(axis=0) - held_out, held_out)
 
 

@@ -17,7 +17,7 @@ from pymc_composite._support.jit import compiled
 from pymc_composite.learning.bins import MISSING
 
 LEARNING_RATE, RIDGE, LARGEST_NEWTON_STEP = 0.25, 3.0, 4.0
-# The best of many splits is flattered by chance, so it must have this many times a line's statistic.
+# The best of many splits is flattered by chance, so it needs this many times a line's statistic.
 SPLIT_OVER_LINE = 3.0
 TIE = 1 + 1e-9  # so that rounding does not choose between equal splits
 

@@ -118,7 +118,7 @@ def _score_columns(
     """Score the cases where each column's own clue is all there is."""
     scores, sample = None, _novelty_rows(len(table))
     if options.learned:
-        scores = empty_scores(*table.shape, training.classes, to_learn=True)
+        scores = empty_scores(len(table), table.shape[1], training.classes, to_learn=True)
         columns.log_likelihood(table, training if options.held_out else None, scores, report)
     logs = columns.own_log_typicality(table.iloc[sample], training.truth[sample])
     typicality = logs, training.counts[sample]

@@ -1,12 +1,14 @@
 """The classifier's cross-validated scores, and its time and memory on long and on wide tables.
 
-Name any of `scores`, `long` and `wide` to run only those. Times are of the CPU, on one thread.
+Name any of `scores`, `large`, `long` and `wide` to run only those.
+Times are of the CPU, on one thread.
 """
 
 import resource
 import sys
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -14,6 +16,7 @@ from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
+from sklearn.metrics import log_loss
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -34,6 +37,11 @@ OURS = {
 }
 
 
+def score(model, X, y):
+    """Minus the log loss. A fold may lack a rare class, which "neg_log_loss" does not allow."""
+    return -log_loss(y, model.predict_proba(X), labels=model.classes_)
+
+
 def tuned_logistic_regression():
     numbers = make_pipeline(SimpleImputer(add_indicator=True), StandardScaler())
     columns = make_column_transformer(
@@ -42,23 +50,17 @@ def tuned_logistic_regression():
     )
     # Some tables are sorted, so folds taken in order would mislead the search.
     folds = StratifiedKFold(5, shuffle=True, random_state=0)
-    search = LogisticRegressionCV(Cs=17, cv=folds, scoring="neg_log_loss", max_iter=2000)
+    search = LogisticRegressionCV(Cs=17, cv=folds, scoring=score, max_iter=2000)
     return make_pipeline(columns, search)
 
 
-def boosting(**options):
-    return HistGradientBoostingClassifier(random_state=0, **options)
-
-
-def baselines():
-    """Boosting's defaults overfit a few thousand rows, so it also runs with early stopping."""
-    return {
-        "logistic": tuned_logistic_regression(),
-        "boosting": boosting(),
-        "stopped early": boosting(
-            early_stopping=True, learning_rate=0.05, max_iter=1000, max_leaf_nodes=15
-        ),
-    }
+def baselines(large):
+    """Boosting's defaults overfit a few thousand rows, so there it also runs with early stopping."""
+    boosting = partial(HistGradientBoostingClassifier, random_state=0)
+    if not large:
+        return {"logistic": tuned_logistic_regression(), "boosting": boosting()}
+    early = boosting(early_stopping=True, learning_rate=0.05, max_iter=1000, max_leaf_nodes=15)
+    return {"boosting": boosting(), "stopped early": early}
 
 
 def cross_validated_loss(model, name):
@@ -67,23 +69,27 @@ def cross_validated_loss(model, name):
     folds = StratifiedKFold(5, shuffle=True, random_state=0)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=FutureWarning, module="sklearn")
-        return -cross_val_score(model, X, y, cv=folds, scoring="neg_log_loss").mean()
+        return -cross_val_score(model, X, y, cv=folds, scoring=score, error_score="raise").mean()
+
+
+def table_of_losses(names, large):
+    models = (OURS | baselines(large)).items()
+    return pd.DataFrame({key: {x: cross_validated_loss(m, x) for x in names} for key, m in models})
 
 
 def scores():
-    models = OURS | baselines()
-    for title, names in {
-        "held out": HELD_OUT,
-        "large, held out": LARGE_HELD_OUT,
-        "development": DEVELOPMENT,
-        "large, development": LARGE_DEVELOPMENT,
-    }.items():
-        losses = pd.DataFrame(
-            {key: {x: cross_validated_loss(models[key], x) for x in names} for key in models}
-        )
-        ratios = np.exp(np.log(losses.div(losses["logistic"], axis=0)).mean())
-        losses.loc["geometric mean, over logistic"] = ratios
-        losses["over best boosting"] = losses["default"] / losses.iloc[:, -2:].min(axis=1)
+    for title, names in {"held out": HELD_OUT, "development": DEVELOPMENT}.items():
+        losses = table_of_losses(names, large=False)
+        ratios = losses.div(losses["logistic"], axis=0)
+        losses.loc["geometric mean, over logistic"] = np.exp(np.log(ratios).mean())
+        losses.loc["median, over logistic"] = ratios.median()
+        print(title, losses.round(3).to_string(), sep="\n")
+
+
+def large():
+    for title, names in {"held out": LARGE_HELD_OUT, "development": LARGE_DEVELOPMENT}.items():
+        losses = table_of_losses(names, large=True)
+        losses["ratio"] = losses["default"] / losses[["boosting", "stopped early"]].min(axis=1)
         print(title, losses.round(3).to_string(), sep="\n")
 
 
@@ -130,7 +136,7 @@ def wide(cases=1000):
 
 
 if __name__ == "__main__":
-    parts = {"scores": scores, "long": long, "wide": wide}
+    parts = {"scores": scores, "large": large, "long": long, "wide": wide}
     with threadpool_limits(1):
         for part in sys.argv[1:] or parts:
             parts[part]()

@@ -110,6 +110,10 @@ def test_every_clue_is_flat_past_the_data_and_the_case_is_flagged():
     assert_allclose(fitted.log_likelihood(near), fitted.log_likelihood(far))
     assert fitted.fits_none(far).all()
     assert (far["proline"] == 1e200).all()
+    with pytest.raises(ValueError, match="'proline' holds infinity"):
+        fitted.predict(X.assign(proline=np.inf))
+    twice = X.iloc[[0, 0, 5]].assign(hue=[9, 9, None]).astype({"ash": object, "hue": "Float64"})
+    assert_allclose(fitted.predict_proba(twice), fitted.predict_proba(twice.astype(float)))
 
 
 def test_a_pair_is_found_and_explained():
@@ -166,7 +170,7 @@ def test_folds_and_samples_keep_each_class_in_proportion():
     rng = np.random.default_rng(0)
     key, truth, counts = rng.random(500), rng.random(500) < 0.1, rng.integers(1, 9, 500)
     truth, counts = truth.astype(int), counts.astype(float)
-    fold, shares = deal(key, truth, counts, 5)
+    fold, shares = deal(key, truth, counts, 5, 5)
     assert_allclose(shares.sum(axis=0), counts)
     assert (shares[fold, np.arange(500)] > 0).all()
     assert np.ptp([np.bincount(truth, share) for share in shares], axis=0).max() <= 1
