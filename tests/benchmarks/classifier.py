@@ -55,7 +55,7 @@ def tuned_logistic_regression():
 
 
 def baselines(large):
-    """Boosting's defaults overfit a few thousand rows, so there it also runs with early stopping."""
+    """Boosting's defaults overfit a few thousand rows, so it also runs with early stopping."""
     boosting = partial(HistGradientBoostingClassifier, random_state=0)
     if not large:
         return {"logistic": tuned_logistic_regression(), "boosting": boosting()}
@@ -127,7 +127,8 @@ def long(cases=100_000):
 
 
 def wide(cases=1000):
-    few, many = (fit_times(OURS, *simulate(cases, clues)) for clues in (500, 5000))
+    few = fit_times(OURS, *simulate(cases, 500))
+    many = fit_times(OURS, *simulate(cases, 5000), rounds=1)
     for name in OURS:
         growth = many[name] / few[name]
         print(
