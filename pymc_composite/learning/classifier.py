@@ -55,6 +55,9 @@ from pymc_composite.weights import (
     resolve_weights,
 )
 
+# Conditional clues follow a column this share of its range past the training values. Clipped at
+# once, a case that is a little larger than any in training would seem to have other proportions.
+RELATION_MARGIN = 0.25
 _LONG = 2 * 10**7  # log-likelihoods, from which scoring takes seconds
 
 
@@ -80,7 +83,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         that had them.
     shapes : bool or "auto", default "auto"
         Add a smoothed histogram of each column on the rank scale, and with `conditional` of a few
-        pairs. Every clue is then flat past the training values, and bell curves that would make the
+        pairs. Clues then level off past the training values, and bell curves that would make the
         risk turn back get weight only if the data call for them. ``"auto"`` is as for
         `conditional`. With either, `ridge` pulls the weights of each kind of clue together.
     per_hypothesis : bool, default True
@@ -319,11 +322,12 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
 
     def _scores(self, table: pd.DataFrame) -> np.ndarray:
         scores = empty_scores(len(table), len(self._clues()), len(self.classes_))
-        first, last = table.shape[1], scores.shape[1]
+        first, last, near = table.shape[1], scores.shape[1], table
         if (shapes := self._shapes) is not None:
-            table, last = shapes.within_limits(table), last - len(shapes.names)
-            shapes.log_likelihood(self._columns.encode(table), out=scores[:, last:])
-        self._columns.log_likelihood(table, out=scores[:, :first])
+            near, table = shapes.within_limits(table), shapes.within_limits(table, RELATION_MARGIN)
+            last -= len(shapes.names)
+            shapes.log_likelihood(self._columns.encode(near), out=scores[:, last:])
+        self._columns.log_likelihood(near, out=scores[:, :first])
         if (conditional := self._conditional) is not None:
             for rows, *found in conditional.pieces(conditional.read(table)):
                 scores[rows, first:last] = conditional.log_density(*found)

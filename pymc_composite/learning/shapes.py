@@ -93,7 +93,7 @@ class Folded(NamedTuple):
 class ShapeClues:
     """A table by (cell, class) for each row of `terms`, which holds two columns, or one and -1.
 
-    `limits`, by (column, end), are the values past which every clue is flat.
+    `limits`, by (column, end), lie just outside the training values.
     """
 
     binning: Binning
@@ -139,8 +139,8 @@ class ShapeClues:
         clues = cls(binning, terms, means, _limits(columns, encoded), names)
         return clues, Folded(tables, fold, key)
 
-    def within_limits(self, table: pd.DataFrame) -> pd.DataFrame:
-        """Replace each number that lies past the training values with the nearer limit."""
+    def within_limits(self, table: pd.DataFrame, margin: float = 0.0) -> pd.DataFrame:
+        """Clip the numbers to the limits, widened by `margin` times the distance between them."""
         limited = np.isfinite(self.limits).any(axis=1)
         is_plain = [isinstance(dtype, np.dtype) and dtype.kind in "fiu" for dtype in table.dtypes]
         values = np.zeros(table.shape)
@@ -148,7 +148,9 @@ class ShapeClues:
         # Reading one column at a time is slow, but converts text and refuses infinity.
         for i in np.flatnonzero(limited & ~(is_plain & ~np.isinf(values).any(axis=0))):
             values[:, i] = read_numbers(self.binning.columns.clues[i].name, table.iloc[:, i])
-        numbers = pd.DataFrame(values.clip(*self.limits.T)[:, limited], table.index)
+        low, high = self.limits[limited].T
+        extra = margin * (high - low)
+        numbers = pd.DataFrame(values[:, limited].clip(low - extra, high + extra), table.index)
         order = np.argsort(np.r_[np.flatnonzero(limited), np.flatnonzero(~limited)])
         clipped = pd.concat([numbers, table.loc[:, ~limited]], axis=1, ignore_index=True)
         return clipped.iloc[:, order].set_axis(table.columns, axis=1)

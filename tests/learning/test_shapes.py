@@ -106,7 +106,7 @@ def test_risk_rises_with_glucose_and_with_age():
 def test_every_clue_is_flat_past_the_data_and_the_case_is_flagged():
     X, y = load("wine")
     fitted = CompositeClassifier().fit(X, y)
-    near, far = (X.assign(proline=value) for value in (X["proline"].max() + 50, 1e200))
+    near, far = (X.assign(proline=value) for value in (X["proline"].max() + 500, 1e200))
     assert_allclose(fitted.log_likelihood(near), fitted.log_likelihood(far))
     assert fitted.fits_none(far).all()
     assert (far["proline"] == 1e200).all()
@@ -114,6 +114,11 @@ def test_every_clue_is_flat_past_the_data_and_the_case_is_flagged():
         fitted.predict(X.assign(proline=np.inf))
     twice = X.iloc[[0, 0, 5]].assign(hue=[9, 9, None]).astype({"ash": object, "hue": "Float64"})
     assert_allclose(fitted.predict_proba(twice), fitted.predict_proba(twice.astype(float)))
+
+
+def test_relations_hold_a_little_past_the_data():
+    """The crabs are sorted by size, so the last fold has the largest of each kind."""
+    assert cross_val_score(CompositeClassifier(), *load("crabs")).mean() > 0.92
 
 
 def test_a_pair_is_found_and_explained():
