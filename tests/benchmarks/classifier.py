@@ -1,12 +1,14 @@
 """The classifier's cross-validated scores, and its time and memory on long and on wide tables.
 
-Name any of `scores`, `long` and `wide` to run only those. Times are of the CPU, on one thread.
+Name any of `scores`, `large`, `long` and `wide` to run only those.
+Times are of the CPU, on one thread.
 """
 
 import resource
 import sys
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -14,18 +16,30 @@ from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
-from sklearn.model_selection import StratifiedKFold, cross_validate
+from sklearn.metrics import log_loss
+from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from threadpoolctl import threadpool_limits
 
 from pymc_composite import CompositeClassifier
-from tests.benchmarks.classifier_data import DEVELOPMENT, FURTHER, load
+from tests.benchmarks.classifier_data import (
+    DEVELOPMENT,
+    HELD_OUT,
+    LARGE_DEVELOPMENT,
+    LARGE_HELD_OUT,
+    load,
+)
 
 OURS = {
     "default": CompositeClassifier(progressbar=False),
-    "conditional": CompositeClassifier(conditional=True, progressbar=False),
+    "without shapes": CompositeClassifier(shapes=False, progressbar=False),
 }
+
+
+def score(model, X, y):
+    """Minus the log loss. A fold may lack a rare class, which "neg_log_loss" does not allow."""
+    return -log_loss(y, model.predict_proba(X), labels=model.classes_)
 
 
 def tuned_logistic_regression():
@@ -34,40 +48,49 @@ def tuned_logistic_regression():
         (numbers, make_column_selector(dtype_include="number")),
         remainder=OneHotEncoder(handle_unknown="ignore", sparse_output=False),
     )
-    search = LogisticRegressionCV(Cs=17, scoring="neg_log_loss", max_iter=2000)
+    # Some tables are sorted, so folds taken in order would mislead the search.
+    folds = StratifiedKFold(5, shuffle=True, random_state=0)
+    search = LogisticRegressionCV(Cs=17, cv=folds, scoring=score, max_iter=2000)
     return make_pipeline(columns, search)
 
 
+def baselines(large):
+    """Boosting's defaults overfit a few thousand rows, so it also runs with early stopping."""
+    boosting = partial(HistGradientBoostingClassifier, random_state=0)
+    if not large:
+        return {"logistic": tuned_logistic_regression(), "boosting": boosting()}
+    early = boosting(early_stopping=True, learning_rate=0.05, max_iter=1000, max_leaf_nodes=15)
+    return {"boosting": boosting(), "stopped early": early}
+
+
+def cross_validated_loss(model, name):
+    X, y = load(name)
+    X = X.astype(dict.fromkeys(X.select_dtypes(exclude="number"), "category"))
+    folds = StratifiedKFold(5, shuffle=True, random_state=0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=FutureWarning, module="sklearn")
+        return -cross_val_score(model, X, y, cv=folds, scoring=score, error_score="raise").mean()
+
+
+def table_of_losses(names, large):
+    models = (OURS | baselines(large)).items()
+    return pd.DataFrame({key: {x: cross_validated_loss(m, x) for x in names} for key, m in models})
+
+
 def scores():
-    warnings.filterwarnings("ignore", category=FutureWarning, module="sklearn")
-    models = OURS | {
-        "logistic": tuned_logistic_regression(),
-        "boosting": HistGradientBoostingClassifier(
-            categorical_features="from_dtype", random_state=0
-        ),
-    }
-    folds, losses, accuracies = StratifiedKFold(5, shuffle=True, random_state=0), {}, {}
-    for name in [*DEVELOPMENT, *FURTHER]:
-        X, y = load(name)
-        X = X.astype(dict.fromkeys(X.select_dtypes(exclude="number"), "category"))
-        found = {
-            key: cross_validate(model, X, y, cv=folds, scoring=["neg_log_loss", "accuracy"])
-            for key, model in models.items()
-        }
-        losses[name] = {key: -x["test_neg_log_loss"].mean() for key, x in found.items()}
-        accuracies[name] = {key: x["test_accuracy"].mean() for key, x in found.items()}
-    losses, accuracies = pd.DataFrame(losses).T, pd.DataFrame(accuracies).T
-    print(pd.concat({"log loss": losses, "accuracy": accuracies}, axis=1).round(3).to_string())
-    ratios = np.log(losses.div(losses["logistic"], axis=0))
-    for what, names in {
-        "all": ratios.index,
-        "development": DEVELOPMENT,
-        "further": FURTHER,
-    }.items():
-        print(
-            f"geometric mean ratio, {what}:",
-            np.exp(ratios.loc[list(names)].mean()).round(3).to_dict(),
-        )
+    for title, names in {"held out": HELD_OUT, "development": DEVELOPMENT}.items():
+        losses = table_of_losses(names, large=False)
+        ratios = losses.div(losses["logistic"], axis=0)
+        losses.loc["geometric mean, over logistic"] = np.exp(np.log(ratios).mean())
+        losses.loc["median, over logistic"] = ratios.median()
+        print(title, losses.round(3).to_string(), sep="\n")
+
+
+def large():
+    for title, names in {"held out": LARGE_HELD_OUT, "development": LARGE_DEVELOPMENT}.items():
+        losses = table_of_losses(names, large=True)
+        losses["ratio"] = losses["default"] / losses[["boosting", "stopped early"]].min(axis=1)
+        print(title, losses.round(3).to_string(), sep="\n")
 
 
 def simulate(cases, clues, classes=10):
@@ -104,7 +127,8 @@ def long(cases=100_000):
 
 
 def wide(cases=1000):
-    few, many = (fit_times(OURS, *simulate(cases, clues)) for clues in (500, 5000))
+    few = fit_times(OURS, *simulate(cases, 500))
+    many = fit_times(OURS, *simulate(cases, 5000), rounds=1)
     for name in OURS:
         growth = many[name] / few[name]
         print(
@@ -113,7 +137,7 @@ def wide(cases=1000):
 
 
 if __name__ == "__main__":
-    parts = {"scores": scores, "long": long, "wide": wide}
+    parts = {"scores": scores, "large": large, "long": long, "wide": wide}
     with threadpool_limits(1):
         for part in sys.argv[1:] or parts:
             parts[part]()
