@@ -34,9 +34,6 @@ from pymc_composite.hypotheses.odds.hypothesis_odds import hypothesis_odds
 from pymc_composite.hypotheses.odds.result import HypothesisOdds
 from pymc_composite.hypotheses.replicates.clue_table import clue_log_likelihood
 from pymc_composite.hypotheses.replicates.prediction import predict
-from pymc_composite.learning.explanation import Explanation, explain
-from pymc_composite.learning.learn_weights import learn_weights
-from pymc_composite.learning.prevalence import estimate_prevalence
 from pymc_composite.likelihoods.blocks import block_clues
 from pymc_composite.likelihoods.conditional import Neighbourhood, conditional_clue, lattice_clue
 from pymc_composite.likelihoods.fields.vecchia import vecchia_normal
@@ -54,6 +51,9 @@ from pymc_composite.plots.graph import plot_graph
 from pymc_composite.plots.odds import plot_odds
 from pymc_composite.plots.posteriors import plot_calibration, plot_clues
 from pymc_composite.plots.weights import plot_weights
+from pymc_composite.pooling.learning.explanation import Explanation, explain
+from pymc_composite.pooling.learning.learn_weights import learn_weights
+from pymc_composite.pooling.learning.prevalence import estimate_prevalence
 from pymc_composite.pooling.matrix import Projection
 from pymc_composite.pooling.pool import pool
 from pymc_composite.saving.results import load, save

@@ -1,4 +1,5 @@
-"""Weights learned from labelled cases, and a classifier, explanations and prevalences from them.
+"""The classifier: clues fitted to the columns of a table, and pooled with learned weights.
 
-`classifier` and `table` need scikit-learn, so they are not imported here.
+Start at `classifier`. Pickled classifiers name the modules that define their classes, so those
+keep their names. scikit-learn is imported only when the classifier is first used.
 """

@@ -51,7 +51,7 @@ def rank_edges(values: np.ndarray, counts: np.ndarray, least: float) -> np.ndarr
 
 
 def category_bins(cases: np.ndarray) -> np.ndarray:
-    """Give each of the commonest categories a bin, and the others one between them."""
+    """Make a bin for each of the commonest categories, and one for all the others."""
     bar = np.sort(np.r_[cases, np.zeros(MOST_CATEGORIES)])[-MOST_CATEGORIES - 1]
     common = cases > bar
     return np.where(common, np.cumsum(common) - 1, common.sum())

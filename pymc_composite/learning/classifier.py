@@ -23,28 +23,27 @@ from pymc_composite._data.memory import require_memory
 from pymc_composite._data.tables import as_list, as_pandas, table_axes
 from pymc_composite._pymc.progress import staged_progress
 from pymc_composite.errors import require_count
-from pymc_composite.learning.cases import (
+from pymc_composite.learning.columns import Columns, chosen_families, empty_scores
+from pymc_composite.learning.conditional import KINDS, ConditionalClues
+from pymc_composite.learning.families import Training
+from pymc_composite.learning.novelty import NOVELTY_CASES, Novelty
+from pymc_composite.learning.screening import sum_groups_in_place, weight_groups
+from pymc_composite.learning.shapes import ShapeClues
+from pymc_composite.learning.storage import from_stored, to_stored, used_clues
+from pymc_composite.learning.table import read_table, read_target
+from pymc_composite.learning.training import MANY_ROWS, Options, TrainingScores, score_training
+from pymc_composite.pooling.arrays import log_posterior, pooled_log_likelihood
+from pymc_composite.pooling.index import ClueIndex
+from pymc_composite.pooling.learned import as_learned, choose_null, is_learned
+from pymc_composite.pooling.learning.cases import (
     are_whole,
     class_factors,
     read_cases,
     read_sample_weight,
     row_chunks,
 )
-from pymc_composite.learning.columns import Columns, chosen_families, empty_scores
-from pymc_composite.learning.conditional import KINDS, ConditionalClues
-from pymc_composite.learning.explanation import Explanation, explain
-from pymc_composite.learning.families import Training
-from pymc_composite.learning.learn_weights import learn_from, read_penalties
-from pymc_composite.learning.novelty import NOVELTY_CASES, Novelty
-from pymc_composite.learning.screening import sum_groups_in_place, weight_groups
-from pymc_composite.learning.shapes import ShapeClues
-from pymc_composite.learning.storage import from_stored, to_stored
-from pymc_composite.learning.table import read_table, read_target
-from pymc_composite.learning.training import MANY_ROWS, Options, TrainingScores, score_training
-from pymc_composite.learning.unused import used_clues
-from pymc_composite.pooling.arrays import log_posterior, pooled_log_likelihood
-from pymc_composite.pooling.index import ClueIndex
-from pymc_composite.pooling.learned import as_learned, choose_null, is_learned
+from pymc_composite.pooling.learning.explanation import Explanation, explain
+from pymc_composite.pooling.learning.learn_weights import learn_from, read_penalties
 from pymc_composite.pooling.matrix import Projection, Weights, resolve_weights
 from pymc_composite.pooling.null_and_prior import Prior, resolve_log_prior
 
@@ -205,16 +204,16 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        """Give the most probable class of each case."""
+        """Predict the most probable class of each case."""
         best = self.predict_log_proba(X).argmax(axis=1)
         return self.classes_[best]
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
-        """Give the probabilities of `classes_`, of shape (case, class)."""
+        """Predict the probabilities of `classes_`, of shape (case, class)."""
         return np.exp(self.predict_log_proba(X))
 
     def predict_log_proba(self, X: ArrayLike) -> np.ndarray:
-        """Give their logs."""
+        """Predict the log probabilities of `classes_`, of shape (case, class)."""
         check_is_fitted(self)
         clues, labels, weights = self._clues(), self.classes_.tolist(), self.weights_.to_numpy()
         null = choose_null(None, labels, self.weights_)
@@ -224,8 +223,9 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         return log_posterior(scores, resolve_log_prior(self.prior_, labels))
 
     def log_likelihood(self, X: ArrayLike) -> xr.DataArray:
-        """Give each clue's log-likelihood over (case, clue, hypothesis), as `pool` takes it."""
-        return self._log_likelihood(self._read(X))
+        """Compute each clue's log-likelihood over (case, clue, hypothesis), as `pool` takes it."""
+        table = self._log_likelihood(self._read(X))
+        return table.assign_coords(prior=("hypothesis", self.prior_, {"source": "model"}))
 
     def fits_none(self, X: ArrayLike) -> np.ndarray:
         """Flag the cases that the columns in use make unusual in every class.
@@ -268,7 +268,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
         )
 
     def to_datatree(self) -> xr.DataTree:
-        """Give the fitted classifier in a form that netCDF can store, without pickle.
+        """Put the fitted classifier in a form that netCDF can store, without pickle.
 
         Returns
         -------
@@ -474,7 +474,7 @@ class CompositeClassifier(ClassifierMixin, BaseEstimator):
 
 
 def _class_without_column(weights: Any, labels: list[Hashable]) -> Hashable:
-    """Give the null that a labelled matrix implies, if any."""
+    """Find the null that a labelled matrix implies, if any."""
     keyed = weights.clues if isinstance(weights, Projection) else weights
     keyed = as_pandas(keyed)
     keys = list(keyed.keys()) if isinstance(keyed, Mapping | pd.DataFrame) else []

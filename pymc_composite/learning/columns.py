@@ -1,19 +1,150 @@
-"""A table of features as clues: one fitted family per column."""
+"""A table of features as clues: one fitted family for each column.
+
+Scoring the Student's t columns is most of the work in a fit, so one compiled loop does them all.
+Its numbers are those of `families.StudentT`, which takes over wherever a value may be refused.
+A new category is named in a warning, unless rare ones were as common in training.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from pymc_composite._data.memory import require_memory
+from pymc_composite._numerics.elementary import quick_log
+from pymc_composite._numerics.jit import compiled
 from pymc_composite._pymc.progress import Report, silent
 from pymc_composite.errors import listing, warn
-from pymc_composite.learning.cases import row_chunks
-from pymc_composite.learning.families import FAMILIES, Categorical, Family, Training, read_numbers
-from pymc_composite.learning.student_block import StudentBlock
+from pymc_composite.learning.families import (
+    DEGREES_OF_FREEDOM,
+    FAMILIES,
+    LOG_T_PEAK,
+    Categorical,
+    Family,
+    StudentT,
+    Training,
+    read_numbers,
+)
 from pymc_composite.learning.text import holds_numbers
-from pymc_composite.learning.unseen import describe_unseen
+from pymc_composite.pooling.learning.cases import row_chunks
+
+_SAFE = 1e100  # standard deviations, far short of an overflow
+
+
+class StudentBlock:
+    """The varying Student's t clues of `table` whose columns hold plain numbers."""
+
+    def __init__(self, clues: Sequence[Family], table: pd.DataFrame) -> None:
+        plain = [isinstance(dtype, np.dtype) and dtype.kind in "fiu" for dtype in table.dtypes]
+        chosen = {
+            i: clue
+            for i, clue in enumerate(clues)
+            if isinstance(clue, StudentT) and clue.varies and plain[i]
+        }
+        self.positions = np.array(list(chosen), dtype=np.uint32)
+        self._table = table if len(chosen) == len(clues) else table.iloc[:, self.positions]
+        if chosen:
+            self._centre, self._spread, smoothing = np.array(
+                [(clue.centre, clue.spread, clue.smoothing) for clue in chosen.values()]
+            ).T.copy()
+            self._smoothing = smoothing[0]
+            self._totals = np.stack([clue.totals for clue in chosen.values()], axis=-1)
+
+    def standard(self, rows: slice) -> np.ndarray | None:
+        """Compute the standard scores, unless there are none or one is out of reach."""
+        if not len(self.positions):
+            return None
+        values = np.ascontiguousarray(self._table.iloc[rows].to_numpy(dtype=float))
+        with np.errstate(over="ignore"):
+            standard = (values - self._centre) / self._spread
+        return None if (abs(standard) > _SAFE).any() else standard
+
+    def fill(self, out: np.ndarray, rows: slice, left_out: Training | None) -> bool:
+        """Write these rows of `out`, of shape (case, class, clue), and tell if that was done."""
+        if (standard := self.standard(rows)) is None:
+            return False
+        truth, parts, out = np.full(len(standard), -1), np.zeros(len(standard)), out[rows]
+        if left_out is not None:
+            here = Training(left_out.truth[rows], left_out.counts[rows], left_out.classes)
+            truth, parts = here.truth, here.own
+        peak = LOG_T_PEAK - np.log(self._spread)
+        _score(standard, truth, parts, self._totals, self._smoothing, peak, self.positions, out)
+        return True
+
+
+@compiled(inline="always", error_model="numpy")
+def _shape(count: float, total: float, squares: float, smoothing: float) -> tuple[float, float]:
+    mean = total / count if count > 1e-9 else 0.0
+    return mean, (max(squares - mean * total, 0.0) + smoothing) / (count + smoothing)
+
+
+@compiled(nogil=True, error_model="numpy", fastmath={"contract"})
+def _score(
+    standard: np.ndarray,
+    truth: np.ndarray,
+    parts: np.ndarray,
+    totals: np.ndarray,
+    smoothing: float,
+    peak: np.ndarray,
+    positions: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    nu, (_, classes, clues) = DEGREES_OF_FREEDOM, totals.shape
+    shape = classes, clues
+    mean, precision, top = np.empty(shape), np.empty(shape), np.empty(shape)
+    for k in range(classes):
+        for i in range(clues):
+            mean[k, i], variance = _shape(
+                totals[0, k, i], totals[1, k, i], totals[2, k, i], smoothing
+            )
+            precision[k, i], top[k, i] = 1 / (nu * variance), peak[i] - np.log(variance) / 2
+    scores = np.empty(clues)
+    for case in range(len(standard)):
+        part = parts[case]
+        for k in range(classes):
+            if k == truth[case]:
+                for i in range(clues):
+                    x = standard[case, i]
+                    centre, variance = _shape(
+                        totals[0, k, i] - part,
+                        totals[1, k, i] - part * x,
+                        totals[2, k, i] - part * x * x,
+                        smoothing,
+                    )
+                    tail = (nu + 1) / 2 * quick_log(1 + (x - centre) ** 2 / (nu * variance))
+                    scores[i] = peak[i] - quick_log(variance) / 2 - tail
+            else:
+                for i in range(clues):
+                    excess = (standard[case, i] - mean[k, i]) ** 2 * precision[k, i]
+                    scores[i] = top[k, i] - (nu + 1) / 2 * quick_log(1 + excess)
+            for i in range(clues):
+                out[case, k, positions[i]] = scores[i]
+
+
+_TOO_UNLIKELY = 1e-3
+
+
+def describe_unseen(clue: Categorical, column: pd.Series) -> str | None:
+    """Name the values of `column` that match no category, unless training had as many rare ones."""
+    codes, found = clue.factorize(column)
+    is_new = clue.look_up(found) < 0
+    if not is_new.any():
+        return None
+    present = codes[codes >= 0]
+    lost = int(is_new[present].sum())
+    # As in Good and Turing's estimate: new categories are about as common as those seen once.
+    rare = clue.overall[-1] if clue.has_rare else (clue.overall <= 1).sum()
+    expected = min((rare + 1) / (clue.overall.sum() + 1), 1)
+    if rare and stats.binom.sf(lost - 1, len(present), expected) >= _TOO_UNLIKELY:
+        return None
+    fate = "counts as a rare category" if clue.has_rare else "drops out"
+    return (
+        f"Column {listing([clue.name])} {fate} in {lost} of {len(present)} rows: it holds "
+        f"{listing(found[is_new], 3)}, and training had {listing(clue.levels, 5)}."
+    )
+
 
 MANY_CASES, MANY_SCORES = 50_000, 2 * 10**7
 _NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal", "empty")
@@ -72,7 +203,7 @@ class Columns:
         out: np.ndarray | None = None,
         report: Report = silent,
     ) -> np.ndarray:
-        """Give an array of shape (case, clue, class), with NaN where a clue drops out.
+        """Compute log-likelihoods by (case, clue, class), with NaN where a clue drops out.
 
         Training cases are scored as if `left_out`, or a clue that overfits would look good.
         """
@@ -97,19 +228,19 @@ class Columns:
         return result
 
     def log_typicality(self, table: pd.DataFrame) -> np.ndarray:
-        """Give the log tail probabilities, shaped likewise."""
+        """Compute the log tail probabilities, by (case, clue, class)."""
         result = empty_scores(len(table), len(self.clues), self.classes)
         for i, (clue, (_, column)) in enumerate(zip(self.clues, table.items(), strict=True)):
             result[:, i] = clue.log_typicality(column)
         return result
 
     def own_log_typicality(self, table: pd.DataFrame, truth: np.ndarray) -> np.ndarray:
-        """Give those of training cases in their own class, of shape (case, clue)."""
+        """Compute the log tails of training cases in their own class, of shape (case, clue)."""
         pairs = zip(self.clues, table.items(), strict=True)
         return np.array([clue.own_log_typicality(column, truth) for clue, (_, column) in pairs]).T
 
     def encode(self, table: pd.DataFrame) -> np.ndarray:
-        """Give standard scores and codes by (case, column), with NaN for what drops out."""
+        """Compute standard scores and codes by (case, column), with NaN for what drops out."""
         result, rest = np.full(table.shape, np.nan), self.varies.copy()
         block = StudentBlock(self.clues, table)
         if (standard := block.standard(slice(None))) is not None:

@@ -14,7 +14,6 @@ from pymc_composite._numerics.elementary import quick_log
 from pymc_composite._numerics.jit import compiled
 from pymc_composite._pymc.progress import Report
 from pymc_composite.errors import listing
-from pymc_composite.learning.cases import row_chunks
 from pymc_composite.learning.columns import Columns
 from pymc_composite.learning.families import (
     DEGREES_OF_FREEDOM,
@@ -23,9 +22,9 @@ from pymc_composite.learning.families import (
     log_t_tails,
 )
 from pymc_composite.learning.groups import Groups, choose_groups
-from pymc_composite.learning.relations import Relations, Shrinkage
-from pymc_composite.learning.residuals import residuals
+from pymc_composite.learning.relations import Relations, Shrinkage, residuals
 from pymc_composite.learning.variables import ColumnVariables
+from pymc_composite.pooling.learning.cases import row_chunks
 
 KINDS = ("shared", "by class")
 _PARENTS_NAMED = 2
@@ -88,7 +87,7 @@ class ConditionalClues:
         }
 
     def read(self, table: pd.DataFrame, clip: bool = False) -> np.ndarray:
-        """Give the values of the variables. Those that would overflow are refused, or clipped."""
+        """Compute the variables. Those that would overflow are refused, or clipped."""
         values = self.variables.read(self.columns.encode(table))
         if clip:
             return values.clip(-_FARTHEST, _FARTHEST)

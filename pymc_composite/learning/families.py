@@ -61,16 +61,16 @@ class Family(ABC):
             return self._scored(column, self._log_density)
 
     def log_typicality(self, column: Any) -> np.ndarray:
-        """Give the log probability of a value at least as extreme, shaped likewise."""
+        """Compute the log probability of a value at least as extreme, by (case, class)."""
         with np.errstate(over="ignore"):  # a value that far out has probability 0
             return self._scored(column, self._log_tail)
 
     def encode(self, column: Any) -> np.ndarray:
-        """Give standard scores, or the codes of categories, with NaN for gaps."""
+        """Compute standard scores, or the codes of categories, with NaN for gaps."""
         return self._read(column)
 
     def own_log_typicality(self, column: Any, truth: np.ndarray) -> np.ndarray:
-        """Give that of each training value in its own class alone."""
+        """Compute the log tail probability of each training value in its own class."""
         if not self.varies:
             return np.full(len(truth), np.nan)
         values = self._read(column)[:, None]
@@ -123,7 +123,7 @@ class Family(ABC):
         )
 
     def _sums(self, values: np.ndarray, classes: np.ndarray | None = None) -> np.ndarray:
-        """Give the sums that bear on these values, of shape (sum, case, class) once broadcast."""
+        """Select the sums that bear on these values, of shape (sum, case, class) once broadcast."""
         return self.totals[:, None] if classes is None else self.totals[:, classes]
 
     def _seen_once(self, values: np.ndarray, part: np.ndarray) -> np.ndarray:
@@ -131,7 +131,7 @@ class Family(ABC):
 
     @abstractmethod
     def _terms(self, values: np.ndarray) -> np.ndarray:
-        """Give what each case adds to its class's sums, of shape (sum, case)."""
+        """Compute what each case adds to its class's sums, of shape (sum, case)."""
 
     @abstractmethod
     def _log_density(self, values: np.ndarray, sums: np.ndarray) -> np.ndarray: ...
@@ -162,7 +162,7 @@ class _ByMoments(Family):
         return np.array([np.ones_like(standard), standard, standard * standard])
 
     def _moments(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Give the class's own mean, and its variance shrunk toward the overall one, which is 1."""
+        """Compute the class's mean, and its variance shrunk toward the overall one, which is 1."""
         count, total, squares = sums
         mean = total / np.where(count > 1e-9, count, np.inf)
         scatter = np.maximum(squares - mean * total, 0)
@@ -250,7 +250,7 @@ class Categorical(Family):
         return len(self.table) > len(self.levels)
 
     def factorize(self, column: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Give codes and distinct values, which must be of a type that can match a category."""
+        """Split a column into codes and distinct values, of a type that can match a category."""
         codes, found = pd.factorize(np.asarray(column, dtype=object))
         is_other_type = len(found) and _are_text(found).isdisjoint(_are_text(self.levels))
         if is_other_type and (self.look_up(found) < 0).all():
@@ -350,7 +350,7 @@ def read_numbers(name: Hashable, column: Any) -> np.ndarray:
 
 
 def log_t_tails(z: np.ndarray) -> np.ndarray:
-    """Give the log probability that Student's t is at least as far from 0."""
+    """Compute the log probability that Student's t is at least as far from 0."""
     # Five degrees of freedom have a closed form, which is quick but loses digits far out.
     angle = np.arctan2(np.sqrt(DEGREES_OF_FREEDOM), abs(z))
     sine = np.sin(angle)

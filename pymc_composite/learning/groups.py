@@ -37,7 +37,7 @@ class Groups(NamedTuple):
 def choose_groups(
     values: np.ndarray, indicators: int, training: Training, report: Report
 ) -> Groups:
-    """Give one group of all the variables if they are few, and otherwise one for each column."""
+    """Make one group of all the variables if they are few, and otherwise one for each column."""
     variables, cases = values.shape[1], training.counts.sum()
     if variables <= min(MOST_IN_FULL, cases / CASES_PER_VARIABLE):
         return Groups(np.arange(variables)[None], np.array([variables]), variables - indicators)
@@ -60,7 +60,7 @@ def choose_groups(
 def _scores_within_classes(
     values: np.ndarray, training: Training
 ) -> tuple[list[np.ndarray], np.ndarray]:
-    """Give each class's deviations at unit length, by (variable, case), and its cases less one."""
+    """Scale each class's deviations to unit length, by (variable, case); add its cases less one."""
     scores, freedom = [], []
     for k in range(training.classes):
         own, counts = values[training.truth == k].T, training.counts[training.truth == k]

@@ -16,9 +16,9 @@ from enum import IntEnum
 import numpy as np
 
 from pymc_composite._pymc.progress import silent
-from pymc_composite.learning.cases import Cases, row_chunks
-from pymc_composite.learning.cross_entropy import CrossEntropy
-from pymc_composite.learning.minimise import PenalisedLoss, minimise
+from pymc_composite.pooling.learning.cases import Cases, row_chunks
+from pymc_composite.pooling.learning.cross_entropy import CrossEntropy
+from pymc_composite.pooling.learning.minimise import PenalisedLoss, minimise
 
 # The bell curves must take this share off the loss. They must also take off so many nats, or so
 # large a share that the classes are all but separated and no clue could gain that many.

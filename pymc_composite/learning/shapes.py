@@ -23,10 +23,10 @@ from pymc_composite.learning.bins import (
     rank_edges,
 )
 from pymc_composite.learning.boosting import Design, Folds, fit_tables
-from pymc_composite.learning.cases import row_chunks
 from pymc_composite.learning.columns import Columns
 from pymc_composite.learning.families import Categorical, Count, Training, read_numbers
 from pymc_composite.learning.variables import ColumnVariables
+from pymc_composite.pooling.learning.cases import row_chunks
 
 FOLDS = 5
 # From so many cells by (case, column, class) there are two folds. Together they read a sample of

@@ -1,4 +1,8 @@
-"""A fitted classifier as arrays and text, which netCDF holds and which run no code when opened."""
+"""A fitted classifier as arrays and text, which netCDF holds and which run no code when opened.
+
+The file leaves out whatever no prediction depends on, since it may describe private data. The
+manual's page on saving gives the format, and every earlier version of it is read here.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -11,7 +15,7 @@ import xarray as xr
 from pymc_composite._data.literals import from_literal, survives, to_literal
 from pymc_composite.errors import listing
 from pymc_composite.learning.columns import Columns
-from pymc_composite.learning.conditional import ConditionalClues
+from pymc_composite.learning.conditional import KINDS, ConditionalClues
 from pymc_composite.learning.families import FAMILIES, Categorical
 from pymc_composite.learning.groups import Groups
 from pymc_composite.learning.novelty import Novelty
@@ -37,7 +41,7 @@ _RELATIONS = {
 
 
 def to_stored(fitted: "CompositeClassifier") -> xr.DataTree:
-    """Give the groups ``classifier``, ``parameters``, ``columns`` and those of added clues."""
+    """Build the groups ``classifier``, ``parameters``, ``columns`` and those of added clues."""
     labels, weights = fitted.classes_.tolist(), fitted.weights_
     used = fitted._used_clues()[: len(fitted.families_)]
     main = xr.Dataset(
@@ -284,3 +288,28 @@ def _restore_shapes(stored: Any, columns: Columns, names: list[str]) -> ShapeClu
     if cells.shape != (start, columns.classes):
         raise IndexError("its shape clues do not fit its columns")
     return ShapeClues(binning, terms, tables, stored["limits"].values, names)
+
+
+def used_clues(
+    weights: np.ndarray, conditional: ConditionalClues | None, shapes: ShapeClues | None
+) -> np.ndarray:
+    """Flag the clues that read only columns in use.
+
+    A column is in use if its own clue has weight, or another clue that reads it does. The columns'
+    own clues come first, so the first flags are also those of the columns.
+    """
+    weighted = weights.reshape(len(weights), -1).any(axis=1)
+    reads, original = [], None
+    if conditional is not None:
+        column, original = conditional.variables.column, conditional.variables.original
+        pairs = zip(conditional.targets, conditional.groups.parents(), strict=True)
+        reads += [np.r_[target, column[parents]] for target, parents in pairs] * len(KINDS)
+    if shapes is not None:
+        reads, original = [*reads, *shapes.reads()], shapes.binning.original
+    if original is None:
+        return weighted
+    used, of_others = np.split(weighted, [len(original)])
+    for at in np.flatnonzero(of_others):
+        used[reads[at]] = True
+    used |= np.isin(original, original[used])  # copies stand in for each other
+    return np.r_[used, np.array([used[columns].all() for columns in reads], dtype=bool)]

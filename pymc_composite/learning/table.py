@@ -15,7 +15,7 @@ from pymc_composite.errors import listing
 
 
 def read_table(estimator: Any, X: Any, *, reset: bool) -> pd.DataFrame:
-    """Give `X` as a DataFrame, without copying an array of numbers."""
+    """Read `X` as a DataFrame, without copying an array of numbers."""
     X = _as_pandas(X)
     if isinstance(X, pd.DataFrame) and X.size:
         require_unique(X.columns, "Column names")
@@ -29,7 +29,7 @@ def read_table(estimator: Any, X: Any, *, reset: bool) -> pd.DataFrame:
 
 
 def read_target(y: Any, X: Any, size: int, sample_weight: Any) -> np.ndarray:
-    """Give one label per row. As everywhere in scikit-learn, they go by position."""
+    """Read one label per row. As everywhere in scikit-learn, they go by position."""
     if y is None:
         raise ValueError("Fitting requires y to be passed, but the target y is None.")
     for name, given in {"y": y, "sample_weight": sample_weight}.items():

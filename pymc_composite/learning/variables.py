@@ -89,7 +89,7 @@ class ColumnVariables:
 
 
 def _variables(clue: Any) -> list[tuple[int, float, float]]:
-    """Give the level, centre and spread of each variable of a column."""
+    """Compute the level, centre and spread of each variable of a column."""
     if not isinstance(clue, Categorical):
         return [(NUMERIC, 0.0, 1.0)]
     # Categories that tie for the last place all go without, since none has a better claim.
@@ -103,7 +103,7 @@ def _variables(clue: Any) -> list[tuple[int, float, float]]:
 
 
 def _marks(clue: Any, values: np.ndarray, training: Training, probe: np.ndarray) -> list[float]:
-    """Give what to sort a column by: numbers that its name, place, unit and sign do not change."""
+    """Compute a column's sort key: numbers that its name, place, unit and sign do not change."""
     seen = ~np.isnan(values)
     values, truth, counts = values[seen], training.truth[seen], training.counts[seen]
     counts = counts / training.counts.sum()
@@ -125,6 +125,6 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 
 
 def _direction(a: np.ndarray, b: np.ndarray) -> int:
-    """Give 1 for copies, -1 for copies of opposite sign, and otherwise 0."""
+    """Return 1 for copies, -1 for copies of opposite sign, and otherwise 0."""
     same = (s for s in (1, -1) if np.allclose(a, s * b, rtol=0, atol=1e-6, equal_nan=True))
     return next(same, 0)

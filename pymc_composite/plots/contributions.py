@@ -7,7 +7,6 @@ from arviz_base.labels import BaseLabeller
 from arviz_plots import PlotCollection
 
 from pymc_composite.errors import require_count
-from pymc_composite.learning.explanation import Explanation
 from pymc_composite.plots.canvas import (
     AesByVisuals,
     Canvas,
@@ -18,6 +17,7 @@ from pymc_composite.plots.canvas import (
     read_stats,
     shortened,
 )
+from pymc_composite.pooling.learning.explanation import Explanation
 
 _VISUALS = ("bar", "typicality", "ref_line", "note")
 _LEAST_SHOWN = 1e-6

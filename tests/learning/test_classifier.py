@@ -18,7 +18,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import pymc_composite as pmc
 from pymc_composite import CompositeClassifier
-from pymc_composite.learning import cases as chunking
+from pymc_composite.pooling.learning import cases as chunking
 from tests import reference
 
 WINE, CULTIVAR = datasets.load_wine(return_X_y=True, as_frame=True)

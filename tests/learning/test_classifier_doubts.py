@@ -167,7 +167,7 @@ def test_what_works_in_chunks_needs_no_such_room(monkeypatch):
     fitted = CompositeClassifier("equal").fit(X, Y)
     monkeypatch.setattr(memory, "_ALWAYS_FITS", 0)
     monkeypatch.setattr(memory, "free_memory", lambda: 100_000)
-    monkeypatch.setattr("pymc_composite.learning.cases.CELLS_PER_CHUNK", 6000)
+    monkeypatch.setattr("pymc_composite.pooling.learning.cases.CELLS_PER_CHUNK", 6000)
     assert fitted.score(X, Y) > 0.9
     with pytest.raises(MemoryError, match="Pass fewer rows"):
         fitted.log_likelihood(X)

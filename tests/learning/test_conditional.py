@@ -13,11 +13,11 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import pymc_composite as pmc
 from pymc_composite import CompositeClassifier, CompositeWarning
 from pymc_composite._pymc.progress import silent
-from pymc_composite.learning import cases as chunking
 from pymc_composite.learning import groups
 from pymc_composite.learning.conditional import ConditionalClues
 from pymc_composite.learning.families import Training
-from pymc_composite.learning.kinds import CLUE_SD, HYPOTHESIS_SD, KIND_SD, KindPenalty
+from pymc_composite.pooling.learning import cases as chunking
+from pymc_composite.pooling.learning.minimise import CLUE_SD, HYPOTHESIS_SD, KIND_SD, KindPenalty
 from tests.benchmarks.classifier_data import load
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

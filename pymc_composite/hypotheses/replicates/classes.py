@@ -40,7 +40,7 @@ class Replicates:
         return cls(counts[clues[0].name], dim, clues[0].replicates)
 
     def order_of(self, values: Any, what: str) -> np.ndarray:
-        """Give the order that puts the rows of `values` in that of the replicates."""
+        """Find the order that puts the rows of `values` in that of the replicates."""
         if (rows := len(as_pandas(values))) != self.count:
             raise ValueError(
                 f"{what} has {rows} rows, but the clues have {self.count} replicates. Give "

@@ -17,8 +17,7 @@ from pymc_composite.errors import listing, warn
 from pymc_composite.hypotheses.replicates.case_reader import Cases
 from pymc_composite.hypotheses.replicates.classes import Replicates
 from pymc_composite.hypotheses.replicates.fitted import FittedTraining
-from pymc_composite.hypotheses.replicates.likelihoods import log_likelihoods
-from pymc_composite.hypotheses.replicates.mixture import clue_terms, label_terms
+from pymc_composite.hypotheses.replicates.mixture import clue_terms, label_terms, log_likelihoods
 from pymc_composite.hypotheses.replicates.scoring import NewScores
 from pymc_composite.model.calibrated import calibration_of
 from pymc_composite.model.same_data import require_same_data
@@ -39,7 +38,7 @@ def clue_log_likelihood(
     name: str | None = None,
     progressbar: bool = True,
 ) -> xr.DataArray:
-    """Give the log of each clue's likelihood under each hypothesis, averaged over the draws of ψ.
+    """Compute each clue's log-likelihood under each hypothesis, with ψ averaged out.
 
     Parameters
     ----------
@@ -131,7 +130,7 @@ def _new_cases(fit: FittedTraining, cases: Cases, progressbar: bool) -> tuple[Re
 
 
 def _prior_coordinate(fit: FittedTraining, declared: Any) -> xr.Variable:
-    """Give the mean class prior. Where it is unknown it is NaN, and a pool then asks for one."""
+    """Average the class prior. Where it is unknown it is NaN, and a pool then asks for one."""
     unknown = np.full(len(fit.training.problem.labels), np.nan)
     if fit.declared_prior is None:
         try:
@@ -147,7 +146,7 @@ def _prior_coordinate(fit: FittedTraining, declared: Any) -> xr.Variable:
 
 
 def _left_out(fit: FittedTraining, progressbar: bool) -> tuple[Any, ...]:
-    """Give log weights by (draw, case, group), each clue's group, and each case's Pareto k.
+    """Compute log weights by (draw, case, group), each clue's group, and each case's Pareto k.
 
     To score a clue, only the terms that bear on its own parameters need to be left out.
     """

@@ -24,8 +24,7 @@ from pymc_composite.hypotheses.joint.summary import locate
 from pymc_composite.hypotheses.replicates.case_reader import Cases, members_of
 from pymc_composite.hypotheses.replicates.classes import PriorSource
 from pymc_composite.hypotheses.replicates.covariates import named_arrays
-from pymc_composite.hypotheses.replicates.likelihoods import stand_ins
-from pymc_composite.hypotheses.replicates.mixture import mean_column
+from pymc_composite.hypotheses.replicates.mixture import mean_column, stand_ins
 from pymc_composite.hypotheses.replicates.new_data import NewData
 from pymc_composite.hypotheses.replicates.plan import FitPlan
 from pymc_composite.hypotheses.replicates.training import TrainingSet
@@ -100,7 +99,7 @@ class FittedTraining:
         return self.declared_prior is None and not self._recorded("prior_source")
 
     def fitted_log_prior(self, weights: Any = None) -> np.ndarray:
-        """Give the log prior by (draw, hypothesis), for a model that declares none."""
+        """Read the log prior by (draw, hypothesis), for a model that declares none."""
         labels, shares = self.training.problem.labels, self._recorded("class_shares")
         if self.has_prior_from_labels:
             if (learned := learned_log_prior(weights, labels)) is not None:
@@ -152,7 +151,7 @@ class FittedTraining:
         return next(at_each_draw(idata, self.model, self.read_by(graphs), graphs, False))
 
     def read_by(self, graphs: Sequence[Variable]) -> dict[Variable, pt.TensorVariable]:
-        """Give the inputs that these graphs read, by the model's own variables."""
+        """Select the inputs that these graphs read, by the model's own variables."""
         outside, read = (
             {rv.name for rv in self.training.problem.outside.free},
             set(graph_inputs(graphs)),

@@ -150,7 +150,7 @@ class MixtureScores:
         return np.einsum("jn,jnp->np", membership, self.slopes[i])
 
     def _residuals(self, i: int, membership: np.ndarray) -> np.ndarray:
-        """Give, under each class, a clue's evidence for it as a standardised residual."""
+        """Compute, under each class, a clue's evidence for it as a standardised residual."""
         table = self.log_likelihood[..., i]
         evidence = special.softmax(np.where(np.isfinite(table).any(axis=0), table, 0), axis=0)
         present, residuals = table.any(axis=0), np.zeros_like(evidence)

@@ -156,13 +156,13 @@ class NewData:
         )
 
     def for_clue(self, clue: BoundClue, others: dict[Variable, Variable]) -> pt.TensorVariable:
-        """Give the clue's distribution for the new cases, with some `others` replaced too."""
+        """Rebuild the clue's distribution for the new cases, with some `others` replaced too."""
         if varies_by_replicate(clue):
             self._require_names(clue.dist, f"The parameters of clue {clue.name!r} hold")
         return substitute([clue.dist], others | self._replacements(clue.dist))[0]
 
     def for_prior(self, log_prior: pt.TensorVariable) -> pt.TensorVariable:
-        """Give the log prior for the new cases."""
+        """Rebuild the log prior for the new cases."""
         if log_prior.ndim == 2:
             self._require_names(log_prior, "The prior holds", " Or pass `prior`.")
         return substitute([log_prior], self._replacements(log_prior))[0]

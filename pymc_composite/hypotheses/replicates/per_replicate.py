@@ -35,12 +35,13 @@ from pymc_composite.hypotheses.replicates.classes import (
     read_labels,
 )
 from pymc_composite.hypotheses.replicates.covariates import named_arrays, record_covariates
-from pymc_composite.hypotheses.replicates.likelihoods import log_likelihoods, stand_ins
 from pymc_composite.hypotheses.replicates.mixture import (
     class_probabilities,
     clue_terms,
     label_terms,
+    log_likelihoods,
     mean_column,
+    stand_ins,
 )
 from pymc_composite.hypotheses.replicates.plan import FitPlan, Mixture, plan_fit
 from pymc_composite.hypotheses.replicates.training import TrainingSet

@@ -35,7 +35,7 @@ def predict(
     prior: TensorLike | Mapping[Any, TensorLike] | None = None,
     progressbar: bool = True,
 ) -> xr.DataArray:
-    """Give the class probabilities of new replicates, at every draw of ψ.
+    """Compute the class probabilities of new replicates, at every draw of ψ.
 
     Parameters
     ----------

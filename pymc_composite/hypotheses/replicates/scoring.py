@@ -20,7 +20,7 @@ from pymc_composite.hypotheses.replicates.covariates import (
     training_values,
 )
 from pymc_composite.hypotheses.replicates.fitted import FittedTraining
-from pymc_composite.hypotheses.replicates.likelihoods import log_likelihoods
+from pymc_composite.hypotheses.replicates.mixture import log_likelihoods
 from pymc_composite.hypotheses.replicates.new_data import NewData
 
 

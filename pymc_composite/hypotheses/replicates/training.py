@@ -1,4 +1,9 @@
-"""What ψ is learned from when each replicate has its own θ, and where its posterior lies."""
+"""What ψ is learned from when each replicate has its own θ, and where its posterior lies.
+
+Each clue's mixture has its own label-switched modes, and a jittered start does fall into them. So
+chains start at a mode in which the classes mean the same thing in every clue. It is found by giving
+each replicate one hard label for all its clues, as classification EM does, and then releasing it.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -12,13 +17,16 @@ from pytensor.graph.basic import Variable
 from scipy.sparse import csgraph
 
 from pymc_composite._density import (
+    ROUGH,
     Density,
     GraphStructure,
     Kernel,
     Mode,
     Objective,
+    bfgs,
     compile_all,
     find_mode,
+    finite_start,
     in_place_of,
     step_lengths,
     without_parameter_checks,
@@ -37,9 +45,7 @@ from pymc_composite.hypotheses.joint.stacking import Stack
 from pymc_composite.hypotheses.problem import Problem
 from pymc_composite.hypotheses.replicates.classes import ClassPrior, Replicates
 from pymc_composite.hypotheses.replicates.information import MixtureScores
-from pymc_composite.hypotheses.replicates.likelihoods import join_clues
-from pymc_composite.hypotheses.replicates.mixture import clue_terms, label_terms
-from pymc_composite.hypotheses.replicates.start import aligned_mode
+from pymc_composite.hypotheses.replicates.mixture import clue_terms, join_clues, label_terms
 from pymc_composite.hypotheses.sides import WeightedSubModel
 from pymc_composite.model.axes import by_replicate_and_clue
 from pymc_composite.model.binding import BoundClue
@@ -85,7 +91,7 @@ class TrainingSet:
         return present
 
     def log_prior_at(self, values: Mapping[str, Variable]) -> pt.TensorVariable:
-        """Give the log class prior, with these values of the free variables."""
+        """Build the log class prior, with these values of the free variables."""
         if self.prior.learned_as:
             return pt.log(as_tensor(values[self.prior.learned_as]))
         return self.problem.outside.given(self.prior.logs, values)
@@ -202,7 +208,7 @@ class TrainingSet:
         return aligned_mode(bind, lambda at: scores(at)[0], self.allowed, self._levels(), report)
 
     def _levels(self) -> np.ndarray:
-        """Give each replicate the sum of its standardised observations."""
+        """Sum each replicate's standardised observations."""
         levels = np.zeros(self.replicates.count)
         for clue in self.clues:
             values = np.where(present_values(clue), current_value(clue.value), 0.0)
@@ -213,14 +219,14 @@ class TrainingSet:
         return levels
 
     def _tables(self) -> Callable[[np.ndarray], Sequence[np.ndarray]]:
-        """Give a function for the log-likelihoods, with the log class prior as a last clue."""
+        """Compile a function for the log-likelihoods, with the log class prior as a last clue."""
         position = self.side.flat.position.type()
         log_likelihood, _, class_prior = self._graphs(position)
         last = pt.broadcast_to(class_prior, self.allowed.shape).T[..., None]
         return Kernel([position], [pt.concatenate([log_likelihood, last], axis=-1)]).function()
 
     def _graphs(self, position: pt.TensorVariable) -> list[Any]:
-        """Give the log-likelihood by hypothesis, the log prior of ψ, and the log class prior."""
+        """Build the log-likelihood by hypothesis, the log prior of ψ, and the log class prior."""
         problem, stack = self.problem, self.stack
         templates = {id(s.flat): problem.submodel(j).template for j, s in enumerate(stack.sides)}
         names = list(self.side.flat.shapes)
@@ -240,3 +246,67 @@ class TrainingSet:
         class_prior = self.log_prior_at(dict(zip(names, values, strict=True)))
         graphs = [stack.evaluate(table, position)[0], log_prior, class_prior]
         return substitute(graphs, GraphStructure(graphs).parameterise([{}]).replacements)
+
+
+_RANDOM_STARTS, _RELABELLINGS, _SHARES = 8, 15, 4
+_AS_HIGH = 0.1  # the gap in log density within which two modes are taken for mirror images
+
+# The density, given the classes that each replicate may have and each replicate's weight.
+type Bind = Callable[[np.ndarray, np.ndarray], Density]
+
+
+def aligned_mode(
+    bind: Bind,
+    scores: Callable[[np.ndarray], np.ndarray],
+    allowed: np.ndarray,
+    levels: np.ndarray,
+    report: Report,
+) -> Mode:
+    """Climb from the known labels and, if a class has none, from random labellings too.
+
+    Where nothing says which class is which, the replicates with higher `levels` get the later one.
+    """
+    rng, everyone = np.random.default_rng(0), np.ones(len(allowed))
+    density = bind(allowed, everyone)
+    start, scales = finite_start(density, rng)
+
+    labelled = allowed.sum(axis=1) == 1
+    if labelled.all():
+        return find_mode(density, rng, pairs=0)
+
+    def ascend(classes: np.ndarray, weights: np.ndarray, position: np.ndarray) -> np.ndarray:
+        return bfgs(bind(classes, weights), position, np.diag(scales), ROUGH).position
+
+    def relabel(merit: np.ndarray) -> np.ndarray:
+        """One hard label serves all of a replicate's clues, which is what aligns them."""
+        position, before = start, np.empty(0, dtype=int)
+        for _ in range(_RELABELLINGS):
+            chosen = np.where(allowed, np.nan_to_num(merit, nan=-np.inf), -np.inf).argmax(axis=1)
+            if np.array_equal(chosen, before):
+                break
+            position = ascend(np.eye(allowed.shape[1], dtype=bool)[chosen], everyone, position)
+            before, merit = chosen, scores(position)
+        return ascend(allowed, everyone, position)
+
+    # Unlabelled replicates come in by degrees, so that the few labels decide which class is which.
+    # With none at all, one labelled replicate per class would be fitted with no spread.
+    path = [start]
+    for share in np.geomspace(max(labelled.mean(), 1 / len(labelled)) / 4, 1, _SHARES):
+        path.append(ascend(allowed, np.where(labelled, 1.0, share), path[-1]))
+    ends = [path[-1], relabel(scores(path[1]))]
+    for i in range(0 if allowed[labelled].any(axis=0).all() else _RANDOM_STARTS):
+        report("Fitting", i / _RANDOM_STARTS)
+        ends.append(relabel(rng.random(allowed.shape)))
+
+    heights = np.nan_to_num(density(np.array(ends)), nan=-np.inf)
+    # The first end may be as high as any and still be misaligned, so it must win by a margin.
+    heights[0] -= 1
+    best = ends[int(heights.argmax())]
+    if not labelled.any():
+        classes = np.nan_to_num(scores(best), nan=-np.inf).argmax(axis=1)
+        sizes = np.bincount(classes, minlength=allowed.shape[1])
+        ranks = np.argsort(np.argsort(np.bincount(classes, levels, len(sizes)) / sizes))
+        if (ranks != np.arange(len(ranks))).any():
+            ordered = relabel(np.eye(len(ranks))[ranks[classes]])
+            best = ordered if density(ordered) > density(best) - _AS_HIGH else best
+    return find_mode(replace(density, start=best), rng, pairs=0)

@@ -14,7 +14,7 @@ from scipy import optimize, special, stats
 
 import pymc_composite as pmc
 from pymc_composite.pooling.class_prior import learned_log_prior
-from tests.learning.test_learn_weights import KINDS, cases, labelled
+from tests.pooling.test_learn_weights import KINDS, cases, labelled
 
 VALUES, TRUTH = cases()
 NAMES, SHARES = np.array(KINDS)[TRUTH], np.bincount(TRUTH) / 300

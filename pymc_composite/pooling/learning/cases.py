@@ -168,7 +168,7 @@ def _with_mean_of_one(weights: np.ndarray, counts: np.ndarray) -> np.ndarray:
 def class_factors(
     class_weight: Any, truth: np.ndarray, counts: np.ndarray, names: Sequence[Hashable]
 ) -> np.ndarray:
-    """Give the factor on each hypothesis's cases. Unless whole, they keep the cases' total."""
+    """Compute the factor on each hypothesis's cases. Unless whole, they keep the cases' total."""
     if class_weight is None:
         return np.ones(len(names))
     if isinstance(class_weight, str) and class_weight == "balanced":

@@ -2,6 +2,7 @@
 
 The pool is a logistic regression of the label on the clues' log-likelihoods, with no intercept and
 the log prior as an offset. The weights maximise its penalised likelihood, and none is negative.
+Two choices need no optimiser: the null, and each hypothesis's most informative clue (equation 10).
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -15,16 +16,19 @@ from numpy.typing import ArrayLike
 from pymc_composite._data.arrays import as_floats
 from pymc_composite._pymc.progress import staged_progress
 from pymc_composite.errors import listing, require_count
-from pymc_composite.learning.cases import Cases, read_cases
-from pymc_composite.learning.cross_entropy import CrossEntropy
-from pymc_composite.learning.kinds import KindPenalty
-from pymc_composite.learning.minimise import PenalisedLoss, best_ridge, minimise
-from pymc_composite.learning.selection import broadest_hypothesis, most_informative_clues
-from pymc_composite.learning.training_record import with_record
 from pymc_composite.pooling.arrays import clue_and_hypothesis_last
 from pymc_composite.pooling.choice_of_prior import match_cases, table_prior
 from pymc_composite.pooling.class_prior import PRIOR_INCOMPLETE, PRIOR_VARIES, with_prior
 from pymc_composite.pooling.learned import as_learned, choose_null
+from pymc_composite.pooling.learning.cases import Cases, read_cases
+from pymc_composite.pooling.learning.cross_entropy import CrossEntropy
+from pymc_composite.pooling.learning.minimise import (
+    KindPenalty,
+    PenalisedLoss,
+    best_ridge,
+    minimise,
+)
+from pymc_composite.pooling.learning.training_record import with_record
 from pymc_composite.pooling.null_and_prior import Prior, locate_null, resolve_log_prior
 
 RIDGES = np.logspace(-2, 3, 11)
@@ -278,3 +282,36 @@ def _require_minimum(objective: PenalisedLoss, weights: np.ndarray) -> None:
                 "Without a penalty the weights have no best value: the clues separate the labels "
                 "perfectly, or say nothing of them. Pass a positive `ridge`."
             )
+
+
+def broadest_hypothesis(cases: Cases) -> int:
+    """Find the hypothesis under which all the cases together are likeliest.
+
+    Every ratio has the null below it, so the null should find no case surprising. Labels play no
+    part, even in a tie, which goes to the hypothesis whose first case comes first.
+    """
+    gaps, total = np.zeros((2, len(cases.names)))
+    for values, _, counts in cases.chunks():
+        if np.isfinite(sums := np.einsum("ijk->ik", values, dtype=float)).all():
+            total += counts @ sums
+            continue
+        finite = np.isfinite(values)
+        gaps += (~finite).sum(axis=(0, 1))
+        total += counts @ np.where(finite.all(axis=2, keepdims=True), values, 0.0).sum(1, float)
+    eligible = (cases.totals > 0) & (gaps == gaps[cases.totals > 0].min())
+    tied = eligible & np.isclose(total, total[eligible].max(), rtol=1e-10, atol=0)
+    return int(cases.truth[np.argmax(tied[cases.truth] & (cases.counts > 0))])
+
+
+def most_informative_clues(cases: Cases, null: int, usable: np.ndarray) -> np.ndarray:
+    """Put weight 1 on the clue with the largest mean log ratio in a hypothesis's own cases.
+
+    That mean estimates the clue's Kullback-Leibler divergence from the null. A missing clue adds 0.
+    """
+    divergence = np.zeros(usable.shape[::-1])
+    for values, truth, counts in cases.chunks():
+        with np.errstate(invalid="ignore"):
+            ratio = values[np.arange(len(truth)), :, truth] - values[:, :, null]
+        np.add.at(divergence, truth, counts[:, None] * np.where(np.isfinite(ratio), ratio, 0.0))
+    best = np.where(usable, divergence.T, -np.inf).argmax(axis=0)
+    return (np.arange(len(usable))[:, None] == best).astype(float)

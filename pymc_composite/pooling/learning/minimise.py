@@ -1,7 +1,14 @@
-"""Minimise the penalised cross-entropy, and choose the ridge by cross-validation."""
+"""Minimise the penalised cross-entropy, and choose the ridge by cross-validation.
+
+The loss is convex and the weights have only bounds, so L-BFGS-B finds the minimum. Each round
+rescales the weights by the loss's curvature, since clues differ greatly in their strength. The
+ridge is plain or, for the classifier, one under which clues of one kind have like weights unless
+the cases say otherwise.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +17,49 @@ from scipy import optimize
 
 from pymc_composite._pymc.progress import Report, silent
 from pymc_composite.errors import warn
-from pymc_composite.learning.cross_entropy import CrossEntropy, Slope
-from pymc_composite.learning.kinds import KindPenalty
+from pymc_composite.pooling.learning.cross_entropy import CrossEntropy, Slope
+
+# The standard deviations of the three terms, at a ridge of 1.
+KIND_SD, CLUE_SD, HYPOTHESIS_SD = 1.0, 0.25, 0.15
+# More clues of a kind than this share the variance of so many, or some would get weight by luck.
+FREE_CLUES = 50
+
+
+@dataclass(frozen=True, eq=False)
+class KindPenalty:
+    """Each weight is a sum of three normal terms: for its kind, its clue, and its hypothesis.
+
+    The terms are integrated out, which leaves a quadratic form in the weights.
+    """
+
+    kinds: np.ndarray  # of each clue, numbered from 0
+    null: int | None
+
+    def __call__(self, weights: np.ndarray) -> np.ndarray:
+        """Multiply the weights by their precision."""
+        free = np.arange(weights.shape[1]) != self.null
+        of_clue = weights[:, free].mean(axis=1, keepdims=True)
+        of_kind = np.bincount(self.kinds, of_clue[:, 0])[self.kinds, None] / self._sizes
+        cell, clue, kind = self._variances(free.sum())
+        return free * ((weights - of_clue) / cell + (of_clue - of_kind) / clue + of_kind / kind)
+
+    def diagonal(self, columns: int) -> np.ndarray:
+        """Approximate the precision of a clue's weight, when all the others are known."""
+        rivals = columns - (self.null is not None)
+        cell, clue, _ = self._variances(rivals)
+        return (1 - 1 / rivals) / cell + 1 / (rivals * clue)
+
+    @cached_property
+    def _sizes(self) -> np.ndarray:
+        return np.bincount(self.kinds)[self.kinds, None]
+
+    def _variances(self, rivals: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Compute the covariance's eigenvalues: within a clue, within a kind, and of a kind."""
+        share = np.minimum(FREE_CLUES / self._sizes, 1)
+        cell = share * HYPOTHESIS_SD**2
+        clue = cell + rivals * share * CLUE_SD**2
+        return cell, clue, clue + rivals * self._sizes * KIND_SD**2
+
 
 # On the gradient of the mean loss, in units of its curvature. Sampling error is far larger.
 TOLERANCE = 1e-5
@@ -51,11 +99,11 @@ class PenalisedLoss:
     by_kind: KindPenalty | None = None
 
     def weights(self, point: np.ndarray) -> np.ndarray:
-        """Give the weights that a point stands for."""
+        """Compute the weights that a point stands for."""
         return point / self._sums(point) if self.unit_sum else point
 
     def __call__(self, point: np.ndarray, slope: Slope | None = None) -> tuple[float, np.ndarray]:
-        """Give the value and the gradient, from the cross-entropy's `slope` if it is at hand."""
+        """Compute the value and the gradient, from the cross-entropy's `slope` if it is at hand."""
         w, size = self.weights(point), self.counts.sum()
         loss, gradient, *_ = slope or self.entropy(w, self.counts)
         pull = self.ridge * (w if self.by_kind is None else self.by_kind(w))
@@ -79,7 +127,7 @@ class PenalisedLoss:
         return Survey(point, value, gradient, scale, (abs(step) * scale).max(), slope.doubt)
 
     def start(self) -> np.ndarray:
-        """Give equal weights that sum to 1."""
+        """Start from equal weights that sum to 1."""
         free = self.entropy.bounds[1] > 0
         return free / np.maximum(free.sum(axis=0), 1)
 
@@ -91,7 +139,7 @@ class PenalisedLoss:
 def minimise(
     objective: PenalisedLoss, report: Report, start: np.ndarray | None = None, fine: bool = True
 ) -> np.ndarray:
-    """Give the best weights. Each round of L-BFGS-B takes its units from where the last ended."""
+    """Find the best weights. Each round of L-BFGS-B takes its units from where the last ended."""
     lower, upper = objective.entropy.bounds
     goal = FINE_TOLERANCE if fine and objective.entropy.cases.values.size < SMALL else TOLERANCE
     point = objective.start() if start is None else start
@@ -119,7 +167,7 @@ def minimise(
 def best_ridge(
     objective: PenalisedLoss, ridges: Sequence[float], folds: int, report: Report
 ) -> float:
-    """Give the ridge whose weights best predict held-out cases."""
+    """Choose the ridge whose weights best predict held-out cases."""
     truth, counts = objective.entropy.cases.truth, objective.counts
     # Dealing each hypothesis's cases out in turn balances the folds, and needs no seed.
     fold = pd.Series(truth).groupby([truth, counts > 0]).cumcount().to_numpy() % folds

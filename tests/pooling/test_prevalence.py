@@ -10,12 +10,11 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import pymc_composite as pmc
-from pymc_composite.learning.cases import read_cases
-from pymc_composite.learning.cross_entropy import CrossEntropy
-from pymc_composite.learning.held_out import held_out_scores
-from pymc_composite.learning.simplex import sample_shares
-from pymc_composite.learning.training_record import read_record
-from tests.learning.test_learn_weights import KINDS, cases, labelled
+from pymc_composite.pooling.learning.cases import read_cases
+from pymc_composite.pooling.learning.cross_entropy import CrossEntropy
+from pymc_composite.pooling.learning.prevalence import sample_shares
+from pymc_composite.pooling.learning.training_record import held_out_scores, read_record
+from tests.pooling.test_learn_weights import KINDS, cases, labelled
 from tests.studies.prevalence import CLINICS, Clinic, score, study
 
 VALUES, TRUTH = cases(600)
