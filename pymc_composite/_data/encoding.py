@@ -1,8 +1,10 @@
-"""Any Dataset as one that netCDF gives back unchanged, and the way back.
+"""Encode any xarray Dataset so that it comes back from a netCDF file unchanged.
 
-What netCDF holds is written as it is, so that xarray and ArviZ read the file as they would any
-other. For the rest, the variable or group gets one attribute, `ORIGINAL`: a Python literal with the
-names, type and attributes that it had.
+netCDF refuses or alters some names, values and attributes: names with a slash, tuples, None,
+booleans and dicts among them. Whatever it can hold is written as it is, so that xarray and ArviZ
+read the file like any other. The rest is replaced by a storable form. The variable or group then
+gets one more attribute, `ORIGINAL`, a Python literal with the names, dtype and attributes that
+`decode` must restore.
 """
 
 import re
@@ -14,12 +16,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_composite._data.labels import as_index
-from pymc_composite._data.literals import from_literal, survives, to_literal
+from pymc_composite._data.stored_labels import from_literal, survives, to_literal, to_literals
+from pymc_composite._data.tables import as_index
 from pymc_composite.errors import listing
 
 ORIGINAL = "pymc_composite_original"
-# netCDF claims these, or xarray acts on them and would change the values when reading.
+# Attribute names that netCDF reserves, or that make xarray change the values when reading.
 _RESERVED = re.compile(
     r"_.*|CLASS|NAME|DIMENSION_LIST|REFERENCE_LIST|add_offset|bounds|calendar|coordinates|dtype"
     rf"|missing_value|scale_factor|{ORIGINAL}"
@@ -48,7 +50,7 @@ def encode(dataset: xr.Dataset) -> xr.Dataset:
 
 
 def decode(stored: xr.Dataset) -> xr.Dataset:
-    """Undo `encode`. A Dataset that did not go through it stays as it is."""
+    """Undo `encode`. A Dataset that was never encoded is unchanged."""
     attrs, original = _decode_attrs(stored.attrs)
     names = original.get("names", {})
     variables = {name: _decode_variable(x, names) for name, x in stored.variables.items()}
@@ -60,7 +62,7 @@ def decode(stored: xr.Dataset) -> xr.Dataset:
 
 
 def _storable_names(dataset: xr.Dataset) -> dict[Hashable, str]:
-    """Choose a distinct name for each variable and dim."""
+    """Choose a distinct name that netCDF accepts for each variable and dim."""
     own = dict.fromkeys([*dataset.dims, *dataset.variables])
     names: dict[Hashable, str] = {}
     for name in own:
@@ -74,7 +76,7 @@ def _storable_names(dataset: xr.Dataset) -> dict[Hashable, str]:
 
 
 def _encode_variable(variable: xr.Variable, names: Mapping, owner: str) -> xr.Variable:
-    # pandas' own types, such as times with a zone, have no equal in NumPy.
+    # pandas' own types, such as times with a zone, have no NumPy equivalent.
     values = np.asarray(variable.data, None if isinstance(variable.dtype, np.dtype) else object)
     original: dict[str, Any] = {"dtype": values.dtype.str}
     if values.dtype.kind in "mM":
@@ -84,7 +86,7 @@ def _encode_variable(variable: xr.Variable, names: Mapping, owner: str) -> xr.Va
     elif _is_native(values):
         original = {}
     else:
-        texts = list(map(to_literal, values.flat))
+        texts = to_literals(values.flat)
         distinct = dict(zip(texts, values.flat, strict=True)).values()
         if lost := [item for item in distinct if not survives(item)]:
             raise _unstorable(f"The value {listing(lost, 1)} in {owner}")
@@ -118,7 +120,10 @@ def _is_native(values: np.ndarray) -> bool:
 
 
 def _are_readable_times(times: np.ndarray) -> bool:
-    """Tell whether xarray can write these, and read them in nanoseconds, which span 584 years."""
+    """Check whether xarray can write these times and read them back as nanoseconds.
+
+    A 64-bit count of nanoseconds reaches about 9e9 seconds to either side of zero.
+    """
     seconds = times[~np.isnat(times)].astype(f"{times.dtype.kind}8[s]").astype("int64")
     return bool(seconds.size and abs(seconds).max() < 9e9)
 
@@ -128,6 +133,7 @@ def _is_text(value: Any) -> bool:
 
 
 def _encode_attrs(attrs: Mapping, owner: str, **original: Any) -> dict:
+    """Keep the attributes that netCDF holds. Pack the others, and `original`, in `ORIGINAL`."""
     plain = {key: value for key, value in attrs.items() if _is_plain(key, value)}
     original["attrs"] = {key: value for key, value in attrs.items() if key not in plain}
     for key, value in original["attrs"].items():
@@ -146,7 +152,7 @@ def _decode_attrs(stored: Mapping) -> tuple[dict, dict]:
 
 
 def _is_plain(key: Any, value: Any) -> bool:
-    """Tell whether netCDF gives this attribute back as it is."""
+    """Check whether an attribute comes back from netCDF unchanged."""
     if not (_is_text(key) and key and "/" not in key) or _RESERVED.fullmatch(key):
         return False
     if isinstance(value, str):

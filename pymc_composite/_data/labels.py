@@ -1,32 +1,39 @@
-"""The one set of rules by which labelled input is lined up.
+"""Align labelled input with the clues, hypotheses or observations that it describes.
 
-1. Two axes have the same labels if they are equal as sets, as they stand or else as text: 308 is
-   "308", and a tuple is the text that netCDF stores for it. They are then matched by label.
-2. Where labels are a choice among known ones, such as clues or hypotheses, any others are refused.
-3. Data may also go by position: where either side has no labels, has pandas' default 0, 1, 2, ...,
-   or has labels of another kind, such as dates beside names. Otherwise they are refused too.
+Weights, priors, clusters and data may arrive with their labels in any order, and reading them by
+position would give a wrong answer with no error. All such input is aligned by three rules:
 
-The rows of a Polars or Arrow table have no labels.
+1. Two axes have the same labels if they are equal as sets, either as they are or as text. So 308
+   matches "308", and a tuple matches its text in a fit's coords. Such axes are matched by label.
+2. Labels that choose among known things, such as clues or hypotheses, must be the same labels.
+   Any others are refused (`label_order`).
+3. Data are matched by position if either axis has no labels, has pandas' default 0, 1, 2, ..., or
+   has labels of another type, such as dates against names. Any other mismatch is refused
+   (`reordering`).
+
+The rows of a Polars or Arrow table have no labels. `Rows` applies these rules to arguments that
+have one entry for each replicate, and `group_codes` numbers the clusters that such entries name.
 """
 
 import datetime as dt
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence, Sized
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy import sparse
 
-from pymc_composite._data.arrays import as_floats
-from pymc_composite._data.literals import to_literal
-from pymc_composite._data.tables import as_list, as_pandas, table_axes
+from pymc_composite._data.stored_labels import storable_labels
+from pymc_composite._data.tables import as_floats, as_index, as_list, as_pandas, table_axes
 from pymc_composite.errors import listing
 
 type Labels = pd.Index | Sequence[Hashable]
 
 
 def axis_labels(values: Any) -> list[pd.Index | None]:
-    """Give the labels on each axis of `values`: None for an axis that has none."""
+    """Read the labels on each axis of `values`, with None for an unlabelled axis."""
     if (axes := table_axes(values)) is not None:
         return axes
     if isinstance(values, xr.DataArray):
@@ -35,47 +42,17 @@ def axis_labels(values: Any) -> list[pd.Index | None]:
 
 
 def row_labels(values: Any) -> pd.Index | None:
-    """Give the labels on the first axis, of a container that need not be an array."""
+    """Read the labels on the first axis, if any. `values` need not be rectangular."""
     if isinstance(values, xr.DataArray) and values.ndim:
         return axis_labels(values)[0]
     return (table_axes(values) or [None])[0]
 
 
-def as_index(labels: Iterable[Hashable]) -> pd.Index:
-    """Make a flat index, in which a tuple is one label."""
-    if isinstance(labels, pd.Index) and isinstance(labels.dtype, np.dtype) and labels.dtype != "O":
-        return labels.rename(None)
-    items = list(labels) if isinstance(labels, np.ndarray) else as_list(labels)
-    # pandas would turn None into NaN.
-    dtype = object if any(item is None for item in items) else None
-    return pd.Index(items, dtype=dtype, tupleize_cols=False)
-
-
-def is_storable(labels: Iterable[Hashable]) -> bool:
-    """Tell whether netCDF gives these labels back as they are."""
-    index = as_index(labels)
-    if index.inferred_type == "string":
-        return all(isinstance(label, str) and "\0" not in label for label in index)
-    return isinstance(index.dtype, np.dtype) and index.dtype.kind in "iufM"
-
-
-def storable_labels(labels: Iterable[Hashable]) -> list[Any]:
-    """Keep labels that netCDF can store, and write the others as text that tells them apart."""
-    index = as_index(labels)
-    if is_storable(index):
-        return list(index)
-    texts = list(map(as_text, index))
-    distinct = len(set(texts)) == len(set(index)) and is_storable(texts)
-    return texts if distinct else list(map(to_literal, index))
-
-
-def as_text(label: Hashable) -> str:
-    """Give the text that stands for a label in a fit's coords."""
-    return ", ".join(map(str, label)) if isinstance(label, tuple) else str(label)
-
-
 def positions_by_label(labels: Iterable[Hashable]) -> dict[Hashable, int]:
-    """Give each label's position. A date answers for its midnight, as tables hold either."""
+    """Map each label to its position.
+
+    A date and its midnight map to one position, because tables convert freely between the two.
+    """
     positions = {label: i for i, label in enumerate(labels)}
     aliases: dict[Hashable, int] = {}
     for label, i in positions.items():
@@ -86,9 +63,9 @@ def positions_by_label(labels: Iterable[Hashable]) -> dict[Hashable, int]:
 
 
 def require_unique(labels: Iterable[Hashable], what: str) -> None:
-    """Refuse repeated labels."""
+    """Raise a ValueError if a label is repeated. `what` opens the message."""
     labels = list(labels)
-    # An index takes a hundred times as long to make, and hundreds of sub-models come this way.
+    # Building an index is slow enough to nearly double the time of `pool` on a small table.
     if all(type(label) in (str, int) for label in labels) and len(set(labels)) == len(labels):
         return
     index = as_index(labels)
@@ -98,30 +75,30 @@ def require_unique(labels: Iterable[Hashable], what: str) -> None:
 
 
 def is_serial(labels: Labels) -> bool:
-    """Tell whether `labels` are pandas' default 0, 1, 2, ..., which may not be labels at all."""
+    """Check whether `labels` are pandas' default 0, 1, 2, ..., which may be mere positions."""
     return as_index(labels).equals(pd.RangeIndex(len(labels)))
 
 
 def same_labels(one: Labels | None, other: Labels | None) -> bool:
-    """Tell whether two axes have the same labels, in any order (rule 1)."""
+    """Check whether two axes have the same labels, in any order (rule 1)."""
     if one is None or other is None or len(one) != len(other):
         return False
-    return as_index(one).equals(as_index(other)) or _comparable(one, other) is not None
+    return as_index(one).equals(as_index(other)) or _common_form(one, other) is not None
 
 
 def is_shuffled(one: Labels | None, other: Labels | None) -> bool:
-    """Tell whether two axes have the same labels in different orders."""
+    """Check whether two axes have the same labels in different orders."""
     if one is None or other is None or len(one) != len(other):
         return False
-    forms = None if as_index(one).equals(as_index(other)) else _comparable(one, other)
+    forms = None if as_index(one).equals(as_index(other)) else _common_form(one, other)
     return forms is not None and forms[0] != forms[1]
 
 
 def label_order(given: Iterable[Hashable], wanted: Labels, what: str) -> np.ndarray:
-    """Find where each `wanted` label stands among the `given` ones (rules 1 and 2)."""
+    """Find the position of each `wanted` label among the `given` ones (rules 1 and 2)."""
     given = list(given)
     require_unique(given, f"The labels of {what}")
-    if (forms := _comparable(given, wanted, directed=True)) is not None:
+    if (forms := _common_form(given, wanted, directed=True)) is not None:
         position = {label: i for i, label in enumerate(forms[0])}
         return np.array([position[label] for label in forms[1]], dtype=int)
     known, present = set(wanted), set(given)
@@ -135,14 +112,17 @@ def label_order(given: Iterable[Hashable], wanted: Labels, what: str) -> np.ndar
 
 
 def reordering(given: Labels | None, wanted: Labels | None, what: str) -> np.ndarray | None:
-    """Give the order that turns data's labels into `wanted`, or None to keep theirs (rule 3)."""
+    """Find the permutation that puts data labelled `given` in the `wanted` order (rule 3).
+
+    The result is None if the data are already in order, or are to be matched by position.
+    """
     if given is None or wanted is None:
         return None
     if as_index(given).equals(as_index(wanted)):
         return None
-    if (forms := _comparable(given, wanted, directed=True)) is not None:
+    if (forms := _common_form(given, wanted, directed=True)) is not None:
         return None if forms[0] == forms[1] else label_order(given, wanted, what)
-    kinds = {_kind(_zoned_like(*pair)) for pair in ((given, wanted), (wanted, given))}
+    kinds = {_label_type(_parse_zoned_times(*pair)) for pair in ((given, wanted), (wanted, given))}
     if is_serial(given) or is_serial(wanted) or len(kinds) > 1:
         return None
     raise ValueError(
@@ -154,7 +134,7 @@ def reordering(given: Labels | None, wanted: Labels | None, what: str) -> np.nda
 def aligned(
     values: np.ndarray, given: Labels | None, wanted: Labels | None, what: str, axis: int = 0
 ) -> np.ndarray:
-    """Apply `reordering` to one axis of `values`."""
+    """Permute one axis of `values` from the `given` order of labels to the `wanted` one."""
     order = reordering(given, wanted, what)
     return values if order is None else np.take(values, order, axis=axis)
 
@@ -162,7 +142,10 @@ def aligned(
 def in_order(
     given: Any, labels: Sequence[Labels | None], dims: Sequence[Hashable], what: str
 ) -> np.ndarray:
-    """Give floats whose axes follow the last of these `labels` and `dims`, if they have any."""
+    """Convert `given` to floats, aligned with an array that has these `labels` and `dims`.
+
+    Axes are paired from the right, as in broadcasting. A DataArray is first transposed to `dims`.
+    """
     if isinstance(given, xr.DataArray) and given.ndim and set(given.dims) <= set(dims):
         if set(given.dims) != set(dims[-given.ndim :]):
             raise ValueError(f"{what} has dims {given.dims}. Broadcast it to {tuple(dims)}.")
@@ -175,7 +158,10 @@ def in_order(
 
 
 def read_positions(given: Any, count: int, labels: pd.Index | None, what: str) -> np.ndarray:
-    """Read an array of positions among `count` items, or of the items' `labels`."""
+    """Convert references to some of `count` items, by label or by position, to positions.
+
+    Whole numbers that are valid both ways, with different meanings, are refused.
+    """
     array = np.asarray(as_pandas(given))
     if array.dtype.kind in "fO" and pd.api.types.infer_dtype(array.ravel()) != "string":
         numbers = as_floats(array, what)
@@ -196,14 +182,90 @@ def read_positions(given: Any, count: int, labels: pd.Index | None, what: str) -
     return array.astype(int)
 
 
-def _comparable(one: Labels, other: Labels, directed: bool = False) -> tuple[list, list] | None:
-    """Give both in a form in which they are the same set, if there is one.
+@dataclass(frozen=True)
+class Rows:
+    """The rows of an observed variable, with which per-replicate arguments are aligned."""
 
-    If `directed`, the text "1", "0" also answers to the `other`'s 0, 1: in Polars and Arrow that
-    is the only way to name columns by number.
+    count: int
+    description: str  # for messages, as in "replicates of 'z'"
+    labels: pd.Index | None = None
+    own_labels: bool = False  # True if they came with the data, and not from the model's coords
+
+    def take(self, given: Any, what: str, entry: str = "a label") -> Any:
+        """Reorder a table, column, array or list so that its rows match these.
+
+        In error messages, `what` names the argument and `entry` says what each row should hold.
+        """
+        labels = row_labels(given)
+        given = given.to_numpy() if isinstance(given, xr.DataArray) else as_pandas(given)
+        if isinstance(given, str) or not isinstance(given, Sized) or len(given) != self.count:
+            raise ValueError(
+                f"{what} must have {entry} for each of the {self.count} {self.description}."
+            )
+        order = reordering(labels, self.labels, what)
+        if labels is not None and not same_labels(labels, self.labels):
+            self._require_sorted(labels, what)
+        if order is None:
+            return given
+        assert self.labels is not None
+        # PyMC drops the index of observed data, so 0, 1, 2, ... may not be their original labels.
+        if is_serial(self.labels) and not self.own_labels:
+            raise ValueError(
+                f"{what} has a shuffled index, but the {self.description} are only numbered. "
+                "Pass `.to_numpy()` if it is in the order of the observations, and sort it if not."
+            )
+        return given[order] if isinstance(given, np.ndarray) else given.iloc[order]  # type: ignore[attr-defined]
+
+    def _require_sorted(self, labels: pd.Index, what: str) -> None:
+        """Refuse an unsorted index that cannot be aligned: the rows may have been shuffled."""
+        if labels.is_unique and not labels.is_monotonic_increasing:
+            raise ValueError(
+                f"{what} has an unsorted index, and the {self.description} have no such labels to "
+                "align it to. Pass `.to_numpy()` if it is in the order of the observations. If "
+                "not, put it in that order, or give the observations' labels as coords."
+            )
+
+
+def group_codes(
+    columns: Sequence[Any], what: str, combine: bool = False
+) -> tuple[np.ndarray, pd.Index]:
+    """Assign a code to each distinct label in `columns`, which are concatenated first.
+
+    The result is the code of each row, and the label of each code. A row with several entries
+    counts as one label if `combine` is true, and is otherwise refused.
     """
-    ours: list = list(_zoned_like(one, other))
-    theirs: list = list(_zoned_like(other, one))
+    rows = [row for given in columns for row in as_list(given)]
+    is_table = any(isinstance(row, list | dict) and len(row) > 1 for row in rows) or any(
+        isinstance(given, pd.MultiIndex) for given in columns
+    )
+    if is_table and not combine:
+        raise ValueError(
+            f"{what} has several columns, which can be read in several ways. If rows that share "
+            "any one label are dependent, pass `pmc.Crossed(first, second)` to `godambe` or "
+            "`calibrate`. If one grouping lies within the other, pass the coarser. If each "
+            "combination is a cluster, pass `list(zip(first, second))`."
+        )
+    codes, found = pd.factorize(as_index(list(map(_as_label, rows))))
+    if (codes < 0).any() or any(pd.isna(list(x)).any() for x in found if isinstance(x, tuple)):
+        raise ValueError(f"{what} has a missing label. Fill it in, or leave that replicate out.")
+    _refuse_two_spellings(found, what)
+    return codes, found
+
+
+def membership(codes: np.ndarray) -> sparse.csr_array:
+    """Build the sparse (group, row) indicator matrix M, so that ``M @ x`` sums x by group."""
+    return sparse.csr_array((np.ones(len(codes)), (codes, np.arange(len(codes)))))
+
+
+def _common_form(one: Labels, other: Labels, directed: bool = False) -> tuple[list, list] | None:
+    """Convert two axes to lists that are equal as sets, or return None if that is impossible.
+
+    The labels are compared as they are, and then as text. A default index 0, 1, ... is not compared
+    as text, with one exception. If `directed`, the names "1", "0" in `one` match a default index in
+    `other`, because Polars and Arrow can name columns only by text.
+    """
+    ours: list = list(_parse_zoned_times(one, other))
+    theirs: list = list(_parse_zoned_times(other, one))
     if set(ours) == set(theirs):
         return ours, theirs
     if is_serial(one) or (is_serial(other) and not directed):
@@ -212,14 +274,37 @@ def _comparable(one: Labels, other: Labels, directed: bool = False) -> tuple[lis
     return (ours, theirs) if set(ours) == set(theirs) else None
 
 
-def _zoned_like(labels: Labels, other: Labels) -> Labels:
-    """Read the text of times with a zone, if the `other` labels are such times, in any zone."""
-    if not (len(other) and getattr(other[0], "tzinfo", None) and _kind(labels) == "string"):
+def _parse_zoned_times(labels: Labels, other: Labels) -> Labels:
+    """Parse text `labels` as times, if the `other` labels are times with a zone."""
+    if not (len(other) and getattr(other[0], "tzinfo", None) and _label_type(labels) == "string"):
         return labels
     times = pd.to_datetime(as_index(labels), utc=True, format="ISO8601", errors="coerce")
     return labels if times.hasnans else times
 
 
-def _kind(labels: Labels) -> str:
+def _label_type(labels: Labels) -> str:
     kind = as_index(labels).inferred_type
     return kind if kind in ("integer", "floating", "datetime64") else "string"
+
+
+def _as_label(row: Any) -> Hashable:
+    if isinstance(row, dict):
+        return tuple(row.values())
+    return tuple(row) if isinstance(row, list) else row
+
+
+def _refuse_two_spellings(labels: pd.Index, what: str) -> None:
+    """Refuse labels such as 1 and "1", which are likely to mean one group."""
+    if labels.dtype != object or labels.inferred_type == "string":
+        return
+
+    def spelling(label: Any) -> Hashable:
+        if isinstance(label, tuple):
+            return tuple(map(spelling, label))
+        return str(int(label) if isinstance(label, float) and label.is_integer() else label)
+
+    if (twice := as_index(list(map(spelling, labels))).duplicated(keep=False)).any():
+        raise ValueError(
+            f"{what} holds the same label both as text and as something else: "
+            f"{listing(sorted(labels[twice], key=str), 4)}. Convert them all to one type."
+        )

@@ -1,15 +1,19 @@
-"""Refuse an array that the machine cannot hold, before the system kills the process for it."""
+"""Check that an array fits in memory before it is allocated.
+
+An operating system that overcommits memory lets the allocation succeed and kills the process later.
+A MemoryError with a remedy is more useful.
+"""
 
 import math
 from collections.abc import Sequence
 
 import psutil
 
-_ALWAYS_FITS = 2**26  # bytes, too few to be worth asking the system about
+_ALWAYS_FITS = 2**26  # bytes; smaller arrays are not checked
 
 
 def require_memory(shape: Sequence[int], what: str, remedy: str, copies: int = 1) -> None:
-    """Refuse to make `copies` arrays of floats of this `shape` if they exceed the free memory."""
+    """Raise a MemoryError if `copies` float64 arrays of this `shape` exceed the free memory."""
     needed = 8 * copies * math.prod(map(int, shape))
     if needed > _ALWAYS_FITS and needed > (free := free_memory()):
         raise MemoryError(
@@ -19,5 +23,5 @@ def require_memory(shape: Sequence[int], what: str, remedy: str, copies: int = 1
 
 
 def free_memory() -> int:
-    """Give the bytes that can still be had, swap included."""
+    """Measure the available memory in bytes, swap included."""
     return psutil.virtual_memory().available + psutil.swap_memory().free

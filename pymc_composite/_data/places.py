@@ -1,4 +1,12 @@
-"""Longitudes, latitudes and dates, as axes along which straight lines measure distance."""
+"""Convert longitudes, latitudes and dates to coordinates in which distance is Euclidean.
+
+Spatial kernels and neighbour searches measure straight-line distance. `sphere` therefore maps
+longitude λ and latitude φ to the point R (cos φ cos λ, cos φ sin λ, sin φ), where R is the Earth's
+radius, and `in_days` maps dates to numbers of days. `require_planar` refuses raw degrees where
+treating them as a plane would distort distances badly.
+
+The *seam* is the meridian where longitudes wrap around: ±180°, or 0° if they run from 0 to 360.
+"""
 
 import re
 from typing import Any
@@ -8,18 +16,19 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import cosdg, sindg
 
-from pymc_composite._data.arrays import as_floats
 from pymc_composite._data.labels import aligned, row_labels
-from pymc_composite._data.tables import as_pandas
+from pymc_composite._data.tables import as_floats, as_pandas
 from pymc_composite.errors import listing
 
 EARTH_RADIUS = 6371.0088  # the mean radius, in km
 
 _LONGITUDE, _LATITUDE = {"lon", "lons", "long", "lng", "longitude"}, {"lat", "lats", "latitude"}
-# Degrees serve as a plane up to this latitude and across so many of longitude, while the longest
-# degree of longitude in the region is at most so many times the shortest.
-_HIGHEST, _WIDEST, _STRETCH = 60, 30, 1.2
-_BESIDE_SEAM = 5  # degrees
+# Degrees may be treated as a plane only within all three of these limits.
+_MAX_LATITUDE = 60
+_MAX_LONGITUDE_SPAN = 30
+_MAX_STRETCH = 1.2  # the longest degree of longitude in the region, over the shortest
+
+_NEAR_SEAM = 5  # degrees
 
 
 def sphere(longitude: ArrayLike, latitude: ArrayLike) -> pd.DataFrame:
@@ -70,7 +79,7 @@ def sphere(longitude: ArrayLike, latitude: ArrayLike) -> pd.DataFrame:
 
 
 def sphere_axes(points: np.ndarray) -> list[int]:
-    """Find the three columns of `points` that `sphere` made, or none."""
+    """Find three adjacent columns of `points` that came from `sphere`. The list may be empty."""
     some = points[:: max(len(points) // 100, 1)]
     for first in range(points.shape[1] - 2):
         if np.allclose(np.linalg.norm(some[:, first : first + 3], axis=1), EARTH_RADIUS, 1e-5):
@@ -79,7 +88,7 @@ def sphere_axes(points: np.ndarray) -> list[int]:
 
 
 def in_degrees(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Undo `sphere`. Longitudes run on past 180 if that keeps the sites together."""
+    """Undo `sphere`. Longitudes continue past 180 if that keeps neighbouring sites together."""
     x, y, z = points.T
     east, north = np.degrees([np.arctan2(y, x), np.arctan2(z, np.hypot(x, y))]).round(8)
     east[east == -180] = 180
@@ -91,10 +100,10 @@ def in_degrees(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def require_planar(table: Any, what: str) -> None:
-    """Refuse longitudes and latitudes between which planar distances would be far off.
+    """Refuse longitudes and latitudes whose planar distances would be badly wrong.
 
-    They are known by their columns' names, or else by reaching the seam from both sides. Columns
-    that are not numbers, such as dates, are passed over.
+    They are recognised by their column names, or else by values that approach the seam from both
+    sides. Columns that are not numbers, such as dates, are ignored.
     """
     table = as_pandas(table)
     if hasattr(table, "to_pandas") and np.ndim(table) == 2:  # a DataArray
@@ -113,7 +122,7 @@ def require_planar(table: Any, what: str) -> None:
             if _is_named(one, _LONGITUDE) and _is_named(other, _LATITUDE):
                 fault, escape = _distortion(east, north), "rename the columns"
             else:
-                fault, escape = _seam(east, north), "add 1000 to the first of them"
+                fault, escape = _seam_distortion(east, north), "add 1000 to the first of them"
             if fault:
                 raise ValueError(
                     f"{what}: the columns {listing([one, other])} look like longitude and "
@@ -124,29 +133,28 @@ def require_planar(table: Any, what: str) -> None:
 
 
 def _is_named(name: str, words: set[str]) -> bool:
-    """Look among the words of a name such as ``lon_deg`` or ``decimalLongitude``."""
+    """Check whether a name such as ``lon_deg`` or ``decimalLongitude`` has one of `words`."""
     return not words.isdisjoint(x.lower() for x in re.findall("[A-Z]?[a-z]+|[A-Z]+", name))
 
 
 def _distortion(east: np.ndarray, north: np.ndarray) -> str | None:
+    """Explain why these degrees cannot be treated as a plane, or return None if they can."""
     if not np.ptp(east):  # along one meridian
         return None
     highest, lowest = abs(north).max(), abs(np.clip(0, north.min(), north.max()))
     if np.ptp(east) > 180:
         return f"The longitudes run from {east.min():g} to {east.max():g}, and wrap around"
-    if highest > _HIGHEST:
+    if highest > _MAX_LATITUDE:
         return f"At latitude {highest:g}, a degree of longitude is under half as long as the other"
-    if np.ptp(east) > _WIDEST or cosdg(lowest) > _STRETCH * cosdg(highest):
+    if np.ptp(east) > _MAX_LONGITUDE_SPAN or cosdg(lowest) > _MAX_STRETCH * cosdg(highest):
         return f"They span {np.ptp(east):.0f} by {np.ptp(north):.0f} degrees of a curved surface"
     return None
 
 
-def _seam(east: np.ndarray, north: np.ndarray) -> str | None:
-    """Recognise one region that the seam cuts in two, or the whole globe."""
+def _seam_distortion(east: np.ndarray, north: np.ndarray) -> str | None:
+    """Apply `_distortion` to unnamed columns that straddle the seam or cover the globe."""
     low, high = east.min(), east.max()
-    if not any(
-        0 <= low - x < _BESIDE_SEAM and 0 <= x + 360 - high < _BESIDE_SEAM for x in (-180, 0)
-    ):
+    if not any(0 <= low - x < _NEAR_SEAM and 0 <= x + 360 - high < _NEAR_SEAM for x in (-180, 0)):
         return None
     is_global = north.min() < -45 and north.max() > 45
     is_cut = len(east) > 20 and np.diff(np.sort(east)).max() > 180
@@ -154,7 +162,7 @@ def _seam(east: np.ndarray, north: np.ndarray) -> str | None:
 
 
 def time_kind(column: pd.Series) -> str | None:
-    """Tell whether a column holds "dates", "dates with a zone" or "durations"."""
+    """Classify a column as "dates", "dates with a zone" or "durations", or else None."""
     times = as_times(column)
     if times is None or isinstance(times, pd.TimedeltaIndex):
         return None if times is None else "durations"
@@ -162,9 +170,10 @@ def time_kind(column: pd.Series) -> str | None:
 
 
 def in_days(column: pd.Series, *, by_calendar: bool = False) -> np.ndarray:
-    """Count durations in days, and dates in days from the start of 1970 in UTC.
+    """Convert durations to days, and dates to days since the start of 1970 in UTC.
 
-    `by_calendar` keeps readings at one local time whole days apart, though the clocks change.
+    With `by_calendar`, readings that are all taken at one local time stay whole days apart, even
+    across a change to or from daylight saving time.
     """
     times = as_times(column)
     if isinstance(times, pd.DatetimeIndex):
@@ -176,7 +185,7 @@ def in_days(column: pd.Series, *, by_calendar: bool = False) -> np.ndarray:
 
 
 def as_times(column: pd.Series) -> Any:
-    """Read dates, periods or durations as an index that can be subtracted, and else as None."""
+    """Convert dates, periods or durations to a pandas index of times. Other columns give None."""
     if column.dtype.kind in "biuf":
         return None
     is_native = column.dtype.kind in "Mm" and not isinstance(column.dtype, pd.ArrowDtype)

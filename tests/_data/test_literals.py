@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import pymc_composite as pmc
-from pymc_composite._data.labels import as_index
-from pymc_composite._data.literals import from_literal
+from pymc_composite._data.stored_labels import from_literal, from_literals, to_literals
+from pymc_composite._data.tables import as_index
 
 TIMES = pd.date_range("2020-10-25 02:00", periods=3, freq="h", tz="UTC").tz_convert("Europe/Paris")
 LABELS = {
@@ -76,6 +76,13 @@ def test_odds(labels, tmp_path):
 def test_a_label_that_cannot_come_back_is_named():
     with pytest.raises(ValueError, match=r"Colour\.RED.* come back from a file as text"):
         odds_of(Colour).to_datatree()
+
+
+def test_an_object_comes_back_only_if_it_is_known():
+    labels = [Colour.RED, (1, None), "Colour.RED"]
+    texts = to_literals(labels)
+    assert from_literals(texts, known=Colour) == labels
+    assert from_literals(texts) == [repr(Colour.RED), *labels[1:]]
 
 
 def test_a_stored_label_is_never_run(tmp_path):

@@ -211,7 +211,6 @@ def test_a_plot_counts_days_from_the_first(series):
     assert_allclose(axis.lines[0].get_xdata(), DAYS)
 
 
-@pytest.mark.filterwarnings("ignore:J rests on")
 def test_pairs_of_dates_take_a_bandwidth_in_time():
     days, z = np.sort(RNG.choice(900, 300, replace=False)), RNG.normal(size=300)
 
