@@ -1,20 +1,28 @@
-"""Equations 1, 2, 7 and 9 on arrays, with their checks."""
+"""Pool arrays of log-likelihoods into a log posterior over hypotheses.
+
+With l_i(θ) the likelihood of clue i and θ0 the null, hypothesis θj has the score
+
+    Σ_i w_i log l_i(θj)                       for a weight vector (equation 2),
+    Σ_i W_ij [log l_i(θj) - log l_i(θ0)]      for a weight matrix (equation 9).
+
+Adding the log prior and normalising gives the posterior (equations 1 and 7). A term whose weight is
+0 is left out, even if it is infinite or NaN, and so is a clue that is missing from a case.
+
+Equations are numbered as in Roche, "Composite Bayesian inference", arXiv:1512.07678.
+"""
 
 from collections.abc import Hashable, Sequence
-from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from pymc_composite._data.arrays import as_floats
 from pymc_composite._data.labels import axis_labels, require_unique
 from pymc_composite._data.memory import require_memory
+from pymc_composite._data.tables import as_floats
 from pymc_composite.errors import listing
-from pymc_composite.pooling.index import ClueIndex
-from pymc_composite.pooling.learned import agreed_null, choose_null, is_learned
-from pymc_composite.pooling.matrix import implied_null, resolve_weights
-from pymc_composite.pooling.null_and_prior import DefaultNull
+from pymc_composite.pooling.null import DefaultNull, null_position
+from pymc_composite.pooling.weights import ClueIndex, resolve_weights
 
 
 class ClueTable(NamedTuple):
@@ -27,7 +35,7 @@ class ClueTable(NamedTuple):
     hypotheses: list[Hashable]
 
     def pooled(self) -> np.ndarray:
-        """Give each case's message to θ, before any prior."""
+        """Compute the pooled log-likelihood of each case and hypothesis, without the prior."""
         return pooled_log_likelihood(*self)
 
 
@@ -39,7 +47,10 @@ def read_clues(
     allow_negative: bool,
     unlabelled: Sequence[Hashable] = (),
 ) -> ClueTable:
-    """Read the arguments of `pool`. Hypotheses that have no labels take those in `unlabelled`."""
+    """Check and align the arguments of `pool`.
+
+    If the table's hypotheses have no labels, they take those in `unlabelled`.
+    """
     log_likelihood = clue_and_hypothesis_last(log_likelihood)
     values = as_floats(log_likelihood, "The log-likelihood", copy=False)
     if values.ndim < 2 or 0 in values.shape[-2:]:
@@ -54,7 +65,7 @@ def read_clues(
     if hypotheses == list(range(len(unlabelled))):
         hypotheses = list(unlabelled)
     require_unique(hypotheses, "Hypothesis labels")
-    null_at = _null_position(null, hypotheses, weights)
+    null_at = null_position(null, hypotheses, weights)
     require_memory(values.shape, "Pooling the log-likelihood", "Pool some of the cases at a time.")
     resolved = resolve_weights(
         weights,
@@ -68,6 +79,16 @@ def read_clues(
     return ClueTable(values, resolved, null_at, clues, hypotheses)
 
 
+def clue_and_hypothesis_last(array: Any) -> Any:
+    """Transpose a DataArray to (..., clue, hypothesis). Other input is taken to be in order."""
+    if not isinstance(array, xr.DataArray) or array.ndim < 2:
+        return array
+    others = [dim for dim in array.dims if dim not in ("clue", "hypothesis")]
+    hypothesis = "hypothesis" if "hypothesis" in array.dims else others.pop()
+    clue = "clue" if "clue" in array.dims else others.pop()
+    return array.transpose(*others, clue, hypothesis)
+
+
 def pooled_log_likelihood(
     values: np.ndarray,
     weights: np.ndarray,
@@ -77,7 +98,7 @@ def pooled_log_likelihood(
 ) -> np.ndarray:
     """Compute equation 2 for a weight vector, or the ratios of equation 9 for a matrix."""
     if weights.ndim == 2 and (weights == weights[:, :1]).all():
-        # The null cancels, and so may be one that the data rule out.
+        # With equal columns the null cancels, so it may have likelihood 0 without harm.
         weights = weights[:, 0]
     if weights.ndim == 1:
         columns = np.broadcast_to(weights[:, None], values.shape[-2:])
@@ -121,6 +142,7 @@ def _weighted_sum(
     clues: Sequence[Hashable],
     hypotheses: Sequence[Hashable],
 ) -> np.ndarray:
+    """Sum weight × value over the clues, skipping zero weights and `absent` values."""
     terms = np.where((columns == 0) | absent, 0.0, values)
     terms *= columns
     if not (usable := terms < np.inf).all():
@@ -135,28 +157,5 @@ def _weighted_sum(
 
 
 def _first_case(flags: np.ndarray) -> str:
+    """Name the first flagged case for an error message, if there are several cases."""
     return f" in case {np.argwhere(flags)[0].tolist()}" if flags.ndim else ""
-
-
-def _null_position(null: Hashable, hypotheses: list[Hashable], weights: Any) -> int:
-    is_default = null is None or isinstance(null, DefaultNull)
-    if is_default and (implied := implied_null(weights, hypotheses)) is not None:
-        return implied
-    if null is None or (isinstance(null, DefaultNull) and is_learned(weights)):
-        return choose_null(None, hypotheses, weights)
-    # An integer is a position only where it cannot be taken for a label.
-    if isinstance(null, int | np.integer) and null not in hypotheses:
-        numbered = any(isinstance(label, Number) for label in hypotheses)
-        if null == 0 or (not numbered and 0 < null < len(hypotheses)):
-            return agreed_null(int(null), hypotheses, weights)
-    return choose_null(null, hypotheses, weights)
-
-
-def clue_and_hypothesis_last(array: Any) -> Any:
-    """Order the dims of a DataArray. Anything else is taken to be in order."""
-    if not isinstance(array, xr.DataArray) or array.ndim < 2:
-        return array
-    others = [dim for dim in array.dims if dim not in ("clue", "hypothesis")]
-    hypothesis = "hypothesis" if "hypothesis" in array.dims else others.pop()
-    clue = "clue" if "clue" in array.dims else others.pop()
-    return array.transpose(*others, clue, hypothesis)

@@ -1,4 +1,8 @@
-"""Pool the log-likelihoods of several clues into a posterior over hypotheses."""
+"""`pool`, which combines the log-likelihoods of several clues into a posterior.
+
+With a weight vector, p(θ | y) ∝ π(θ) Π_i l_i(θ)^w_i. This module sends the input to
+`pooling.arrays` or `pooling.tensors`, and labels the result as the input was labelled.
+"""
 
 from collections.abc import Hashable
 from typing import Any
@@ -10,10 +14,10 @@ from pytensor.graph.basic import Variable
 from pymc_composite._data.tables import table_axes
 from pymc_composite._pymc.types import TensorLike
 from pymc_composite.pooling.arrays import clue_and_hypothesis_last, log_posterior, read_clues
-from pymc_composite.pooling.choice_of_prior import choose_log_prior, table_prior
-from pymc_composite.pooling.matrix import Weights
-from pymc_composite.pooling.null_and_prior import DEFAULT_NULL, Prior
+from pymc_composite.pooling.null import DEFAULT_NULL
+from pymc_composite.pooling.priors import Prior, choose_log_prior, table_prior
 from pymc_composite.pooling.tensors import has_tensors, symbolic_log_posterior
+from pymc_composite.pooling.weights import Weights
 
 
 def pool(

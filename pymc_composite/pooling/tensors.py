@@ -1,4 +1,10 @@
-"""The same equations as graphs, for log-likelihoods, weights or priors that are tensors."""
+"""Build the pool as a PyTensor graph, for log-likelihoods, weights or priors that are tensors.
+
+The formulas are those of `pooling.arrays`. A tensor has no labels of its own and may have an
+unknown shape, so labels are taken from the dims of the enclosing model. The checks and the
+alignment are not repeated here: `read_clues` runs on a table of zeros with the same shape and
+labels, and its result is applied to the tensors.
+"""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -12,19 +18,17 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import explicit_graph_inputs
 from pytensor.raise_op import CheckAndRaise
 
-from pymc_composite._data.arrays import as_floats
-from pymc_composite._data.labels import as_index, axis_labels, label_order, same_labels
+from pymc_composite._data.labels import axis_labels, label_order, same_labels
+from pymc_composite._data.tables import as_floats, as_index
 from pymc_composite._pymc.symbolic import as_tensor, current_shape, fixed_value, random_ancestors
 from pymc_composite.pooling.arrays import clue_and_hypothesis_last, read_clues
-from pymc_composite.pooling.choice_of_prior import choose_log_prior
-from pymc_composite.pooling.learned import is_learned
-from pymc_composite.pooling.matrix import Projection
-from pymc_composite.pooling.null_and_prior import resolve_log_prior
-from pymc_composite.pooling.vector import UNIT_SUM_TOLERANCE
+from pymc_composite.pooling.learned_weights import is_learned
+from pymc_composite.pooling.priors import choose_log_prior, resolve_log_prior
+from pymc_composite.pooling.weights import UNIT_SUM_TOLERANCE, Projection
 
 
 def has_tensors(*given: Any) -> bool:
-    """Tell whether any of these is a tensor, or is a list or a mapping that holds one."""
+    """Check whether any argument is a tensor, or a list or a mapping that holds one."""
     entries = (
         x.values() if isinstance(x, Mapping) else x if isinstance(x, list | tuple) else [x]
         for x in given
@@ -40,11 +44,16 @@ def symbolic_log_posterior(
     normalize: bool | None,
     allow_negative: bool,
 ) -> pt.TensorVariable:
-    """Take the arguments of `pool`."""
+    """Build the graph of the log posterior (equation 1 or 7) from the arguments of `pool`."""
     is_array = not has_tensors(log_likelihood)
     table = clue_and_hypothesis_last(log_likelihood) if is_array else None
     scores, labels = symbolic_scores(
-        log_likelihood, weights, null, normalize, allow_negative, count=_count(prior, weights)
+        log_likelihood,
+        weights,
+        null,
+        normalize,
+        allow_negative,
+        count=_hypothesis_count(prior, weights),
     )
     model = pm.Model.get_context(error_if_none=False)
     if has_tensors(prior):
@@ -58,8 +67,8 @@ def symbolic_log_posterior(
     return pt.special.log_softmax(scores, axis=-1)
 
 
-def _count(prior: Any, weights: Any) -> int | None:
-    """Tell the number of hypotheses from the prior, for a tensor whose shape does not."""
+def _hypothesis_count(prior: Any, weights: Any) -> int | None:
+    """Infer the number of hypotheses from the prior, for a tensor of unknown shape."""
     if prior is None and is_learned(weights):
         prior = weights.attrs.get("prior")
     if prior is None or isinstance(prior, str) or has_tensors(prior):
@@ -76,7 +85,11 @@ def symbolic_scores(
     unlabelled: Sequence[Hashable] = (),
     count: int | None = None,
 ) -> tuple[pt.TensorVariable, list[Hashable]]:
-    """Give equation 2 or 9, and the hypotheses' labels. `count` is their number, if it is known."""
+    """Build the pooled log-likelihood (equation 2 or 9), and list the hypotheses' labels.
+
+    `unlabelled` is as in `read_clues`. `count` is the number of hypotheses, which is used if the
+    shapes do not show it.
+    """
     model = pm.Model.get_context(error_if_none=False)
     if has_tensors(log_likelihood):
         values = as_tensor(
@@ -98,9 +111,9 @@ def symbolic_scores(
         raise TypeError("Give weights that are tensors as one tensor, or as a list in clue order.")
     if has_tensors(weights):
         tensor = as_tensor(pt.stack(weights) if isinstance(weights, list | tuple) else weights)
-        # Serial numbers show where each weight goes, if its dims have labels.
+        # Align the numbers 1, 2, ... in place of the weights, to learn where each entry belongs.
         lengths = [_length(tensor, k) or _length(values, k - 2) or 1 for k in range(tensor.ndim)]
-        given = _serial_numbers(lengths, _coords_of(weights, model), labels)
+        given = _entry_numbers(lengths, _coords_of(weights, model), labels)
     shape: tuple[int, ...] = (
         () if given is None or isinstance(given, Mapping | Projection) else np.shape(given)
     )
@@ -136,7 +149,7 @@ def symbolic_scores(
 def symbolic_log_prior(
     prior: Any, labels: list[Hashable], model: pm.Model | None
 ) -> pt.TensorVariable:
-    """Do as `resolve_log_prior` does, for a prior that may hold the model's variables."""
+    """Build the normalised log prior, from probabilities that may be variables of the model."""
     entries = list(prior.values()) if isinstance(prior, Mapping) else prior
     order: Any = None
     if isinstance(entries, list | tuple) and any(isinstance(x, Variable) for x in entries):
@@ -159,7 +172,10 @@ def symbolic_log_prior(
 def checked_weights(
     weights: pt.TensorVariable, what: str, normalize: bool | None, signed: bool
 ) -> pt.TensorVariable:
-    """Repeat the checks of `resolve_vector` at run time, since `pm.set_data` makes none."""
+    """Add the checks of `resolve_vector` to the graph, as `pm.set_data` can change the weights.
+
+    `signed` allows negative weights.
+    """
     total = weights.sum(axis=0)
     valid = pt.all((weights >= 0) | np.bool_(signed)) & pt.all((total > 0) & (total < np.inf))
     rule = "finite, not negative and not all zero"
@@ -173,9 +189,10 @@ def checked_weights(
 def pooled_scores(
     values: pt.TensorVariable, weights: pt.TensorVariable, null: int, *, with_gaps: bool = False
 ) -> pt.TensorVariable:
-    """Give equation 2 or 9, from `values` of shape (..., clue, hypothesis).
+    """Build equation 2 or 9 from aligned `weights` and `values` of shape (..., clue, hypothesis).
 
-    Only `with_gaps` does a clue that is NaN on all sides drop out. Any other NaN stays.
+    If `with_gaps`, a clue drops out where it is NaN under all the hypotheses that are compared. Any
+    other NaN with a nonzero weight makes the score NaN.
     """
     absent = pt.isnan(values).all(axis=-1, keepdims=True)
     if weights.ndim == 1:
@@ -192,18 +209,19 @@ def pooled_scores(
 
 
 def _length(tensor: pt.TensorVariable, axis: int) -> int | None:
-    """Give the length of an axis, if that can be known while the graph is being built."""
+    """Find the length of an axis, if it can be known while the graph is being built."""
     known = tensor.type.shape[axis]
     return known or (None if list(explicit_graph_inputs([tensor])) else current_shape(tensor)[axis])
 
 
 def _coords_of(given: Any, model: pm.Model | None) -> list[Any]:
-    """Give the coords of a model's variable, after None for any axes that may come before."""
+    """List the coords of a model variable's dims, after two Nones so that [-2:] always exists."""
     dims = model.named_vars_to_dims.get(getattr(given, "name", None), ()) if model else ()
     return [None, None, *(model.coords.get(dim) for dim in dims if model)]
 
 
-def _serial_numbers(lengths: list[int], coords: list, labels: Sequence) -> Any:
+def _entry_numbers(lengths: list[int], coords: list, labels: Sequence) -> Any:
+    """Build an array of 1, 2, ... in the weights' shape, labelled where the table is too."""
     numbers = 1 + np.arange(math.prod(lengths)).reshape(lengths)
     own = zip(("clue", "hypothesis"), coords[2:], labels, strict=False)
     known = {dim: as_index(x) for dim, x, theirs in own if x is not None and theirs is not None}

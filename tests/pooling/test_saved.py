@@ -11,7 +11,7 @@ import xarray as xr
 from numpy.testing import assert_allclose
 
 import pymc_composite as pmc
-from pymc_composite.pooling.class_prior import learned_log_prior
+from pymc_composite.pooling.priors import learned_log_prior
 from tests.learning.test_learn_weights import KINDS, cases, labelled
 
 SAVED = Path(__file__).parents[1] / "saved"
