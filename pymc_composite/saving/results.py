@@ -1,4 +1,9 @@
-"""Save and load each kind of result that has a stored format."""
+"""`save` and `load`, which write a result to a netCDF file and restore it as the same type.
+
+Each result is converted to a DataTree, whose root gets a header with the format version, the
+result's type and its name. `_data.encoding` then replaces whatever netCDF cannot hold, and
+`_data.files` writes the bytes atomically with a checksum. Loading reverses these steps.
+"""
 
 import os
 import pickle
@@ -7,26 +12,27 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import xarray as xr
 
-from pymc_composite._data.checksum import find_damage, sealed
 from pymc_composite._data.encoding import decode, encode
+from pymc_composite._data.files import find_damage, netcdf_with_checksum, replace_file
 from pymc_composite._data.memory import require_memory
-from pymc_composite._data.replacing import replace_file
 from pymc_composite.errors import describe_error
 from pymc_composite.hypotheses.odds.result import HypothesisOdds
 from pymc_composite.hypotheses.odds.table import FORMAT as ODDS_FORMAT
 from pymc_composite.learning.storage import FORMAT as CLASSIFIER_FORMAT
-from pymc_composite.pooling.learned import is_learned
-from pymc_composite.pooling.stored_weights import reopened_weights, stored_weights
+from pymc_composite.pooling.learned_weights import is_learned, reopened_weights, stored_weights
+from pymc_composite.saving.older_files import register_former_modules, xarray_type
 
 if TYPE_CHECKING:
     from pymc_composite.learning.classifier import CompositeClassifier
 
 FORMAT_VERSION = 1
-# Attributes of the file's root.
+# The header: attributes of the file's root group.
 _VERSION, _TYPE, _NAME = "pymc_composite_format", "pymc_composite_type", "pymc_composite_name"
 # What xarray calls a DataArray that cannot be stored under its own name.
 _UNNAMED = "__xarray_dataarray_variable__"
 _HDF5 = b"\x89HDF\r\n\x1a\n"
+
+register_former_modules()
 
 
 def save(
@@ -68,7 +74,7 @@ def save(
     tree = _to_stored(result)
     remedy = "Drop groups that are not needed, or write it without a checksum by `to_netcdf`."
     require_memory([tree.nbytes // 8], "A copy of the result to save", remedy)
-    replace_file(Path(path).expanduser(), sealed(tree))
+    replace_file(Path(path).expanduser(), netcdf_with_checksum(tree))
 
 
 def load(path: str | os.PathLike) -> Any:
@@ -106,7 +112,7 @@ def load(path: str | os.PathLike) -> Any:
 
 def _to_stored(result: Any) -> xr.DataTree:
     if isinstance(result, xr.DataTree) and _VERSION in result.attrs:
-        result = _from_stored(result)  # one of these files, which xarray opened
+        result = _from_stored(result)  # written by `save`, but opened by xarray
     name = None
     if isinstance(result, xr.DataArray):
         array = stored_weights(result) if is_learned(result) else result
@@ -169,10 +175,11 @@ def _type_by_contents(tree: xr.DataTree) -> str:
         return "HypothesisOdds"
     if CLASSIFIER_FORMAT in formats:
         return "CompositeClassifier"
-    return "DataArray" if tree.is_leaf and len(tree.data_vars) == 1 else "DataTree"
+    return xarray_type(tree)
 
 
 def _read(file: BinaryIO, name: str) -> xr.DataTree:
+    """Verify an open file and read all of it into memory. `name` is for error messages."""
     if damage := find_damage(file):
         raise ValueError(f"{name} is damaged: {damage}. Restore it from a copy, or save it again.")
     opening = file.read(len(_HDF5))

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_equal
 from xarray.testing import assert_identical
 
 import pymc_composite as pmc
-from pymc_composite._data.labels import as_index
+from pymc_composite._data.tables import as_index
 from tests._data.test_literals import LABELS, Colour, odds_of
 from tests.saved.write import pooled_model
 
