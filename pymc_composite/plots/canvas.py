@@ -1,4 +1,9 @@
-"""Panels whose rows have labels, drawn through whichever of ArviZ's backends is asked for."""
+"""Lay out panels and draw in them, through any of ArviZ's plotting backends.
+
+The plots must take ArviZ's usual arguments (`visuals`, `aes_by_visuals`, `stats`, `backend`) and
+return its `PlotCollection`. `Panels` does that work once: it creates the collection, merges the
+user's styles with ours, and stores the artists. `Canvas` adds labelled rows, as in a forest plot.
+"""
 
 import html
 import math
@@ -41,7 +46,11 @@ class PlotOptions(NamedTuple):
 
 
 class Panels:
-    """Panels side by side. Aesthetics may be mapped to ``panel``, and to any `dims` given."""
+    """A row of panels in a `PlotCollection`.
+
+    `known_visuals` are the keys that the user's `visuals` may have. Aesthetics may be mapped to
+    ``panel`` and to any of `dims`.
+    """
 
     def __init__(
         self,
@@ -62,7 +71,11 @@ class Panels:
     def draw(
         self, visual: str, shape: str, panel: int, *args: Any, row: int | None = None, **style: Any
     ) -> None:
-        """Call the backend's function `shape`, unless the user has switched `visual` off."""
+        """Draw with the backend's function `shape`, unless the user has switched `visual` off.
+
+        `style` is the default. Aesthetics that are mapped to the `panel` and `row` override it, and
+        the user's `visuals` override both.
+        """
         chosen = get_visual_kwargs(self.visuals, visual)
         if chosen is False:
             return
@@ -71,7 +84,7 @@ class Panels:
         usual = () if row is None else self.collection.aes_set & _AESTHETICS.get(shape, set())
         mapped = self.collection.get_aes_kwargs(self._aes.get(visual, usual), "values", selection)
         if shape == "scatter" and self.collection.backend == "bokeh":
-            style["size"] = 1.5 * style["size"] ** 0.5  # a diameter there, and elsewhere an area
+            style["size"] = 1.5 * style["size"] ** 0.5  # Bokeh takes a diameter, not an area
         artist = getattr(self.backend, shape)(*args, self.targets[panel], **style | mapped | chosen)
         self.keep(visual, panel, artist)
 
@@ -86,7 +99,7 @@ class Panels:
         stored[panel] = [*(stored[panel] or []), artist]
 
     def as_text(self, label: str) -> str:
-        """Keep a user's label from being read as mathematics or as markup."""
+        """Escape a user's label, so that the backend does not read it as mathematics or HTML."""
         match self.collection.backend:
             case "matplotlib":
                 return label.replace("$", r"\$")
@@ -126,7 +139,7 @@ class Canvas(Panels):
             self.draw(visual, "scatter", panel, x[own], y[own], row=row, **style)
 
     def segments(self, visual: str, panel: int, low: Any, high: Any, y: Any, **style: Any) -> None:
-        """Draw a level line in each."""
+        """Draw a horizontal line from `low` to `high` in each of the rows at `y`."""
         low, high, y, gap = np.broadcast_arrays(low, high, y, np.nan)
         for own, row in self._artists_for(y):
             ends = np.c_[low, high, gap][own].ravel(), np.c_[y, y, gap][own].ravel()
@@ -141,7 +154,7 @@ class Canvas(Panels):
             self.draw(visual, "fill_between_y", panel, *edges, row=-at, **style)
 
     def _artists_for(self, y: np.ndarray) -> list[tuple[slice, int | None]]:
-        """Let one artist serve all the rows, however many, unless their looks may differ."""
+        """Group the rows into artists: one for all, or one each if aesthetics are mapped."""
         if not self.collection.aes_set:
             return [(slice(None), None)]
         return [(slice(i, i + 1), -at) for i, at in enumerate(y)]
@@ -156,7 +169,7 @@ class Canvas(Panels):
 
 
 def label_of(labeller: Any, dim: str, values: Sequence[Hashable]) -> list[str]:
-    """Give the text of each coordinate value, as an ArviZ labeller would have it."""
+    """Format each coordinate value with an ArviZ labeller."""
     labeller = labeller or BaseLabeller()
     return [labeller.dim_coord_to_str(dim, value, i) for i, value in enumerate(values)]
 
@@ -173,7 +186,7 @@ def shortened(labels: Sequence[str], limit: int = MAX_CHARACTERS) -> list[str]:
 
 
 def read_stats(stats: Stats, **defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Give the options of each statistic, or its values if those were given."""
+    """Merge the user's `stats` with the default options. A Dataset of results is kept as it is."""
     given = validate_dict_argument(dict(stats or {}), valid_keys=list(defaults))
     return {
         key: own if isinstance(own := given.get(key, {}), xr.Dataset) else {**usual, **own}
@@ -184,6 +197,7 @@ def read_stats(stats: Stats, **defaults: Mapping[str, Any]) -> dict[str, Any]:
 def _collection(
     coords: Mapping[str, Sequence], inches: tuple[float, float, float], options: PlotOptions
 ) -> PlotCollection:
+    """Create a `PlotCollection` of empty panels, sized to fit their labels."""
     backend = options.backend or rcParams["plot.backend"]
     layout, count = {"col_wrap": 3, **options.pc_kwargs}, len(coords["panel"])
     across = min(count, layout["col_wrap"])
@@ -198,6 +212,6 @@ def _collection(
     collection = PlotCollection.wrap(
         data, cols=["panel"], backend=backend, figure_kwargs=figure | given, **layout
     )
-    if backend == "plotly":  # whose own margins would fill a low figure
+    if backend == "plotly":  # its default margins would fill a short figure
         collection.viz["figure"].item().update_layout(margin={"t": 45, "b": 45, "l": 45, "r": 45})
     return collection

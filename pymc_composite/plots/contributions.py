@@ -1,4 +1,9 @@
-"""One case's log odds, clue by clue, beside how typical each clue is."""
+"""Plot how much each clue adds to one case's log odds between two hypotheses.
+
+The pooled log odds are the prior log odds plus one term for each clue, so bars show which clues
+decided the case. A second panel shows each clue's typicality, the chance of a value as extreme
+under the winning hypothesis, which reveals a case that fits none of them.
+"""
 
 from typing import Any
 
@@ -99,6 +104,7 @@ def plot_contributions(
 
 
 def _draw_typicality(canvas: Canvas, typicality: np.ndarray, unusual: float) -> None:
+    """Draw the second panel on a log scale, with values below `unusual` highlighted."""
     x, y = np.log10(np.maximum(typicality, _LEAST_SHOWN)), canvas.y[: len(typicality)]
     for colour, chosen in {"B2": typicality >= unusual, "C3": typicality < unusual}.items():
         canvas.segments("typicality", 1, x[chosen], 0, y[chosen], color=colour, width=1)

@@ -1,4 +1,8 @@
-"""Maps of the mean and the spread of a field."""
+"""Plot the posterior mean and standard deviation of a field, as maps or along a line.
+
+Sites may be scattered, so a map is an image in which each pixel shows its nearest site. Nothing is
+interpolated, and pixels far from every site stay blank.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -78,7 +82,7 @@ def plot_field(
         summaries = {"value": draws}
     options = PlotOptions(plot_collection, backend, aes_by_visuals, visuals, pc_kwargs)
     extent = np.ptp(points, axis=0)
-    # Axes of very unlike extent are in unlike units, and are not drawn to one scale.
+    # Axes whose ranges differ greatly probably have different units, so they get separate scales.
     is_to_scale = len(names) == 2 and extent.max() < 4 * extent.min()
     height = 3.4 * min(extent[1] / extent[0], 1.5) if is_to_scale else 2.4
     panels = Panels(list(summaries), ("map", "line", "ylabel"), options, (0, 4.9, height + 0.9))
@@ -102,7 +106,7 @@ def plot_field(
 
 
 def _places_of(draws: Any, axes: Sequence[str] | None) -> pd.DataFrame:
-    """Give the sites along the axes of the picture, under the labels of those."""
+    """Choose the one or two coordinates to plot, as columns named by their axis titles."""
     if not isinstance(draws, xr.DataArray) or "site" not in draws.dims:
         raise TypeError("Give what `pmc.krige` returns.")
     if others := [dim for dim in draws.dims if dim not in ("chain", "draw", "sample", "site")]:
@@ -143,7 +147,7 @@ def _places_of(draws: Any, axes: Sequence[str] | None) -> pd.DataFrame:
 
 
 def _pixels(points: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-    """Give the pixels' centres along each axis, and the site that each pixel shows, or else -1."""
+    """Compute the pixel centres on each axis, and the site that each pixel shows (-1 for none)."""
     low, extent = points.min(axis=0), np.ptp(points, axis=0)
     unit = (points - low) / extent
     distinct = [np.unique(axis.round(6)) for axis in unit.T]
@@ -171,7 +175,7 @@ def _draw_map(
     vmax: float,
     **style: Any,
 ) -> None:
-    """ArviZ's backends have no image and no colour bar in common, so each draws its own."""
+    """Draw an image with a colour bar. ArviZ has no call for this, so each backend has a case."""
     import matplotlib  # slow to import
 
     target = panels.targets[panel]

@@ -1,4 +1,8 @@
-"""A factor graph as circles and squares."""
+"""Draw a factor graph with Matplotlib: variables as circles, and factors as squares.
+
+Nodes are placed in columns by breadth-first search from the first variable, which draws a tree
+without crossings and needs no graph library.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable
@@ -56,7 +60,7 @@ def plot_graph(graph: FactorGraph, *, ax: "Axes | None" = None) -> "Axes":
     ax.scatter(places[count:].T[0], places[count:].T[1], s=70, c="black", marker="s", zorder=2)
     ax.margins(0.12, 0.18)
     ax.set_axis_off()
-    # In points, as the labels' sizes are.
+    # Labels are sized in points, so lay the figure out and convert the positions to points.
     ax.figure.figure.draw_without_rendering()
     on_page = ax.transData.transform(places) * 72 / ax.figure.dpi
     radii = np.where(np.arange(len(labels)) < count, 10, 5)
@@ -69,7 +73,7 @@ def plot_graph(graph: FactorGraph, *, ax: "Axes | None" = None) -> "Axes":
 
 
 def _offsets(places: np.ndarray, radii: np.ndarray, labels: list[str], links: list) -> np.ndarray:
-    """Put each label on the first side of its node that is clear, or else on the clearest."""
+    """Place each label on the first side of its node that is clear, or else on the clearest."""
     ends = places[np.array(links, dtype=int).reshape(-1, 2)]
     along = np.linspace(ends[:, 0], ends[:, 1], 60).reshape(-1, 2)
     # Each obstacle is a box: its centre and its half sizes.
@@ -87,7 +91,7 @@ def _offsets(places: np.ndarray, radii: np.ndarray, labels: list[str], links: li
 
 
 def _nodes(graph: FactorGraph) -> tuple[list[str], list[bool], list[tuple[int, int]]]:
-    """Give the labels of the variables and then of the factors, and the links between them."""
+    """List the labels (variables, then factors), which variables are shaded, and the edges."""
     numbers: dict[Hashable, int] = {}
     labels: list[str] = []
     shaded, links = [], []
@@ -115,6 +119,7 @@ def _nodes(graph: FactorGraph) -> tuple[list[str], list[bool], list[tuple[int, i
 
 
 def _layered(count: int, links: list[tuple[int, int]]) -> np.ndarray:
+    """Compute each node's (x, y), where x is its depth in a breadth-first search."""
     around = defaultdict(list)
     for a, b in links:
         around[a].append(b)
@@ -127,7 +132,7 @@ def _layered(count: int, links: list[tuple[int, int]]) -> np.ndarray:
             places |= {node: (left, (len(layer) - 1) / 2 - i) for i, node in enumerate(layer)}
             left += 1
             beyond = dict.fromkeys(n for node in layer for n in around[node] if n not in places)
-            # Each goes near the nodes that lead to it, so that few lines cross.
+            # Order the next layer by the mean height of each node's parents, to avoid crossings.
             pull = {n: np.mean([places[m][1] for m in around[n] if m in places]) for n in beyond}
             layer = sorted(beyond, key=lambda n, pull=pull: -pull[n])  # type: ignore[misc]
     return np.array([places[node] for node in range(count)], dtype=float).reshape(-1, 2)

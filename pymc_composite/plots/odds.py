@@ -1,4 +1,7 @@
-"""Odds and probabilities of hypotheses, with their Monte Carlo errors."""
+"""Plot the log odds and the probabilities of hypotheses, with their Monte Carlo errors.
+
+Both are shown because probabilities near 0 all look alike, while log odds still rank them.
+"""
 
 from typing import Any
 
@@ -108,6 +111,7 @@ def plot_odds(
 
 
 def _read(odds: Any) -> pd.DataFrame:
+    """Convert any input of `plot_odds` to a summary table with one row per hypothesis."""
     if isinstance(odds, xr.DataTree):
         odds = HypothesisOdds.from_datatree(odds) if "odds" in odds else hypothesis_summary(odds)
     table = odds.summary() if isinstance(odds, HypothesisOdds) else as_pandas(odds)

@@ -1,4 +1,9 @@
-"""Several posteriors of the same parameters, one to a row."""
+"""Compare several posteriors of the same parameters, with one row for each fit.
+
+`plot_clues` sets each clue's posterior against the pool's, to show clues that disagree.
+`plot_calibration` sets fits against the sandwich's interval, estimate ± z × standard error, which a
+calibrated posterior should match.
+"""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -27,7 +32,7 @@ from pymc_composite.plots.canvas import (
 )
 
 _VISUALS = ("dist", "credible_interval", "point_estimate", "ref_band")
-_DENSITY_ROWS = 16  # beyond which rows are too low for a density
+_DENSITY_ROWS = 16  # with more rows than this, there is no room for densities
 
 
 def plot_clues(
@@ -92,12 +97,12 @@ def plot_clues(
     ]
     fits = [pooled, *(own.isel(own_clue=i) for i in range(len(rows) - 1))]
     options = PlotOptions(plot_collection, backend, aes_by_visuals, visuals, pc_kwargs)
-    rows_of = _Rows(fits, "clue", rows, labeller, ci_prob, ci_kind, stats, options)
-    for panel, intervals in enumerate(rows_of.intervals):
+    forest = _PosteriorRows(fits, "clue", rows, labeller, ci_prob, ci_kind, stats, options)
+    for panel, intervals in enumerate(forest.intervals):
         low, high = intervals[0]
         dissent = (intervals[1:, 1] < low) | (intervals[1:, 0] > high)
-        rows_of.draw(panel, ["B1", *np.where(dissent, "C1", "C0").tolist()], (low, high))
-    return rows_of.canvas.collection
+        forest.draw(panel, ["B1", *np.where(dissent, "C1", "C0").tolist()], (low, high))
+    return forest.canvas.collection
 
 
 def plot_calibration(
@@ -155,18 +160,18 @@ def plot_calibration(
     ]
     options = PlotOptions(plot_collection, backend, aes_by_visuals, visuals, pc_kwargs)
     rows = label_of(labeller, "fit", list(named))
-    rows_of = _Rows(draws, "fit", rows, labeller, ci_prob, ci_kind, stats, options)
-    reach = special.ndtri(0.5 + rows_of.probability / 2) * np.array([-1, 1])
-    for panel, key in enumerate(rows_of.keys):
+    forest = _PosteriorRows(draws, "fit", rows, labeller, ci_prob, ci_kind, stats, options)
+    reach = special.ndtri(0.5 + forest.probability / 2) * np.array([-1, 1])
+    for panel, key in enumerate(forest.keys):
         known = godambe is not None and key in godambe.se
         band = godambe.estimate[key] + reach * godambe.se[key] if godambe and known else None
-        rows_of.draw(
+        forest.draw(
             panel, [f"C{i}" for i in range(len(trees))], band, "; grey: sandwich" if known else ""
         )
-    return rows_of.canvas.collection
+    return forest.canvas.collection
 
 
-class _Rows:
+class _PosteriorRows:
     """A panel for each scalar parameter of the first fit, and a row for each fit."""
 
     def __init__(
@@ -198,7 +203,7 @@ class _Rows:
         ]
 
         def statistic(key: str, function: Callable[..., Any]) -> list[list[Any]]:
-            """Give it by panel and by row."""
+            """Compute a statistic for each panel and row, or look it up if the user supplied it."""
             if not isinstance(given := chosen[key], xr.Dataset):
                 return [[function(x, **given) for x in panel] for panel in self.draws]
             each = [given.sel({dim: row}) if dim in given.dims else given for row in rows]
@@ -231,6 +236,7 @@ class _Rows:
 
 
 def _density(draws: np.ndarray, **options: Any) -> np.ndarray | None:
+    """Estimate a density as (x, density), or return None if the draws are constant."""
     if not np.ptp(draws) > 0:
         return None
     x, density, _ = array_stats.kde(draws, **options)

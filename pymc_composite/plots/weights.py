@@ -1,4 +1,8 @@
-"""Weights as bars, and a weight matrix as squares."""
+"""Plot a weight vector as bars, or a weight matrix as a Hinton diagram.
+
+In a Hinton diagram each entry is a square whose area is its magnitude and whose colour is its sign,
+so the zeros of a sparse matrix are left blank.
+"""
 
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -10,9 +14,8 @@ from arviz_base.labels import BaseLabeller
 from arviz_plots import PlotCollection
 from numpy.typing import ArrayLike
 
-from pymc_composite._data.arrays import as_floats
 from pymc_composite._data.labels import axis_labels
-from pymc_composite._data.tables import as_pandas
+from pymc_composite._data.tables import as_floats, as_pandas
 from pymc_composite.hypotheses.odds.result import HypothesisOdds
 from pymc_composite.plots.canvas import (
     CHARACTER_WIDTH,
@@ -27,11 +30,11 @@ from pymc_composite.plots.canvas import (
     shortened,
 )
 from pymc_composite.pooling.arrays import clue_and_hypothesis_last
-from pymc_composite.pooling.stored_weights import with_own_labels
+from pymc_composite.pooling.learned_weights import with_own_labels
 
 _VISUALS = ("bar", "square", "value", "scale")
 MAX_CELLS = 10_000
-_MOST_WRITTEN = 200  # values, beyond which they would not be legible
+_MOST_WRITTEN = 200  # more printed values than this would not be legible
 
 
 def plot_weights(
@@ -56,7 +59,8 @@ def plot_weights(
     weights : array_like, mapping, Series, DataFrame, DataArray or HypothesisOdds
         Of shape (clue,) or (clue, hypothesis), with at most 10,000 entries.
     null : label, optional
-        What a matrix judges each hypothesis against, for the title. Odds and learned weights know.
+        What a matrix judges each hypothesis against, for the title. Odds and learned weights
+        supply their own.
     plot_collection, backend, labeller, aes_by_visuals, **pc_kwargs : optional
         As for ArviZ's plots. Aesthetics may be mapped to ``clue`` and ``panel``.
     visuals : mapping, optional
@@ -144,7 +148,7 @@ def _written(value: float, digits: int) -> str:
 
 
 def _own_null(weights: Any) -> list[Hashable]:
-    """Give the null in a list, which is empty if the weights do not say."""
+    """Read the null that the weights record, as a list of one label or of none."""
     if isinstance(weights, HypothesisOdds):
         return [weights.null]
     attrs = with_own_labels(weights).attrs if isinstance(weights, xr.DataArray) else {}
@@ -152,6 +156,7 @@ def _own_null(weights: Any) -> list[Hashable]:
 
 
 def _read(weights: Any, labeller: Any) -> tuple[np.ndarray, dict[str, list[str]]]:
+    """Convert any input of `plot_weights` to an array and the text of its labels, by dim."""
     if isinstance(weights, HypothesisOdds):
         weights = weights.weights.dropna("hypothesis", how="all")  # the null has no column
     elif isinstance(weights, Mapping):
