@@ -1,5 +1,6 @@
 """Timing shared by the benchmarks."""
 
+import statistics
 import subprocess
 import sys
 import time
@@ -7,14 +8,17 @@ import timeit
 
 
 def side_by_side(functions, rounds=15):
-    """Seconds per call of each function: the best of interleaved rounds, so load hits all alike."""
+    """Seconds per call of each function: the median of its rounds.
+
+    The rounds are interleaved, so that other load on the machine affects all functions alike.
+    """
     timers = {name: timeit.Timer(function) for name, function in functions.items()}
     calls = {name: max(1, timer.autorange()[0] // 4) for name, timer in timers.items()}
-    best = dict.fromkeys(functions, float("inf"))
+    seconds = {name: [] for name in functions}
     for _ in range(rounds):
         for name, timer in timers.items():
-            best[name] = min(best[name], timer.timeit(calls[name]) / calls[name])
-    return best
+            seconds[name].append(timer.timeit(calls[name]) / calls[name])
+    return {name: statistics.median(times) for name, times in seconds.items()}
 
 
 def once(function):
