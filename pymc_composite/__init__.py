@@ -54,8 +54,8 @@ from pymc_composite.plots.weights import plot_weights
 from pymc_composite.pooling.learning.explanation import Explanation, explain
 from pymc_composite.pooling.learning.learn_weights import learn_weights
 from pymc_composite.pooling.learning.prevalence import estimate_prevalence
-from pymc_composite.pooling.matrix import Projection
 from pymc_composite.pooling.pool import pool
+from pymc_composite.pooling.weights import Projection
 from pymc_composite.saving.results import load, save
 
 __version__ = version("pymc-composite")

@@ -13,8 +13,9 @@ import xarray as xr
 from arviz_base import dict_to_dataset, rc_context, rcParams
 from pytensor.graph.basic import Variable
 
-from pymc_composite._data.labels import as_index, is_shuffled, label_order
+from pymc_composite._data.labels import is_shuffled, label_order
 from pymc_composite._data.memory import require_memory
+from pymc_composite._data.tables import as_index
 from pymc_composite._density.chains import Chains
 from pymc_composite._density.flat import FlatModel
 from pymc_composite._density.kernel import Kernel, repays_compiling

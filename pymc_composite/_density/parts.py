@@ -11,8 +11,8 @@ import pytensor.tensor as pt
 from pymc.distributions.transforms import CircularTransform, Interval
 from pytensor.graph.basic import Variable
 
-from pymc_composite._data.arrays import as_floats
 from pymc_composite._data.labels import in_order
+from pymc_composite._data.tables import as_floats
 from pymc_composite._density.structure import GraphStructure
 from pymc_composite._pymc.symbolic import as_tensor, current_shape, substitute
 from pymc_composite._pymc.types import Initvals

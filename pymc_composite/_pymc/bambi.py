@@ -11,8 +11,7 @@ import pymc as pm
 import xarray as xr
 from pytensor.graph.traversal import ancestors
 
-from pymc_composite._data.labels import row_labels
-from pymc_composite._data.rows import Rows
+from pymc_composite._data.labels import Rows, row_labels
 from pymc_composite._pymc.upstream import bambi_centring, bambi_copy, bambi_rows, bambi_weights
 from pymc_composite.errors import listing
 

@@ -12,9 +12,10 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from pytensor.graph.basic import Variable
 
-from pymc_composite._data.labels import in_order, is_serial, reordering, storable_labels
+from pymc_composite._data.labels import in_order, is_serial, reordering
 from pymc_composite._data.memory import require_memory
 from pymc_composite._data.places import require_planar
+from pymc_composite._data.stored_labels import storable_labels
 from pymc_composite._density import resolve_seed, with_chains
 from pymc_composite._pymc.interrupts import interruptible
 from pymc_composite._pymc.progress import Report, staged_progress

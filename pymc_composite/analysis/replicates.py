@@ -10,8 +10,8 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from pymc_composite._data.labels import storable_labels
-from pymc_composite._data.rows import Rows, group_codes, membership
+from pymc_composite._data.labels import Rows, group_codes, membership
+from pymc_composite._data.stored_labels import storable_labels
 from pymc_composite._density import with_chains
 from pymc_composite._pymc.bambi import is_bambi, named_columns, pymc_model
 from pymc_composite._pymc.symbolic import is_discrete

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
+from pymc_composite._data.labels import membership
 from pymc_composite._data.memory import require_memory
-from pymc_composite._data.rows import membership
 from pymc_composite._density import Maximum, find_maximum
 from pymc_composite._pymc.progress import Report, silent
 from pymc_composite._pymc.types import Seed

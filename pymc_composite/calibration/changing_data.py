@@ -9,7 +9,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.compile.sharedvalue import SharedVariable
 
-from pymc_composite._data.arrays import as_floats
+from pymc_composite._data.tables import as_floats
 from pymc_composite._pymc.symbolic import is_discrete
 from pymc_composite.errors import listing
 

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from pymc.backends.arviz import find_observations
 
-from pymc_composite._data.arrays import as_floats
 from pymc_composite._data.labels import aligned, same_labels
+from pymc_composite._data.tables import as_floats
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.result import Godambe
 from pymc_composite.calibration.units import Units

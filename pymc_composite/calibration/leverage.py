@@ -23,7 +23,7 @@ from typing import Self
 import numpy as np
 from scipy import stats
 
-from pymc_composite._data.rows import membership
+from pymc_composite._data.labels import membership
 
 POWERS = {"CR2": -0.5, "CR3": -1.0}
 # With this many degrees of freedom, or more, a parameter's own sandwich error is sound.

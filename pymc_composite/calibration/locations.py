@@ -8,11 +8,9 @@ import pandas as pd
 from scipy import ndimage, sparse
 from scipy.spatial import KDTree
 
-from pymc_composite._data.arrays import as_floats
-from pymc_composite._data.labels import row_labels
+from pymc_composite._data.labels import Rows, membership, row_labels
 from pymc_composite._data.places import as_times, require_planar
-from pymc_composite._data.rows import Rows, membership
-from pymc_composite._data.tables import as_pandas
+from pymc_composite._data.tables import as_floats, as_pandas
 from pymc_composite.calibration.units import Scores, Units
 from pymc_composite.calibration.variability import Estimator, Variability
 from pymc_composite.errors import listing

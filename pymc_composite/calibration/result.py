@@ -11,9 +11,9 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from pymc_composite._data.arrays import as_floats
 from pymc_composite._data.intervals import interval_probability
 from pymc_composite._data.labels import aligned, row_labels
+from pymc_composite._data.tables import as_floats
 from pymc_composite.calibration.analysis import Analysis
 from pymc_composite.calibration.inference import HypothesisTest, ProfileLikelihood
 from pymc_composite.calibration.leverage import Leverage

@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from pymc_composite._data.labels import as_index, is_serial, same_labels
-from pymc_composite._data.rows import Rows, group_codes
+from pymc_composite._data.labels import Rows, group_codes, is_serial, same_labels
+from pymc_composite._data.tables import as_index
 from pymc_composite._density import Maximum, slopes_along
 from pymc_composite.calibration.likelihood import Arguments, Likelihood
 from pymc_composite.calibration.unit_weights import UnitWeights

@@ -27,9 +27,9 @@ from pymc_composite.graphs.result import Beliefs, BestState, beliefs, best_state
 from pymc_composite.graphs.transfer import symbolic_log_partition
 from pymc_composite.graphs.variables import Registry, Scope, Variables, are_states
 from pymc_composite.pooling.arrays import clue_and_hypothesis_last, read_clues
-from pymc_composite.pooling.matrix import Projection, Weights
-from pymc_composite.pooling.null_and_prior import DEFAULT_NULL
+from pymc_composite.pooling.null import DEFAULT_NULL
 from pymc_composite.pooling.tensors import has_tensors, symbolic_scores
+from pymc_composite.pooling.weights import Projection, Weights
 
 MAX_MEMORY = 2**31
 # On a forest, elimination and propagation are one computation, and the latter is compiled.

@@ -12,9 +12,9 @@ from pymc_composite._data.labels import axis_labels
 from pymc_composite._data.tables import as_pandas
 from pymc_composite.graphs.graph import FactorGraph
 from pymc_composite.pooling.arrays import clue_and_hypothesis_last, read_clues
-from pymc_composite.pooling.choice_of_prior import choose_log_prior
-from pymc_composite.pooling.matrix import Weights
-from pymc_composite.pooling.null_and_prior import DEFAULT_NULL, Prior
+from pymc_composite.pooling.null import DEFAULT_NULL
+from pymc_composite.pooling.priors import Prior, choose_log_prior
+from pymc_composite.pooling.weights import Weights
 
 
 def pooling_graph(

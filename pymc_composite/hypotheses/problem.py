@@ -17,9 +17,8 @@ from pymc_composite.hypotheses.outside import Outside
 from pymc_composite.hypotheses.submodels import SubModel, SubModels
 from pymc_composite.model.clue import Clue
 from pymc_composite.model.pool_weights import PoolWeights, pool_weights
-from pymc_composite.pooling.index import ClueIndex
-from pymc_composite.pooling.learned import choose_null
-from pymc_composite.pooling.matrix import implied_null, resolve_weights
+from pymc_composite.pooling.null import choose_null, implied_null
+from pymc_composite.pooling.weights import ClueIndex, resolve_weights
 
 
 @dataclass(frozen=True)

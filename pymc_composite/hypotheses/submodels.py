@@ -37,7 +37,7 @@ from pymc_composite.model.binding import BoundClue, bind_clues, clue_list
 from pymc_composite.model.clue import Clue
 from pymc_composite.model.potential import require_free_names
 from pymc_composite.model.weighted import WeightedRV
-from pymc_composite.pooling.index import ClueIndex
+from pymc_composite.pooling.weights import ClueIndex
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,9 +18,8 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from pymc_composite._data.labels import as_index
 from pymc_composite._data.memory import require_memory
-from pymc_composite._data.tables import as_list, as_pandas, table_axes
+from pymc_composite._data.tables import as_index, as_list, as_pandas, table_axes
 from pymc_composite._pymc.progress import staged_progress
 from pymc_composite.errors import require_count
 from pymc_composite.learning.columns import Columns, chosen_families, empty_scores
@@ -33,8 +32,7 @@ from pymc_composite.learning.storage import from_stored, to_stored, used_clues
 from pymc_composite.learning.table import read_table, read_target
 from pymc_composite.learning.training import MANY_ROWS, Options, TrainingScores, score_training
 from pymc_composite.pooling.arrays import log_posterior, pooled_log_likelihood
-from pymc_composite.pooling.index import ClueIndex
-from pymc_composite.pooling.learned import as_learned, choose_null, is_learned
+from pymc_composite.pooling.learned_weights import as_learned, is_learned
 from pymc_composite.pooling.learning.cases import (
     are_whole,
     class_factors,
@@ -44,8 +42,9 @@ from pymc_composite.pooling.learning.cases import (
 )
 from pymc_composite.pooling.learning.explanation import Explanation, explain
 from pymc_composite.pooling.learning.learn_weights import learn_from, read_penalties
-from pymc_composite.pooling.matrix import Projection, Weights, resolve_weights
-from pymc_composite.pooling.null_and_prior import Prior, resolve_log_prior
+from pymc_composite.pooling.null import choose_null
+from pymc_composite.pooling.priors import Prior, resolve_log_prior
+from pymc_composite.pooling.weights import ClueIndex, Projection, Weights, resolve_weights
 
 # Conditional clues follow a column this share of its range past the training values. Clipped at
 # once, a case that is a little larger than any in training would seem to have other proportions.

@@ -12,9 +12,7 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.basic import Variable
 
-from pymc_composite._data.arrays import as_floats
 from pymc_composite._data.labels import (
-    as_index,
     axis_labels,
     in_order,
     is_serial,
@@ -23,6 +21,7 @@ from pymc_composite._data.labels import (
     reordering,
     same_labels,
 )
+from pymc_composite._data.tables import as_floats, as_index
 from pymc_composite._pymc.symbolic import (
     as_tensor,
     current_shape,

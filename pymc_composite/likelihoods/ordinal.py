@@ -8,9 +8,8 @@ import pandas as pd
 import pytensor.tensor as pt
 from numpy.typing import ArrayLike
 
-from pymc_composite._data.arrays import as_floats
 from pymc_composite._data.labels import aligned, axis_labels, row_labels
-from pymc_composite._data.tables import as_pandas
+from pymc_composite._data.tables import as_floats, as_pandas
 from pymc_composite._pymc.symbolic import (
     as_tensor,
     current_shape,

@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 from pytensor.graph.basic import Variable
 
-from pymc_composite._data.arrays import as_floats, unmasked
 from pymc_composite._data.labels import axis_labels
 from pymc_composite._data.places import in_days, time_kind
-from pymc_composite._data.tables import as_pandas
+from pymc_composite._data.tables import as_floats, as_pandas, unmasked
 from pymc_composite._pymc.symbolic import fixed_value
 from pymc_composite.errors import listing
 

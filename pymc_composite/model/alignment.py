@@ -8,14 +8,9 @@ import pandas as pd
 import pymc as pm
 from pytensor.graph.traversal import ancestors, graph_inputs
 
-from pymc_composite._data.labels import (
-    as_index,
-    is_serial,
-    is_shuffled,
-    reordering,
-    same_labels,
-    storable_labels,
-)
+from pymc_composite._data.labels import is_serial, is_shuffled, reordering, same_labels
+from pymc_composite._data.stored_labels import storable_labels
+from pymc_composite._data.tables import as_index
 from pymc_composite._pymc.symbolic import current_shape, current_value
 from pymc_composite.model.axes import replicate_axis
 from pymc_composite.model.clue import Clue

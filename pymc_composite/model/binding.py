@@ -17,7 +17,7 @@ from pymc_composite.model.clue import Clue
 from pymc_composite.model.geometry import Geometry
 from pymc_composite.model.given_logp import GivenLogpRV
 from pymc_composite.model.missing import drop_missing_conditions, observed_tensor
-from pymc_composite.pooling.index import ClueIndex
+from pymc_composite.pooling.weights import ClueIndex
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,8 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.basic import Variable
 
-from pymc_composite._data.arrays import as_floats
 from pymc_composite._data.labels import axis_labels
-from pymc_composite._data.tables import table_axes
+from pymc_composite._data.tables import as_floats, table_axes
 from pymc_composite._pymc.repairs import repaired_dist
 from pymc_composite._pymc.symbolic import (
     as_tensor,

@@ -13,15 +13,14 @@ import xarray as xr
 from pytensor.graph.basic import Variable
 from pytensor.raise_op import CheckAndRaise
 
-from pymc_composite._data.arrays import as_floats
-from pymc_composite._data.rows import Rows
+from pymc_composite._data.labels import Rows
+from pymc_composite._data.tables import as_floats
 from pymc_composite._pymc.symbolic import as_tensor, current_value, fixed_value, random_ancestors
 from pymc_composite.errors import listing
 from pymc_composite.model.axes import by_replicate_and_clue
 from pymc_composite.model.binding import BoundClue
-from pymc_composite.pooling.index import ClueIndex
 from pymc_composite.pooling.tensors import checked_weights
-from pymc_composite.pooling.vector import resolve_vector
+from pymc_composite.pooling.weights import ClueIndex, resolve_vector
 
 
 @dataclass(frozen=True)

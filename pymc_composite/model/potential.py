@@ -11,8 +11,8 @@ from pymc.distributions.shape_utils import change_dist_size
 from pymc.util import check_dist_not_registered
 from pytensor.graph.basic import Variable
 
-from pymc_composite._data.arrays import as_floats
 from pymc_composite._data.labels import require_unique
+from pymc_composite._data.tables import as_floats
 from pymc_composite._pymc.repairs import repaired_dist
 from pymc_composite._pymc.symbolic import (
     as_tensor,
@@ -37,7 +37,7 @@ from pymc_composite.model.pool_weights import (
 )
 from pymc_composite.model.record import SAMPLE_WEIGHT_MEAN, new_record, reserved_names
 from pymc_composite.model.weighted import WeightedRV
-from pymc_composite.pooling.matrix import Weights
+from pymc_composite.pooling.weights import Weights
 
 # Each separate clue adds about a third of a second of compilation.
 MANY_CLUES = 24

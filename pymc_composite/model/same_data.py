@@ -9,7 +9,7 @@ from pymc.backends.arviz import find_observations
 from pymc.distributions.transforms import CircularTransform
 from pytensor.compile.sharedvalue import SharedVariable
 
-from pymc_composite._data.arrays import as_floats
+from pymc_composite._data.tables import as_floats
 from pymc_composite._density import FlatModel, ModelParts, digest, draws_of, flatten
 from pymc_composite._pymc.symbolic import interpreted, is_discrete
 from pymc_composite.errors import listing

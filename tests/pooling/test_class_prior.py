@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import pymc_composite as pmc
-from pymc_composite.pooling.class_prior import learned_log_prior
+from pymc_composite.pooling.priors import learned_log_prior
 from tests.pooling.test_learn_weights import KINDS, cases, labelled
 
 VALUES, TRUTH = cases()

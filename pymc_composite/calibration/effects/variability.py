@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pymc_composite._data.rows import membership
+from pymc_composite._data.labels import membership
 from pymc_composite.calibration.dependence import Dependence, SmallSample
 from pymc_composite.calibration.effects.matrices import matrix_power
 from pymc_composite.calibration.leverage import POWERS, Leverage, t_ratio

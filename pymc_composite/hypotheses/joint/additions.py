@@ -9,8 +9,8 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pymc_composite._data.labels import require_unique, storable_labels
-from pymc_composite._data.literals import to_literal
+from pymc_composite._data.labels import require_unique
+from pymc_composite._data.stored_labels import storable_labels, to_literal
 from pymc_composite._pymc.symbolic import current_shape
 from pymc_composite._pymc.upstream import print_as_distribution
 from pymc_composite.errors import listing

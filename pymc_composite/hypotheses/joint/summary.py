@@ -8,8 +8,8 @@ import xarray as xr
 from arviz_stats.base import array_stats
 from scipy.special import logsumexp
 
-from pymc_composite._data.labels import as_index, storable_labels
-from pymc_composite._data.literals import from_literal
+from pymc_composite._data.stored_labels import from_literal, storable_labels
+from pymc_composite._data.tables import as_index
 from pymc_composite._density import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, pareto_k, with_chains
 from pymc_composite.errors import listing, warn
 from pymc_composite.model.record import constants_of

@@ -29,10 +29,10 @@ from pymc_composite.hypotheses.replicates.per_replicate import (
 from pymc_composite.hypotheses.replicates.plan import Mixture
 from pymc_composite.hypotheses.submodels import SubModels
 from pymc_composite.model.pooled import PooledRV
-from pymc_composite.pooling.class_prior import prior_or_learned
-from pymc_composite.pooling.matrix import Weights
 from pymc_composite.pooling.pool import pool
+from pymc_composite.pooling.priors import prior_or_learned
 from pymc_composite.pooling.tensors import has_tensors, symbolic_log_prior
+from pymc_composite.pooling.weights import Weights
 
 
 class SuperCompositeEvidence:

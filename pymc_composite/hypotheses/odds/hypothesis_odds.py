@@ -26,9 +26,8 @@ from pymc_composite.hypotheses.odds.shared_draws import shared_ratios
 from pymc_composite.hypotheses.odds.table import tabulate
 from pymc_composite.hypotheses.problem import read_problem, read_problems
 from pymc_composite.hypotheses.submodels import SubModels
-from pymc_composite.pooling.class_prior import prior_or_learned
-from pymc_composite.pooling.matrix import Weights
-from pymc_composite.pooling.null_and_prior import Prior, single_log_prior
+from pymc_composite.pooling.priors import Prior, prior_or_learned, single_log_prior
+from pymc_composite.pooling.weights import Weights
 
 type Outcomes = dict[Key, Ratio | Failure]
 

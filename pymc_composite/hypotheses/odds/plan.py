@@ -15,7 +15,7 @@ from pymc_composite.evidence.methods import Prepare, prepare
 from pymc_composite.hypotheses.problem import Problem
 from pymc_composite.hypotheses.sides import WeightedSubModel, compile_sides, flatten_sides
 from pymc_composite.hypotheses.submodels import SubModel
-from pymc_composite.pooling.index import ClueIndex
+from pymc_composite.pooling.weights import ClueIndex
 
 # The position of a case, and the label of a rival of the null.
 type Key = tuple[int, Hashable]

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_composite._data.literals import survives
+from pymc_composite._data.stored_labels import survives
 from pymc_composite.errors import listing
 from pymc_composite.evidence.estimate import APPROXIMATIONS, standard_error
 from pymc_composite.hypotheses.odds.table import from_stored, to_stored, with_storable_coords
 from pymc_composite.pooling.arrays import log_posterior
-from pymc_composite.pooling.null_and_prior import Prior, single_log_prior
+from pymc_composite.pooling.priors import Prior, single_log_prior
 
 # The draws of the numerator and of the denominator.
 type Sides = tuple[xr.DataTree, xr.DataTree]

@@ -5,8 +5,13 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 import xarray as xr
 
-from pymc_composite._data.labels import as_index, is_storable, storable_labels
-from pymc_composite._data.literals import from_literal, to_literal
+from pymc_composite._data.stored_labels import (
+    from_literal,
+    is_storable,
+    storable_labels,
+    to_literal,
+)
+from pymc_composite._data.tables import as_index
 from pymc_composite.evidence.estimate import APPROXIMATIONS, BATCHES
 from pymc_composite.hypotheses.odds.execution import Failure
 from pymc_composite.hypotheses.odds.plan import Key, Plan

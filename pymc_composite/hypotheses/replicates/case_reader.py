@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_composite._data.arrays import as_floats
-from pymc_composite._data.labels import aligned, as_index, as_text, axis_labels
-from pymc_composite._data.tables import as_pandas
+from pymc_composite._data.labels import aligned, axis_labels
+from pymc_composite._data.stored_labels import as_text
+from pymc_composite._data.tables import as_floats, as_index, as_pandas
 from pymc_composite._pymc.symbolic import (
     as_tensor,
     current_shape,

@@ -10,7 +10,7 @@ import xarray as xr
 from arviz_stats.base import array_stats
 from scipy.special import logsumexp
 
-from pymc_composite._data.labels import as_index
+from pymc_composite._data.tables import as_index
 from pymc_composite._density import evaluate_draws, with_chains
 from pymc_composite.analysis.replicates import replicate_log_likelihood
 from pymc_composite.errors import listing, warn

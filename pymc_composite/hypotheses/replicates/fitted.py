@@ -30,7 +30,7 @@ from pymc_composite.hypotheses.replicates.plan import FitPlan
 from pymc_composite.hypotheses.replicates.training import TrainingSet
 from pymc_composite.model.binding import BoundClue
 from pymc_composite.model.record import constants_of
-from pymc_composite.pooling.class_prior import learned_log_prior
+from pymc_composite.pooling.priors import learned_log_prior
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from pytensor.graph.basic import Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import Cast
 
-from pymc_composite._data.labels import as_index
+from pymc_composite._data.tables import as_index
 from pymc_composite._density import in_place_of
 from pymc_composite._pymc.symbolic import (
     current_value,

@@ -18,9 +18,10 @@ from pymc_composite.hypotheses.replicates.fitted import FittedTraining
 from pymc_composite.hypotheses.replicates.new_data import NewData
 from pymc_composite.hypotheses.replicates.scoring import NewScores
 from pymc_composite.pooling.arrays import log_posterior, pooled_log_likelihood
-from pymc_composite.pooling.learned import choose_null, is_learned
-from pymc_composite.pooling.matrix import Weights, resolve_weights
+from pymc_composite.pooling.learned_weights import is_learned
+from pymc_composite.pooling.null import choose_null
 from pymc_composite.pooling.tensors import symbolic_log_prior
+from pymc_composite.pooling.weights import Weights, resolve_weights
 
 
 @with_chains

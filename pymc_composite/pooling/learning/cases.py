@@ -13,9 +13,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_composite._data.arrays import as_floats, unmasked
 from pymc_composite._data.labels import (
-    as_index,
     axis_labels,
     label_order,
     positions_by_label,
@@ -23,7 +21,7 @@ from pymc_composite._data.labels import (
     row_labels,
 )
 from pymc_composite._data.memory import require_memory
-from pymc_composite._data.tables import as_pandas
+from pymc_composite._data.tables import as_floats, as_index, as_pandas, unmasked
 from pymc_composite.errors import listing
 from pymc_composite.pooling.arrays import clue_and_hypothesis_last
 

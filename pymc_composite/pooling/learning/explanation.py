@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from pymc_composite._data.labels import as_index
-from pymc_composite._data.tables import as_list
+from pymc_composite._data.tables import as_index, as_list
 from pymc_composite.errors import listing
 from pymc_composite.pooling.arrays import (
     clue_and_hypothesis_last,
@@ -17,9 +16,9 @@ from pymc_composite.pooling.arrays import (
     pooled_log_likelihood,
     read_clues,
 )
-from pymc_composite.pooling.choice_of_prior import choose_log_prior
-from pymc_composite.pooling.matrix import Weights
-from pymc_composite.pooling.null_and_prior import DEFAULT_NULL, Prior
+from pymc_composite.pooling.null import DEFAULT_NULL
+from pymc_composite.pooling.priors import Prior, choose_log_prior
+from pymc_composite.pooling.weights import Weights
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,13 +13,16 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from pymc_composite._data.arrays import as_floats
+from pymc_composite._data.tables import as_floats
 from pymc_composite._pymc.progress import staged_progress
 from pymc_composite.errors import listing, require_count
 from pymc_composite.pooling.arrays import clue_and_hypothesis_last
-from pymc_composite.pooling.choice_of_prior import match_cases, table_prior
-from pymc_composite.pooling.class_prior import PRIOR_INCOMPLETE, PRIOR_VARIES, with_prior
-from pymc_composite.pooling.learned import as_learned, choose_null
+from pymc_composite.pooling.learned_weights import (
+    PRIOR_INCOMPLETE,
+    PRIOR_VARIES,
+    as_learned,
+    with_prior,
+)
 from pymc_composite.pooling.learning.cases import Cases, read_cases
 from pymc_composite.pooling.learning.cross_entropy import CrossEntropy
 from pymc_composite.pooling.learning.minimise import (
@@ -29,7 +32,8 @@ from pymc_composite.pooling.learning.minimise import (
     minimise,
 )
 from pymc_composite.pooling.learning.training_record import with_record
-from pymc_composite.pooling.null_and_prior import Prior, locate_null, resolve_log_prior
+from pymc_composite.pooling.null import choose_null, locate_null
+from pymc_composite.pooling.priors import Prior, match_cases, resolve_log_prior, table_prior
 
 RIDGES = np.logspace(-2, 3, 11)
 # Evidence against the labels counts from so many standard errors, and so many nats.

@@ -30,14 +30,16 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from scipy import special, stats
 
-from pymc_composite._data.arrays import as_floats
-from pymc_composite._data.labels import as_index, label_order, row_labels
+from pymc_composite._data.labels import label_order, row_labels
+from pymc_composite._data.tables import as_floats, as_index
 from pymc_composite._pymc.types import Seed
 from pymc_composite.errors import listing, require_count, warn
 from pymc_composite.pooling.arrays import clue_and_hypothesis_last, read_clues
-from pymc_composite.pooling.choice_of_prior import require_one_order
-from pymc_composite.pooling.class_prior import learned_hypotheses, learned_positions
-from pymc_composite.pooling.index import ClueIndex
+from pymc_composite.pooling.learned_weights import (
+    learned_hypotheses,
+    learned_positions,
+    with_own_labels,
+)
 from pymc_composite.pooling.learning.cases import row_chunks
 from pymc_composite.pooling.learning.training_record import (
     FEWEST_CASES,
@@ -46,8 +48,9 @@ from pymc_composite.pooling.learning.training_record import (
     case_features,
     read_record,
 )
-from pymc_composite.pooling.null_and_prior import DEFAULT_NULL
-from pymc_composite.pooling.stored_weights import with_own_labels
+from pymc_composite.pooling.null import DEFAULT_NULL
+from pymc_composite.pooling.priors import require_one_order
+from pymc_composite.pooling.weights import ClueIndex
 
 # The chance that the checks refuse a clinic that does differ only in its prevalence.
 FALSE_ALARMS = 0.001

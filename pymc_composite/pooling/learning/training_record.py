@@ -35,7 +35,7 @@ import xarray as xr
 from scipy import linalg
 
 from pymc_composite.pooling.arrays import log_posterior, pooled_log_likelihood
-from pymc_composite.pooling.learned import is_learned
+from pymc_composite.pooling.learned_weights import is_learned
 from pymc_composite.pooling.learning.cases import are_whole, row_chunks
 from pymc_composite.pooling.learning.cross_entropy import RULED_OUT, TOKEN_WEIGHT, CrossEntropy
 
