@@ -1,4 +1,8 @@
-"""The library's warning class, and helpers that keep messages short and well aimed."""
+"""The library's warning class, and helpers for writing its warnings and errors.
+
+Bad input raises one of Python's own exceptions. A result that was computed but may be wrong issues
+a `CompositeWarning`, so that users can filter those, or turn them into errors, by one class.
+"""
 
 import os
 import warnings
@@ -43,5 +47,5 @@ def listing(items: Iterable[object], limit: int = 8) -> str:
 
 
 def describe_error(error: BaseException) -> str:
-    """Give its kind and its message, on one line."""
+    """Format an exception's type and message on one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())}"

@@ -1,12 +1,36 @@
-"""A model as a log density of one unconstrained vector, and all that is done with one.
+"""A PyMC model as a log density of one unconstrained vector, to evaluate, maximise and sample.
 
-There is one way each to compile, maximise, measure curvature, sample, label draws and cache.
-Other packages import from this module alone.
+The sandwich, the evidence and the odds all evaluate a log density many times, often for many models
+that differ only in their numbers. PyMC's own functions would compile each one anew. The usual path
+through this package is:
+
+1. `flat`: `ModelParts.of` reads a model's graphs, and `flatten` derives their log densities.
+2. `program`: an `Objective` sums those, `program_of` derives its value and gradient, and
+   `Program.density` binds data to them. `kernel` runs the graphs, and `caching` reuses them.
+3. `mode` and `all_modes` find the maxima of a `Density`, using `optimiser` and `curvature`.
+4. `nuts` samples it, `chains` checks the draws, and `draws` converts to and from ArviZ.
+
+`priors` checks that the priors integrate to 1. Other packages import from this module alone.
 """
 
-from pymc_composite._density.all_modes import MAX_CLIMBS, all_modes
-from pymc_composite._density.cache import clear_caches, remembered
-from pymc_composite._density.chains import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, Chains, pareto_k
+from pymc_composite._density.all_modes import MAX_RESTARTS, all_modes
+from pymc_composite._density.caching import (
+    GraphStructure,
+    Parameterised,
+    Variant,
+    clear_caches,
+    digest,
+    in_place_of,
+    remembered,
+)
+from pymc_composite._density.chains import (
+    MAX_PARETO_K,
+    MAX_R_HAT,
+    MIN_ESS,
+    Chains,
+    fit_normal,
+    pareto_k,
+)
 from pymc_composite._density.curvature import (
     conditional_scales,
     curvature,
@@ -23,27 +47,33 @@ from pymc_composite._density.draws import (
     read_chains,
     with_chains,
 )
-from pymc_composite._density.flat import MAX_PARAMETERS, FlatModel, flatten
+from pymc_composite._density.flat import (
+    MAX_PARAMETERS,
+    FlatModel,
+    ModelParts,
+    flatten,
+    read_initvals,
+    require_known_initvals,
+)
 from pymc_composite._density.kernel import Kernel, repays_compiling
-from pymc_composite._density.maximum import Maximum
 from pymc_composite._density.mode import (
     EXACT,
     Mode,
     find_maximum,
     find_mode,
     finite_start,
+    has_jumps,
     mode_near,
 )
-from pymc_composite._density.normalization import (
+from pymc_composite._density.nuts import Sampling, resolve_seed, sample, sample_from
+from pymc_composite._density.optimiser import FINE, ROUGH, Maximum, bfgs
+from pymc_composite._density.priors import (
     improper_priors,
     log_normaliser,
     name_set,
     own_ops,
     require_whole_densities,
 )
-from pymc_composite._density.nuts import Sampling, sample, sample_from
-from pymc_composite._density.optimiser import FINE, ROUGH, bfgs
-from pymc_composite._density.parts import ModelParts, read_initvals, require_known_initvals
 from pymc_composite._density.program import (
     Density,
     Objective,
@@ -52,23 +82,13 @@ from pymc_composite._density.program import (
     program_of,
     without_parameter_checks,
 )
-from pymc_composite._density.proposal import fit_normal
-from pymc_composite._density.seeds import resolve_seed
-from pymc_composite._density.structure import (
-    GraphStructure,
-    Parameterised,
-    Variant,
-    digest,
-    in_place_of,
-)
-from pymc_composite._density.survey import has_jumps
 
 __all__ = [
     "EXACT",
     "FINE",
-    "MAX_CLIMBS",
     "MAX_PARAMETERS",
     "MAX_PARETO_K",
+    "MAX_RESTARTS",
     "MAX_R_HAT",
     "MIN_ESS",
     "ROUGH",

@@ -1,10 +1,11 @@
-"""Go on from a few modes of a posterior to all that matter.
+"""Find all the modes of a posterior that matter, given a few of them.
 
 A mixture of K components has K! modes of equal mass, and an integral that misses some is too low
-with no sign of it. Two such modes show a symmetry: the coordinates of one are those of the other,
-permuted and perhaps negated. So the search climbs from the image of each mode under each symmetry
-that it has seen, and from random points until those lead to nothing new. A symmetry only suggests
-where to start, so it need be neither exact nor complete.
+with no sign of it. Random restarts alone would take too long to find them all. But two such modes
+reveal a symmetry: the coordinates of one are those of the other, permuted and perhaps negated. So
+local searches start from the image of each mode under each symmetry seen so far, and from random
+points until those lead to nothing new. A symmetry only suggests where to start, so it need be
+neither exact nor complete.
 """
 
 from dataclasses import dataclass
@@ -13,16 +14,15 @@ from typing import Self
 import numpy as np
 
 from pymc_composite._density.curvature import lower_triangular
-from pymc_composite._density.maximum import maximum_near
-from pymc_composite._density.mode import NEAR, RIVAL_SHARE, Mode, is_astray, lie_apart
-from pymc_composite._density.optimiser import FINE, Iterate, bfgs
+from pymc_composite._density.mode import NEAR, RIVAL_SHARE, Mode, are_distinct, is_far_from_prior
+from pymc_composite._density.optimiser import FINE, Iterate, bfgs, maximum_near
 from pymc_composite._density.program import Density
 
-MAX_MODES, MAX_CLIMBS = 256, 200
-# Random climbs end when so many in a row, for each mode that they found, have led to known ones.
+MAX_MODES, MAX_RESTARTS = 256, 200
+# Random restarts end when this many in a row, per mode that they found, have led to known modes.
 _REPEATS_PER_MODE = 5
-# Two coordinates or heights are the same within this many standard deviations, or logs.
-_SAME = 0.02
+# Coordinates match within this many standard deviations, and log densities within this much.
+_MATCH_TOLERANCE = 0.02
 
 
 @np.errstate(all="ignore")
@@ -33,25 +33,25 @@ def all_modes(
 
     Returns them, `mode` included, and whether new ones had stopped turning up.
     """
-    search = _Search(density, mode, centre, scales)
+    search = _ModeSearch(density, mode, centre, scales)
     distinct = sum(search.add(other) for other in mode.others) + 1
     repeats = last_new = 0
-    for climb in range(MAX_CLIMBS):
+    for restart in range(MAX_RESTARTS):
         search.follow_symmetries()
         if repeats >= _REPEATS_PER_MODE * distinct:
             return search.peaks, True
         known = len(search.peaks)
-        end = search.climb(centre + scales * rng.standard_normal(density.size), mode.factor)
+        end = search.search_from(centre + scales * rng.standard_normal(density.size), mode.factor)
         if len(search.peaks) > known:
-            distinct, repeats, last_new = distinct + 1, 0, climb
+            distinct, repeats, last_new = distinct + 1, 0, restart
         elif end:
             repeats += 1
-    return search.peaks, last_new < MAX_CLIMBS / 2
+    return search.peaks, last_new < MAX_RESTARTS / 2
 
 
 @dataclass(frozen=True)
 class _Symmetry:
-    """Each coordinate that is `matched` takes the value of its `source`, times its sign."""
+    """A signed permutation: each `matched` coordinate takes its source's value times its sign."""
 
     sources: np.ndarray
     signs: np.ndarray
@@ -62,12 +62,12 @@ class _Symmetry:
         size, widths = len(one.position), _widths(other)[:, None]
         gaps = abs(other.position[:, None] - np.concatenate([one.position, -one.position])) / widths
         gaps += abs(np.log(np.tile(_widths(one), 2) / widths))
-        nearest, matched = gaps.argmin(axis=1), gaps.min(axis=1) < _SAME
+        nearest, matched = gaps.argmin(axis=1), gaps.min(axis=1) < _MATCH_TOLERANCE
         sources = np.where(matched, nearest % size, np.arange(size))
         return cls(sources, np.where(matched & (nearest >= size), -1, 1), matched)
 
 
-class _Search:
+class _ModeSearch:
     """The peaks found so far, and the images of them that are still to be tried."""
 
     def __init__(
@@ -82,14 +82,17 @@ class _Search:
     def add(self, peak: Mode, is_image: bool = False) -> bool:
         """Keep `peak`, and any symmetry that it shows, unless it is known already."""
         nearest = self.peaks[int(self._squared_distances(peak.position).argmin())]
-        if not lie_apart(self.density, nearest, peak):
+        if not are_distinct(self.density, nearest, peak):
             return False
         if len(self.peaks) == MAX_MODES:
             raise ValueError(
                 f"The posterior has over {MAX_MODES} modes, too many to weigh. If they are one "
                 "mixture with its labels switched, give the components' means an ordered transform."
             )
-        twin = next((known for known in self.peaks if abs(known.value - peak.value) < _SAME), None)
+        twin = next(
+            (known for known in self.peaks if abs(known.value - peak.value) < _MATCH_TOLERANCE),
+            None,
+        )
         if twin is not None and not is_image:
             self.symmetries.append(_Symmetry.between(twin, peak))
             self.pending += [(self.symmetries[-1], known) for known in self.peaks]
@@ -106,16 +109,16 @@ class _Search:
             image = symmetry.signs * peak.position[symmetry.sources]
             gaps = (abs(image - self.positions) / self.widths)[:, symmetry.matched]
             if not (gaps < 0.5).all(axis=1).any():
-                self.climb(image, np.diag(_widths(peak)[symmetry.sources]), is_image=True)
+                self.search_from(image, np.diag(_widths(peak)[symmetry.sources]), is_image=True)
 
-    def climb(self, start: np.ndarray, basis: np.ndarray, is_image: bool = False) -> bool:
-        """Climb, and tell whether that led to a peak that matters, be it new or known."""
+    def search_from(self, start: np.ndarray, basis: np.ndarray, is_image: bool = False) -> bool:
+        """Search from `start`, and tell whether it led to a peak that matters, new or known."""
 
         def is_known(here: Iterate) -> bool:
             return self._squared_distances(here.position).min() < max(1, self.density.size / 4)
 
         def may_stop(here: Iterate) -> bool:
-            return is_known(here) or is_astray(here.position, self.centre, self.scales)
+            return is_known(here) or is_far_from_prior(here.position, self.centre, self.scales)
 
         if not np.isfinite(self.density(start)):
             return False

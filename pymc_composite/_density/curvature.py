@@ -1,8 +1,14 @@
-"""The one measure of curvature: differences of the gradient, along the axes of a basis.
+"""Measure the curvature of a log density by central differences of its gradient.
 
-A *basis* is a matrix whose columns are steps. At a peak, the basis that makes the curvature the
-identity is a square root of the covariance. Kept in that form, nothing depends on the units of the
-parameters, and nearly collinear ones cost half as many digits as they would in a Hessian.
+The curvature H is minus the Hessian. Differences need no graph of second derivatives, which can
+take minutes to compile, but they are accurate only if each step suits the function's scale in that
+direction. Steps are therefore taken along the columns of a matrix B, the *basis*, which gives BᵀHB.
+`whiten` corrects B until BᵀHB is the identity. Then BBᵀ = H⁻¹, so at a peak B is a square root of
+the Laplace covariance, and each column is one standard deviation long.
+
+Results are kept as B, and H is never formed. They are then independent of the parameters' units,
+and nearly collinear parameters lose half as many digits, since B has the square root of H's
+condition number.
 """
 
 from collections.abc import Callable
@@ -11,33 +17,42 @@ from typing import Protocol
 
 import numpy as np
 
-# Differences are taken across this share of a standard deviation.
+# The step of the finite differences, in standard deviations.
 STEP = 1e-3
-# Beyond this ratio of a parameter's error to its error given the others, rounding decides both.
+# Beyond this `inflation`, parameters are collinear to within rounding error.
 MAX_INFLATION = 1e10
-_MAX_ZOOM, _MAX_PASSES = 1e4, 7
+# One pass of `whiten` stretches the basis by at most this factor, and there are at most so many.
+_MAX_RESCALING, _MAX_PASSES = 1e4, 7
 
 
-class Surface(Protocol):
-    """A function to be maximised."""
+class Differentiable(Protocol):
+    """A function to be maximised, with its gradient."""
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
-        """Give the value at each point along the last axis."""
+        """Evaluate at many points, whose coordinates lie along the last axis."""
 
     def with_gradient(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        """Give the value and the gradient at one point."""
+        """Evaluate the function and its gradient at one point."""
 
 
 @dataclass(frozen=True)
 class Whitening:
-    """A basis along whose axes the curvature is 1, or else -1 or too small to measure."""
+    """A basis B in which the curvature BᵀHB is the identity, if the point is a peak.
+
+    Otherwise some of its eigenvalues are -1, or are too small to measure.
+    """
 
     basis: np.ndarray
-    definite: bool  # it is 1 along every axis
+    definite: bool  # whether H is positive definite
 
 
-def height_unit(value: float) -> float:
-    """Give the fall that counts as large: 1, unless `value` is far smaller or its rounding near."""
+def value_scale(value: float) -> float:
+    """Return the change in a log density of this `value` that counts as large.
+
+    Tolerances are multiples of it. It is 1 for an ordinary log density. Where small weights make
+    the value smaller than 1, it is the value's size. Where the value is above 1e7, it is 1e-7 of
+    that, so that tolerances stay above rounding error.
+    """
     size = abs(value)
     return min(max(1.0, 1e-7 * size), size) if 1e-14 < size < np.inf else 1.0
 
@@ -45,39 +60,56 @@ def height_unit(value: float) -> float:
 def slopes_along(
     function: Callable[[np.ndarray], np.ndarray], at: np.ndarray, basis: np.ndarray, step: float
 ) -> np.ndarray:
-    """Differentiate `function` along each axis of `basis`, which become its last axis."""
+    """Differentiate `function` along each column of `basis`, by central differences.
+
+    The steps are `step` times the columns. The result has one more axis than the function's value,
+    the last, which runs over the columns.
+    """
     moves = np.ascontiguousarray(step * basis.T)
     above, below = (np.array([function(x) for x in points]) for points in (at + moves, at - moves))
     return np.moveaxis(above - below, 0, -1) / (2 * step)
 
 
-def curvature(surface: Surface, at: np.ndarray, basis: np.ndarray, step: float) -> np.ndarray:
-    """Give minus the Hessian in the coordinates of `basis`. It has NaN beside zero density."""
+def curvature(
+    function: Differentiable, at: np.ndarray, basis: np.ndarray, step: float
+) -> np.ndarray:
+    """Compute BᵀHB, where B is `basis` and H is minus the Hessian at the point `at`.
+
+    An entry is NaN if one of its steps reached a point of zero density.
+    """
 
     def gradient(point: np.ndarray) -> np.ndarray:
-        value, slope = surface.with_gradient(point)
+        value, slope = function.with_gradient(point)
         return slope if abs(value) < np.inf else slope * np.nan
 
     matrix = -basis.T @ slopes_along(gradient, at, basis, step)
     return (matrix + matrix.T) / 2
 
 
-def whiten(surface: Surface, at: np.ndarray, basis: np.ndarray, step: float) -> Whitening:
-    """Measure the curvature in `basis`, and again in the basis that it gives, until they agree."""
-    for done in range(_MAX_PASSES):
-        matrix = curvature(surface, at, basis, step)
-        if (blocked := ~np.isfinite(np.diag(matrix))).any() or not np.isfinite(matrix).all():
-            basis = basis * np.where(blocked | ~blocked.any(), 1e-3, 1)
+def whiten(function: Differentiable, at: np.ndarray, basis: np.ndarray, step: float) -> Whitening:
+    """Find a basis in which the curvature is the identity, starting from the guess `basis`.
+
+    Each pass measures M = BᵀHB, and replaces B by B |M|^(-1/2), up to a rotation. It stops once a
+    pass changes no length by more than a factor of e, since the steps then suited the function.
+    """
+    for n_pass in range(_MAX_PASSES):
+        matrix = curvature(function, at, basis, step)
+        if (undefined := ~np.isfinite(np.diag(matrix))).any() or not np.isfinite(matrix).all():
+            # Steps left the support. Shorten those that did or, if that is unclear, all of them.
+            basis = basis * np.where(undefined | ~undefined.any(), 1e-3, 1)
             continue
-        # At a unit diagonal, the smallest eigenvalues keep their digits.
-        lengths = np.maximum(np.sqrt(abs(np.diag(matrix))), 1 / _MAX_ZOOM)
+        # Scaling to a unit diagonal first keeps the smallest eigenvalues accurate.
+        lengths = np.maximum(np.sqrt(abs(np.diag(matrix))), 1 / _MAX_RESCALING)
         values, axes = np.linalg.eigh(matrix / np.outer(lengths, lengths))
-        zoom = (axes / np.maximum(np.sqrt(abs(values)), 1 / _MAX_ZOOM)) / lengths[:, None]
-        turn, sizes, _ = np.linalg.svd(zoom)
+        correction = (axes / np.maximum(np.sqrt(abs(values)), 1 / _MAX_RESCALING)) / lengths[
+            :, None
+        ]
+        rotation, sizes, _ = np.linalg.svd(correction)
         agrees = (abs(np.log(sizes)) < 1).all()
-        # Along a curved ridge the curvature grows with the step, and whole corrections overshoot.
-        power = 1.0 if agrees or done < _MAX_PASSES - 3 else 0.5
-        basis = basis @ (turn * np.minimum(sizes, _MAX_ZOOM) ** power)
+        # Along a curved ridge the curvature grows with the step, and a full correction would
+        # overshoot. So the last passes, if still unsettled, apply only its square root.
+        power = 1.0 if agrees or n_pass < _MAX_PASSES - 3 else 0.5
+        basis = basis @ (rotation * np.minimum(sizes, _MAX_RESCALING) ** power)
         if inflation(basis).max() > MAX_INFLATION:
             break
         if agrees:
@@ -86,13 +118,16 @@ def whiten(surface: Surface, at: np.ndarray, basis: np.ndarray, step: float) -> 
 
 
 def conditional_scales(basis: np.ndarray) -> np.ndarray:
-    """Give the standard deviation of each coordinate, given all the others."""
+    """Compute each coordinate's standard deviation given the others, under the covariance BBᵀ."""
     rows = np.linalg.norm(basis, axis=1)
     return rows / inflation(basis)
 
 
 def inflation(basis: np.ndarray) -> np.ndarray:
-    """Give each coordinate's standard deviation over that given all the others."""
+    """Compute the ratio of each coordinate's marginal standard deviation to its conditional one.
+
+    This is the square root of the variance inflation factor, under the covariance BBᵀ.
+    """
     try:
         inverse = np.linalg.inv(basis / np.linalg.norm(basis, axis=1, keepdims=True))
     except np.linalg.LinAlgError:
@@ -101,7 +136,7 @@ def inflation(basis: np.ndarray) -> np.ndarray:
 
 
 def lower_triangular(basis: np.ndarray) -> np.ndarray:
-    """Rotate a basis into the Cholesky factor of its covariance."""
+    """Compute the Cholesky factor of BBᵀ by a QR decomposition, without forming BBᵀ."""
     upper = np.linalg.qr(basis.T, mode="r")
     return upper.T * np.sign(np.diag(upper))
 
@@ -109,7 +144,12 @@ def lower_triangular(basis: np.ndarray) -> np.ndarray:
 def step_lengths(
     values: Callable[[np.ndarray], np.ndarray], at: np.ndarray, axes: np.ndarray, fall: float
 ) -> np.ndarray:
-    """Find the multiple of each row of `axes` over which a function bends by about `fall`."""
+    """Find the length scale of a function f along each row v of `axes`, with no gradient.
+
+    It is the t at which the second difference |f(x) - (f(x + tv) + f(x - tv)) / 2| equals `fall`,
+    within a factor of 4. For a normal log density and a `fall` of 0.5, t is about one standard
+    deviation. `values` evaluates f at many points, and x is `at`.
+    """
     lengths, pending = np.ones(len(axes)), np.arange(len(axes))
     for _ in range(16):
         steps = lengths[pending, None] * axes[pending]
@@ -118,7 +158,7 @@ def step_lengths(
             break
         ratio = abs(found[0] - found[1:].reshape(2, -1).mean(axis=0)) / fall
         ratio = np.where(np.isnan(ratio), np.inf, ratio)
-        # A flat function has no scale to find.
+        # A ratio of exactly 0 means a linear function, which has no scale to find.
         wrong = (ratio > 4) | ((ratio > 0) & (ratio < 1 / 4))
         pending = pending[wrong]
         lengths[pending] *= np.clip(ratio[wrong] ** -0.5, 0.1, 30)

@@ -1,4 +1,9 @@
-"""Between the engine's arrays and ArviZ's labelled draws, in both directions."""
+"""Convert between plain arrays and ArviZ's labelled draws, and evaluate graphs at each draw.
+
+A user's draws may have been reordered, stacked or made by Bambi. Reading them here puts every
+variable in the order of the model's coords and checks its shape, so that no value is silently
+matched with the wrong label.
+"""
 
 import itertools
 import math
@@ -15,11 +20,11 @@ from pytensor.graph.basic import Variable
 
 from pymc_composite._data.labels import as_index, is_shuffled, label_order
 from pymc_composite._data.memory import require_memory
+from pymc_composite._density.caching import GraphStructure
 from pymc_composite._density.chains import Chains
 from pymc_composite._density.flat import FlatModel
 from pymc_composite._density.kernel import Kernel, repays_compiling
 from pymc_composite._density.program import without_parameter_checks
-from pymc_composite._density.structure import GraphStructure
 from pymc_composite._pymc.bambi import as_sampled
 from pymc_composite._pymc.progress import staged_progress
 from pymc_composite._pymc.symbolic import current_shape, lowered, substitute
@@ -30,7 +35,10 @@ _SAMPLE_DIMS = ("chain", "draw")
 
 
 def with_chains[**P, T](function: Callable[P, T]) -> Callable[P, T]:
-    """Let a function of `idata` work on chains and draws, whatever ArviZ's `data.sample_dims`."""
+    """Decorate a function of `idata` so that it always sees the dims `chain` and `draw`.
+
+    ArviZ lets users choose other names, through `rcParams["data.sample_dims"]`.
+    """
 
     @wraps(function)
     def wrapped(*arguments: Any, **options: Any) -> Any:
@@ -122,7 +130,7 @@ def read_chains(idata: xr.DataTree, model: pm.Model, flat: FlatModel) -> Chains:
 def draws_of(
     idata: xr.DataTree, model: pm.Model, variables: Sequence[Variable]
 ) -> list[np.ndarray]:
-    """Give each variable's draws in the order of the model's coords, with the chains end to end."""
+    """Read each variable's draws in the order of the model's coords, with the chains joined."""
     posterior = as_sampled(idata["posterior"].to_dataset(), model)
     if absent := [rv.name for rv in variables if rv.name not in posterior]:
         raise ValueError(
@@ -139,7 +147,10 @@ def evaluate_draws(
     outputs: Sequence[Any],
     progressbar: bool,
 ) -> list[np.ndarray]:
-    """Evaluate `outputs` at every draw. `inputs` maps free variables to their stand-ins."""
+    """Evaluate `outputs` at every draw, into arrays with leading axes (chain, draw).
+
+    `inputs` maps each free variable to the input that stands for it in `outputs`.
+    """
     shape = idata["posterior"].sizes["chain"], idata["posterior"].sizes["draw"]
     results: list[np.ndarray] = []
     for i, values in enumerate(at_each_draw(idata, model, inputs, outputs, progressbar)):
@@ -160,7 +171,7 @@ def at_each_draw(
     outputs: Sequence[Any],
     progressbar: bool,
 ) -> Iterator[Sequence[np.ndarray]]:
-    """Yield the same one draw at a time, with the chains end to end."""
+    """Yield the values of `outputs` one draw at a time, chain after chain, to save memory."""
     columns = zip(draws_of(idata, model, list(inputs)), inputs, strict=True)
     draws = [np.array(values, rv.dtype, order="C") for values, rv in columns]
     count = idata["posterior"].sizes["chain"] * idata["posterior"].sizes["draw"]

@@ -1,13 +1,27 @@
-"""A model's log density as graphs of one unconstrained vector."""
+"""Derive a model's log density as graphs of one unconstrained vector.
+
+Optimisers, samplers and integrators work on a vector x, called `position`, which joins the
+transformed values of all continuous free variables. With θ(x) the values on their natural scale,
+the log posterior is, up to a constant,
+
+    log p(θ(x)) + log |det ∂θ/∂x| + Σ log p(yᵢ | θ(x)).
+
+`ModelParts` reads the graphs out of a model, so that they can be rewritten while the user's model
+stays as it is. `flatten` turns them into a `FlatModel`, which holds the first two terms as
+`log_prior`, and the likelihood's terms unsummed, since scores and weights need them one by one.
+"""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
+import cloudpickle
 import numpy as np
+import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.transforms import CircularTransform, Interval
 from pymc.initial_point import make_initial_point_expression
 from pymc.logprob.basic import transformed_conditional_logp
 from pymc.logprob.utils import replace_rvs_by_values
@@ -16,13 +30,14 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import graph_inputs
 
-from pymc_composite._density.discrete import joint_states
-from pymc_composite._density.normalization import can_be_drawn
-from pymc_composite._density.parts import ModelParts
-from pymc_composite._density.structure import in_place_of
+from pymc_composite._data.arrays import as_floats
+from pymc_composite._data.labels import in_order
+from pymc_composite._density.caching import GraphStructure, in_place_of
+from pymc_composite._density.priors import can_be_drawn, joint_states
 from pymc_composite._pymc.repairs import repaired
 from pymc_composite._pymc.symbolic import (
     as_tensor,
+    current_shape,
     interpreted,
     is_discrete,
     lowered,
@@ -30,15 +45,130 @@ from pymc_composite._pymc.symbolic import (
     substitute,
     vectorized,
 )
+from pymc_composite._pymc.types import Initvals
 from pymc_composite.errors import listing
 
-# The mode's curvature and the proposals are dense matrices.
+_GRAPH_FIELDS = ("free", "initvals", "observed", "data", "potentials", "deterministics")
+
+# The curvature at the mode and the proposals' covariances are dense matrices, of this size squared.
 MAX_PARAMETERS = 5000
 
 
 @dataclass(frozen=True)
+class ModelParts:
+    """The graphs of a model, by kind of variable and by name."""
+
+    free: dict[str, Variable]
+    transforms: dict[str, Any]
+    initvals: dict[str, Variable]
+    observed: dict[str, Variable]
+    data: dict[str, Variable]
+    potentials: dict[str, Variable]
+    deterministics: dict[str, Variable]
+    # Added to the log prior, where a transform leaves it short of integrating to 1.
+    log_normaliser: float = 0.0
+    # The variables whose initial values came with the call, and not with the model.
+    overridden: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(
+        cls, model: pm.Model, log_normaliser: float = 0.0, initvals: Mapping[str, Any] | None = None
+    ) -> Self:
+        """Read the graphs of `model`. `initvals` that name none of its variables are ignored."""
+        given = {
+            rv: _initial_value(model, rv, name, initvals[name])
+            for rv in model.free_RVs
+            for name in (rv.name, model.rvs_to_values[rv].name)
+            if initvals and name in initvals
+        }
+        starts = {rv: model.rvs_to_initial_values.get(rv) for rv in model.free_RVs} | given
+        return cls(
+            free={rv.name: rv for rv in model.free_RVs},
+            transforms={rv.name: _one_to_one(model.rvs_to_transforms[rv]) for rv in model.free_RVs},
+            initvals={
+                rv.name: pt.as_tensor(start).astype(rv.dtype)
+                for rv, start in starts.items()
+                if start is not None and not isinstance(start, str)
+            },
+            observed={rv.name: rv for rv in model.observed_RVs},
+            data={rv.name: model.rvs_to_values[rv] for rv in model.observed_RVs},
+            potentials={variable.name: variable for variable in model.potentials},
+            deterministics={variable.name: variable for variable in model.deterministics},
+            log_normaliser=log_normaliser,
+            overridden=frozenset(rv.name for rv in given),
+        )
+
+    @property
+    def graphs(self) -> list[Variable]:
+        """Every graph, in a fixed order."""
+        return [graph for field in _GRAPH_FIELDS for graph in getattr(self, field).values()]
+
+    @property
+    def key(self) -> Hashable:
+        """What two models must share, beside their graphs' structure, to be flattened as one."""
+        names = tuple(tuple(getattr(self, field)) for field in _GRAPH_FIELDS)
+        return names, cloudpickle.dumps(self.transforms), self.log_normaliser
+
+    def replaced(self, replacements: Mapping[Variable, Variable]) -> Self:
+        """Replace constants or variables in every graph. A replaced variable leaves the model."""
+        graphs = self.graphs
+        new = dict(zip(graphs, substitute(graphs, replacements), strict=True))
+        gone = {name for name, rv in (self.free | self.observed).items() if rv in replacements}
+        fields: dict[str, Any] = {
+            field: {name: new[g] for name, g in getattr(self, field).items() if name not in gone}
+            for field in _GRAPH_FIELDS
+        }
+        return replace(self, **fields)
+
+    def frozen(self, others: Mapping[Variable, Variable] | None = None) -> Self:
+        """Make each `pm.Data` a constant of its present value, unless `others` replaces it."""
+        constants = GraphStructure(self.graphs).parameterise([{}]).replacements
+        return self.replaced({**constants, **(others or {})})
+
+
+def read_initvals(initvals: Initvals, model: pm.Model | None = None) -> dict[str, Any]:
+    """Key starting values by name and, given the `model`, check that it has those variables."""
+    if not isinstance(initvals, Mapping | None):
+        raise TypeError("`initvals` must be one mapping from variables' names to their values.")
+    named = {getattr(key, "name", key): value for key, value in (initvals or {}).items()}
+    if model is not None:
+        require_known_initvals(named, [v.name for v in model.free_RVs + model.value_vars])
+    return named
+
+
+def require_known_initvals(initvals: Mapping[str, Any], known: Sequence[str]) -> None:
+    """Refuse starting values for anything but the `known` free variables."""
+    if unknown := [name for name in initvals if name not in known]:
+        raise ValueError(
+            f"`initvals` names {listing(unknown)}, but the free variables are "
+            f"{listing(name for name in dict.fromkeys(known) if not name.endswith('__'))}."
+        )
+
+
+def _initial_value(model: pm.Model, rv: Variable, name: str, given: Any) -> Any:
+    what = f"The `initvals` of {name!r}"
+    if name != rv.name:  # on the transformed scale, as `model.initial_point` gives it
+        value = pt.as_tensor(as_floats(given, what))
+        return model.rvs_to_transforms[rv].backward(value, *rv.owner.inputs)
+    dims, shape = model.named_vars_to_dims.get(name, ()), current_shape(as_tensor(rv))
+    value = in_order(given, [model.coords.get(dim) for dim in dims], dims, what)
+    if value.shape != shape[len(shape) - value.ndim :] or not np.isfinite(value).all():
+        raise ValueError(f"{what} must be finite, and of shape {shape}.")
+    return np.broadcast_to(value, shape)
+
+
+def _one_to_one(transform: Any) -> Any:
+    # The circular transform repeats the density along the whole line, where it has no integral.
+    return Interval(-np.pi, np.pi) if isinstance(transform, CircularTransform) else transform
+
+
+@dataclass(frozen=True)
 class FlatModel:
-    """Graphs of `position` and `data_inputs`, and of the discrete values that `states` lists."""
+    """The terms of a model's log density, as graphs of the unconstrained vector `position`.
+
+    They also depend on the `data_inputs`, which stand for constants that vary between uses, and on
+    the values of any discrete variables, whose joint states are listed in `states`.
+    """
 
     parts: ModelParts
     data_inputs: list[pt.TensorVariable]
@@ -46,13 +176,13 @@ class FlatModel:
     log_prior: pt.TensorVariable  # with the transforms' Jacobian
     terms: dict[str, pt.TensorVariable]  # elementwise, for observed variables and potentials
     priors: dict[str, pt.TensorVariable]  # likewise for the free variables, with their Jacobians
-    states: dict[Variable, np.ndarray]
-    values: dict[str, Variable]  # of the free variables, transformed
-    pieces: dict[Variable, Variable]  # where each continuous value lies in `position`
+    states: dict[Variable, np.ndarray]  # each discrete value variable in every joint state
+    values: dict[str, Variable]  # the value variable of each free variable, transformed
+    pieces: dict[Variable, Variable]  # each continuous value variable, as a slice of `position`
     shapes: dict[str, tuple[int, ...]]  # of the continuous values
 
     def start(self, arguments: Sequence[np.ndarray]) -> np.ndarray:
-        """Give PyMC's initial point."""
+        """Compute PyMC's initial point as a position, given the values of the `data_inputs`."""
         start = self._join(self._initial_values(*arguments))
         for name in self.parts.overridden & set(self.shapes):
             if not np.isfinite(start[self.spans[name]]).all():
@@ -66,7 +196,7 @@ class FlatModel:
         return np.array([self._join(draw(*arguments)) for _ in range(count)])
 
     def constrain(self, positions: np.ndarray, arguments: Sequence[np.ndarray]) -> dict:
-        """Give the continuous variables and the deterministics at each row of `positions`."""
+        """Compute the continuous variables and the deterministics at each row of `positions`."""
         names, evaluate = self._natural_values
         values = evaluate(positions, *arguments)
         return dict(zip(names, values, strict=True))
@@ -156,9 +286,11 @@ def flatten(
     example: Sequence[np.ndarray] = (),
     limit: int | None = MAX_PARAMETERS,
 ) -> FlatModel:
-    """Derive the log density. `example` holds values of the `data_inputs`, to find the shapes with.
+    """Derive the terms of the log density.
 
-    A caller that makes no dense matrix of all the parameters can lift the `limit` on their number.
+    `example` holds one value for each of the `data_inputs`, which is used to find the variables'
+    shapes. `limit` is the most parameters allowed. It may be None if the caller makes no dense
+    matrix of all the parameters.
     """
     initial = _initial_values(parts, data_inputs)(*example)
     shapes = {name: value.shape for name, value in zip(parts.free, initial, strict=True)}

@@ -1,30 +1,39 @@
-"""The one sampler: NUTS on a compiled density, through nutpie."""
+"""Sample a `Density` by the No-U-Turn Sampler, through nutpie.
+
+NUTS runs on z, where the position is m + Lz. If m is the mode and L the Cholesky factor of the
+Laplace covariance, z is close to a standard normal for most posteriors, so a short tuning phase and
+long steps suffice. That matters when hundreds of sub-models are sampled in one call.
+
+`Sampling` also derives all of a call's random numbers from its one seed.
+"""
 
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from pymc_composite._density.callback import copy_callback, whitened_callback
+from pymc_composite._density.caching import remembered
 from pymc_composite._density.chains import Chains
-from pymc_composite._density.mode import Mode, find_mode
+from pymc_composite._density.mode import Mode, find_mode, has_jumps
 from pymc_composite._density.program import Density
-from pymc_composite._density.seeds import stream_seed
-from pymc_composite._density.survey import has_jumps
 from pymc_composite._pymc.progress import Report, silent
+from pymc_composite._pymc.types import Seed
 from pymc_composite._pymc.upstream import nutpie_chains
 from pymc_composite.errors import require_count
+
+# Each use of random numbers has its own stream, so that it does not depend on the others.
+_STREAMS = ("mode", "points", "nuts", "smc", "refit", "pilot")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """How much to sample, and from which seed."""
+    """How much to sample, from which seed, and where to report progress."""
 
     draws: int
     tune: int
     chains: int
     seed: int
-    round: int = 0
+    round: int = 0  # counts the reruns with more draws, each of which gets new random numbers
     report: Report = silent
 
     def __post_init__(self) -> None:
@@ -32,25 +41,25 @@ class Sampling:
             require_count(getattr(self, name), name, floor)
 
     def stream_seed(self, stream: str) -> int:
-        """Give the seed of one use of random numbers."""
+        """Derive the seed for one use of random numbers, which is named in `_STREAMS`."""
         return stream_seed(self.seed, self.round, stream)
 
     def rng(self, stream: str) -> np.random.Generator:
-        """Give the generator of one use of random numbers."""
+        """Make the generator for one use of random numbers."""
         return np.random.default_rng(self.stream_seed(stream))
 
 
 @np.errstate(all="ignore")
 def sample(density: Density, sampling: Sampling, mode: Mode | None = None) -> Chains:
-    """Draw from `density`, in the coordinates of the Laplace fit at its `mode`.
+    """Sample `density`, in the coordinates of Laplace's approximation at its `mode`.
 
-    Where that fit is good, it makes the posterior nearly a standard normal, so short tuning and
-    long steps serve. Otherwise, or if those chains are in doubt, NUTS runs with care.
+    If that approximation is poor, or the first chains fail a check, NUTS runs with shorter steps
+    and at least 1000 tuning steps and draws.
     """
     mode = mode or find_mode(density, sampling.rng("mode"))
     centre, factor = mode.position, mode.factor
     if has_jumps(density, centre, factor):
-        # No step is short enough to cross a jump smoothly, so bound the work and not the error.
+        # No step is short enough to cross a jump smoothly, so limit the trees' depth instead.
         return _run(density, centre, factor, sampling, target_accept=0.5, maxdepth=5)
     if mode.regular:
         chains = _run(density, centre, factor, sampling, target_accept=0.65)
@@ -68,7 +77,10 @@ def sample(density: Density, sampling: Sampling, mode: Mode | None = None) -> Ch
 def sample_from(
     density: Density, sampling: Sampling, centre: np.ndarray, scales: np.ndarray
 ) -> Chains:
-    """Draw with no search for a mode and no dense matrix, as hierarchical models need."""
+    """Sample from a given centre and scales, with no search for a mode and no dense matrix.
+
+    This suits hierarchical models, whose mode can lie far from their mass.
+    """
     return _run(density, centre, scales[:, None], sampling, target_accept=0.8)
 
 
@@ -80,9 +92,7 @@ def _run(
     **options: float,
 ) -> Chains:
     assert density.gradient is not None
-    log_density, table, _kept_alive = whitened_callback(
-        density.gradient, centre, factor, density.arguments
-    )
+    function, data = density.gradient.numba_form
     evaluate = density.gradient.function(compiled=True)
 
     def unwhitened(z: np.ndarray) -> np.ndarray:
@@ -97,12 +107,14 @@ def _run(
         return z
 
     whitened, stats = nutpie_chains(
-        log_density,
-        copy_callback(),
-        table,
-        initial_point,
-        density.size,
-        None if sampling.report is silent else partial(sampling.report, "NUTS"),
+        function,
+        data,
+        density.arguments,
+        centre,
+        factor,
+        initial_point=initial_point,
+        cached=remembered,
+        report=None if sampling.report is silent else partial(sampling.report, "NUTS"),
         draws=sampling.draws,
         tune=sampling.tune,
         chains=sampling.chains,
@@ -110,3 +122,14 @@ def _run(
         **options,
     )
     return Chains(unwhitened(whitened), stats)
+
+
+def resolve_seed(random_seed: Seed) -> int:
+    """Draw one integer from a seed, or from a generator, whose state advances."""
+    return int(np.random.default_rng(random_seed).integers(2**63))
+
+
+def stream_seed(seed: int, round_number: int, stream: str) -> int:
+    """Derive the seed for one use of random numbers, which is fresh in each round."""
+    entropy = [seed, round_number, _STREAMS.index(stream)]
+    return int(np.random.SeedSequence(entropy).generate_state(1)[0])

@@ -1,4 +1,15 @@
-"""Compile log densities, once for all those that share a structure."""
+"""Turn a model's log density into functions, once for all models that share a structure.
+
+There are three stages, each reused as far as it can be:
+
+- An `Objective` is a graph: the log posterior, or the log-likelihood, of a position and some data.
+- A `Program` holds the functions derived from it: the value at many points at once, and the value
+  and gradient at one point. Deriving them is slow, so equal objectives share one program.
+- A `Density` is a program bound to particular data. It is what optimisers and samplers call.
+
+For example, 200 hypotheses that differ only in a mean have one program, with that mean as an input,
+and 200 densities.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -15,19 +26,21 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.graph.rewriting.utils import rewrite_graph
 
-from pymc_composite._density.cache import remembered
+from pymc_composite._density.caching import GraphStructure, remembered
 from pymc_composite._density.flat import FlatModel
 from pymc_composite._density.kernel import Kernel, repays_compiling
-from pymc_composite._density.structure import GraphStructure
 from pymc_composite._pymc.symbolic import interpreted, substitute
 
-# Points are evaluated in blocks of about this many array cells.
+# Points are evaluated in blocks of about this many array elements, to bound the memory used.
 _CELLS_PER_BLOCK = 2**18
 
 
 @dataclass(frozen=True)
 class Objective:
-    """The log of what is to be integrated or maximised, as a graph of `position` and the data."""
+    """The log of the function to be integrated or maximised, as a graph.
+
+    `target` and `log_prior` depend on the unconstrained vector `position` and on the `data_inputs`.
+    """
 
     position: pt.TensorVariable
     data_inputs: list[pt.TensorVariable]
@@ -43,10 +56,15 @@ class Objective:
         *,
         likelihood_only: bool = False,
     ) -> Self:
-        """Give the joint density, or the likelihood, with the discrete variables eliminated."""
+        """Build the log joint density or, with `likelihood_only`, the log-likelihood.
+
+        The log-likelihood defaults to the sum of the model's terms. `more_inputs` lists any inputs
+        of a given one that the model lacks. Discrete variables are summed out of the joint density,
+        and maximised out of the likelihood.
+        """
         if log_likelihood is None:
             log_likelihood = sum((term.sum() for term in flat.terms.values()), pt.zeros(()))
-        # With nothing to vary, an invalid parameter is the user's slip and not a zero density.
+        # In a model with no free variable an invalid parameter is a mistake, so it gives NaN.
         log_prior, log_likelihood = without_parameter_checks(
             [flat.log_prior, log_likelihood], -np.inf if flat.parts.free else np.nan
         )
@@ -64,17 +82,17 @@ class Objective:
 
 @dataclass(frozen=True)
 class Density:
-    """An objective with its data_inputs filled in. It can be sent to another process."""
+    """An objective bound to its data, ready to evaluate. It can be sent to another process."""
 
-    start: np.ndarray
-    arguments: tuple[np.ndarray, ...]
-    batches: tuple[Kernel, Kernel]  # of the objective, and of the log prior
-    cells: int  # of the largest array, as a measure of what one point costs
-    gradient: Kernel | None
-    # Whether Numba serves the batches, and the gradient for searches. It always serves NUTS.
+    start: np.ndarray  # the initial position
+    arguments: tuple[np.ndarray, ...]  # the values of the objective's data inputs
+    batches: tuple[Kernel, Kernel]  # the objective and the log prior, each at many points at once
+    cells: int  # the size of the largest array, as a measure of what one point costs
+    gradient: Kernel | None  # the objective and its gradient at one point
+    # Whether Numba, and not NumPy, runs each of these. NUTS uses Numba whatever they say.
     compiles_batches: bool
     compiles_gradient: bool
-    prior_points: np.ndarray | None = None
+    prior_points: np.ndarray | None = None  # draws from the prior, which only SMC needs
 
     @property
     def size(self) -> int:
@@ -82,15 +100,15 @@ class Density:
         return self.start.size
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
-        """Give the objective at each point along the last axis."""
+        """Evaluate the objective at many points, whose coordinates lie along the last axis."""
         return self._evaluate(points, self.batches[0], self.compiles_batches)
 
     def log_prior(self, points: np.ndarray) -> np.ndarray:
-        """Give the log prior at each point along the last axis."""
+        """Evaluate the log prior at many points, whose coordinates lie along the last axis."""
         return self._evaluate(points, self.batches[1], compiled=False)
 
     def with_gradient(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        """Give the objective and its gradient at one point."""
+        """Evaluate the objective and its gradient at one point."""
         assert self.gradient is not None
         value, gradient = self.gradient.function(self.compiles_gradient)(point, *self.arguments)
         return float(value), gradient
@@ -108,7 +126,7 @@ class Density:
 
 
 class Program:
-    """The functions of one objective, each derived when first needed."""
+    """The functions that evaluate one objective and its gradient, derived when first needed."""
 
     def __init__(self, objective: Objective, largest_constant: int) -> None:
         self.position, self.data_inputs = objective.position, objective.data_inputs
@@ -116,7 +134,7 @@ class Program:
         self.largest_constant = largest_constant
 
     def exact(self, arguments: Sequence[np.ndarray]) -> float:
-        """Give the value of an objective that has no parameter to vary."""
+        """Evaluate an objective that has no continuous parameter."""
         return float(self._exact(np.empty(0), *arguments)[0])
 
     def density(
@@ -129,23 +147,29 @@ class Program:
         points: float = 100,
         sampled: bool = False,
     ) -> Density:
-        """Fill in the data_inputs, and decide what to compile from the work that the program faces.
+        """Bind values to the `data_inputs`, and choose between NumPy and Numba.
 
-        That is about `searches` searches for a mode, each followed by the density at some `points`.
-        One that is to be `sampled` is compiled in any case, so its searches may as well use that.
+        The choice rests on the work expected of this program over all its densities: `searches`
+        searches for a mode, each followed by an evaluation at about `points` points. A density that
+        is to be `sampled` by NUTS needs a compiled gradient anyway, so its searches use that too.
+        `start` is the initial position, and `gradient` says whether one is needed.
         """
         cells = max(self.largest_constant, *(array.size for array in (start, *arguments)))
         kernel = self._gradient if gradient else None
-        for_batches, for_gradient = self._batches[0].loop_cost, kernel.loop_cost if kernel else 0
+        # A search and its sequel make about 8 calls on batches of points. On a batch, NumPy loses
+        # only about a tenth of its time to Numba, so only that share of the elements counts.
+        batch_cells = points / 8 * (0.1 * cells + self._batches[0].loop_cost)
+        # BFGS and the finite differences need about this many gradients.
+        gradient_calls = searches * (100 + 15 * start.size)
+        gradient_cells = cells + (kernel.loop_cost if kernel else 0)
         return Density(
             start,
             tuple(arguments),
             self._batches,
             cells,
             kernel,
-            # On many points at once NumPy is little slower than Numba, and with logarithms faster.
-            repays_compiling(8 * searches, points / 8 * (0.1 * cells + for_batches)),
-            sampled or repays_compiling(searches * (100 + 15 * start.size), cells + for_gradient),
+            compiles_batches=repays_compiling(8 * searches, batch_cells),
+            compiles_gradient=sampled or repays_compiling(gradient_calls, gradient_cells),
         )
 
     @cached_property
@@ -182,7 +206,11 @@ class Program:
 
 
 def compile_all(objectives: Sequence[Objective]) -> list[tuple[Program, list[np.ndarray]]]:
-    """Give each objective a program, and the arguments that follow those of its own data_inputs."""
+    """Find a program for each objective, with one for all that differ only in their constants.
+
+    Each program comes with the values of those constants for its objective. They are passed after
+    the values of the objective's own `data_inputs`.
+    """
     groups: dict[Hashable, list[tuple[int, GraphStructure]]] = defaultdict(list)
     for i, objective in enumerate(objectives):
         structure = _structure(objective)
@@ -205,10 +233,10 @@ def compile_all(objectives: Sequence[Objective]) -> list[tuple[Program, list[np.
 
 
 def program_of(objective: Objective) -> Program:
-    """Give the program of one objective. An equal one has the same."""
+    """Return the program of one objective, from the cache if an equal one was seen before."""
     structure = _structure(objective)
     largest = max((value.size for value in structure.values), default=1)
-    nbytes = 3 * sum(value.nbytes for value in structure.values)  # rewriting derives more
+    nbytes = 3 * sum(value.nbytes for value in structure.values)  # rewrites add derived constants
     return remembered((Program, structure.content), lambda: Program(objective, largest), nbytes)
 
 
@@ -218,7 +246,10 @@ def _structure(objective: Objective) -> GraphStructure:
 
 
 def without_parameter_checks(graphs: list, invalid: float = -np.inf) -> list:
-    """Turn the checks into switches. A check would fail a whole block for one bad point."""
+    """Make invalid parameters give the value `invalid`, in place of raising an error.
+
+    Many points are evaluated at once, and one invalid point must not fail the others.
+    """
 
     @node_rewriter([CheckParameterValue])
     def to_switch(fgraph: object, node: pt.TensorVariable) -> list | None:

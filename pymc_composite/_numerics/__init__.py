@@ -1,1 +1,1 @@
-"""Array kernels that know nothing of models."""
+"""Numerical routines on plain arrays, with no knowledge of models, and their compilation."""

@@ -1,4 +1,13 @@
-"""Functions that the compiler can apply to several numbers at once, unlike the C library's."""
+"""The logarithm, the exponential and the normal Mills ratio, in forms that vectorise.
+
+A loop that calls the C library's `log`, `exp` or `erfc` handles one number at a time. These
+versions are plain arithmetic, so LLVM can use SIMD instructions on the loops of pairwise
+likelihoods that call them. Each reduces its argument to a short interval, and sums a polynomial:
+
+- log x = k log 2 + 2 artanh((m - 1) / (m + 1)), where x = 2ᵏ m and √½ ≤ m < √2.
+- exp x = 2ᵏ exp r, where r = x - k log 2, by the Taylor series of exp r.
+- (1 - Φ(x)) / φ(x) = P(t) / (x + 5), where t = (x - 5) / (x + 5) and P is a Chebyshev interpolant.
+"""
 
 import math
 from typing import Any
@@ -30,7 +39,7 @@ _MILLS_SERIES = chebyshev.cheb2poly(chebyshev.chebinterpolate(_mills_on_interval
 
 @inlined
 def quick_log(x: float) -> float:
-    """Give the log, to rounding error, of a number over 1e-307. Infinity and NaN pass through."""
+    """Compute log x to rounding error, for x over 1e-307. Infinity and NaN pass through."""
     bits = np.float64(x).view(np.int64)
     exponent = (bits - _ROOT_HALF) >> 52
     mantissa = np.int64(bits - (exponent << 52)).view(np.float64)  # from √½ to √2
@@ -46,7 +55,7 @@ def quick_log(x: float) -> float:
 
 @inlined
 def quick_exp(x: float) -> float:
-    """Give the exponential, to rounding error, of a number under 709. Below -708 it is 0."""
+    """Compute exp x to rounding error, for x under 709. Below -708 the result is 0."""
     rounded = x * (1 / _LOG_2) + _ROUNDER
     exponent = rounded - _ROUNDER
     r = x - exponent * _LOG_2_HIGH - exponent * _LOG_2_LOW
@@ -62,7 +71,7 @@ def quick_exp(x: float) -> float:
 
 @inlined
 def mills_ratio(x: float) -> float:
-    """Give the standard normal's tail beyond a finite `x`, 0 or more, over its density there."""
+    """Compute (1 - Φ(x)) / φ(x) of the standard normal, for a finite x of 0 or more."""
     inverse = 1 / (x + _MILLS_CENTRE)
     t = (x - _MILLS_CENTRE) * inverse
     c, a = _MILLS_SERIES, t * t

@@ -1,4 +1,8 @@
-"""Compile the library's own loops with Numba."""
+"""Decorators that compile the library's own loops with Numba.
+
+`numba.njit(cache=True)` raises an error at import if it has no folder to write to, as in a
+read-only container. These decorators then compile without the cache.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +11,7 @@ import numba
 
 
 def compiled(**options: Any) -> Callable[[Callable], Any]:
-    """Do as `numba.njit`, keeping the machine code on disk where there is a folder to write to."""
+    """Make a `numba.njit` decorator that caches on disk, if there is a folder to write to."""
 
     def decorate(function: Callable) -> Any:
         try:

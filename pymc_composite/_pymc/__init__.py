@@ -1,1 +1,1 @@
-"""Helpers for PyTensor's graphs, and every use of another library's private names."""
+"""Helpers for PyTensor's graphs and for progress bars, and every private upstream name."""

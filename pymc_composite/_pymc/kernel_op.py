@@ -1,4 +1,10 @@
-"""PyTensor operations that run a Numba kernel of ours, or under JAX a plain form of it."""
+"""Base classes for PyTensor operations that run one of this library's Numba functions.
+
+Some likelihoods are far quicker as a hand-written loop, the *kernel*, than as a graph. Each such
+operation also has a *plain form*: the same function built from PyTensor's own operations. The plain
+form is used under JAX, which cannot call Numba, and for any derivative that the kernel does not
+supply.
+"""
 
 import functools
 import hashlib
@@ -20,20 +26,21 @@ from pymc_composite._pymc.symbolic import is_discrete, substitute
 
 
 class KernelOp(Op):
-    """A subclass gives a `kernel` from arrays to a tuple of arrays, its `shapes` and its `plain`.
+    """An operation computed by a Numba function from arrays to a tuple of arrays.
 
-    Integer inputs are 32-bit positions, and all else is in double precision.
+    A subclass sets `kernel`, and defines `shapes` and `plain`. Integer inputs are indices and are
+    cast to int32. All other inputs, and the outputs, are float64.
     """
 
     __props__ = ()
     kernel: Any
 
     def shapes(self, *inputs: Sequence[Any]) -> list[Sequence[Any]]:
-        """Give the shapes of the outputs from those of the inputs."""
+        """Compute the shapes of the outputs from those of the inputs."""
         raise NotImplementedError
 
     def plain(self, *inputs: pt.TensorVariable) -> list[pt.TensorVariable]:
-        """Give the same outputs by PyTensor's own operations."""
+        """Build the same outputs from PyTensor's own operations."""
         raise NotImplementedError
 
     def make_node(self, *given: Any) -> Apply:
@@ -45,7 +52,7 @@ class KernelOp(Op):
         return Apply(self, inputs, [pt.tensor(dtype="float64", shape=shape) for shape in shapes])
 
     def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Sequence[Any]]:
-        """Give the shapes of the outputs."""
+        """Compute the shapes of the outputs, for PyTensor's rewrites."""
         return [tuple(shape) for shape in self.shapes(*shapes)]
 
     @classmethod
@@ -69,7 +76,7 @@ class KernelOp(Op):
         return [disconnected_type() if is_discrete(x) else next(found) for x in inputs]
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        """Tell PyTensor that positions have no gradient."""
+        """Tell PyTensor that indices have no gradient."""
         return [[not is_discrete(x)] * len(node.outputs) for x in node.inputs]
 
     def __setstate__(self, state: dict) -> None:
@@ -81,10 +88,13 @@ class KernelOp(Op):
 
 
 class PointwiseOp(KernelOp):
-    """A function of a few numbers, for each column of a matrix. Its slopes come with its values."""
+    """A scalar function of a few numbers, applied to each column of a matrix.
+
+    The kernel returns the values and their first derivatives together, since they share most work.
+    """
 
     def values(self, *arguments: pt.TensorVariable) -> pt.TensorVariable:
-        """Give the function by PyTensor's own operations."""
+        """Build the function from PyTensor's own operations."""
         raise NotImplementedError
 
     def of(self, *arguments: Any) -> pt.TensorVariable:
@@ -94,17 +104,17 @@ class PointwiseOp(KernelOp):
         return values.reshape(tuple(full[0].shape), ndim=full[0].ndim)
 
     def shapes(self, *inputs: Sequence[Any]) -> list[Sequence[Any]]:
-        """Give the shapes of the values and of the slopes."""
+        """Compute the shapes of the values and of their derivatives."""
         return [inputs[0][1:], inputs[0]]
 
     def plain(self, *inputs: pt.TensorVariable) -> list[pt.TensorVariable]:
-        """Give the values and the slopes."""
+        """Build the values and their derivatives from PyTensor's own operations."""
         count = len(inspect.signature(self.values).parameters)
         values = self.values(*(inputs[0][i] for i in range(count)))
         return [values, pt.grad(values.sum(), inputs[0])]
 
     def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
-        """Scale the slopes that are at hand."""
+        """Apply the chain rule to the derivatives that the kernel has already computed."""
         if is_connected(cotangents[1]):
             return super().pullback(inputs, outputs, cotangents)
         return [cotangents[0] * outputs[1]]
@@ -116,7 +126,7 @@ def is_connected(cotangent: Variable) -> bool:
 
 
 def _compiled(kernel: Any, inputs: Sequence[Any]) -> Any:
-    """Give the kernel, compiled once for arrays of any layout, writable or not."""
+    """Compile the kernel once for arrays of any layout, writable or not, and return it."""
     if not kernel.signatures:
         kinds = ((numba.from_dtype(np.dtype(x.dtype)), x.ndim) for x in inputs)
         kernel.compile(tuple(numba.types.Array(*kind, "A", readonly=True) for kind in kinds))
@@ -132,7 +142,7 @@ def _to_plain_form(graph: Any, node: Apply) -> list[Variable]:
 
 @functools.cache
 def _register() -> None:
-    """Teach the backends at first use, so that importing the package changes nothing in them."""
+    """Register with Numba and JAX at first use, so that importing the package changes nothing."""
     from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
     @register_funcify_and_cache_key(KernelOp)

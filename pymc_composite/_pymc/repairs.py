@@ -1,4 +1,10 @@
-"""Stand-ins for the PyMC distributions that are sound for sampling, and not for all done here."""
+"""Replacements for two PyMC distributions that sample well, but would give wrong values here.
+
+`pm.CAR` leaves the constant Σ log(nᵢ / 2π) / 2 out of its log density, where nᵢ counts the
+neighbours of site i. An evidence needs that constant. `pm.CustomDist(dist=...)` goes back to its
+original parameters when it is resized, which undoes any substitution made in its graph. `repaired`
+swaps both for corrected subclasses in a copy of the graph.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -23,7 +29,7 @@ from pymc_composite._pymc.upstream import (
 
 
 class NormalisedCARRV(CARRV):
-    """PyMC's density leaves out a term that depends only on the graph."""
+    """`pm.CAR` with the normalising constant that PyMC leaves out."""
 
 
 @register_logprob(NormalisedCARRV)
@@ -54,7 +60,7 @@ class RebuildingRV(SymbolicRandomVariable):
         return self.rebuild_rv(*parameters, size=size).owner
 
     def rebuild_rv(self, *parameters: Variable, size: Any = None, rng: Any = None) -> Variable:
-        """Give the variable with these parameters and this size, and generators of its own."""
+        """Build the variable with these parameters and this size, and generators of its own."""
         return self.build(parameters, size, self.extended_signature)
 
     @classmethod
@@ -77,7 +83,7 @@ def _resize_custom(op: RebuildingRV, rv: Any, new_size: Any, expand: bool = Fals
 
 
 def repaired(graphs: Sequence[Variable], blockers: Collection[Variable] = ()) -> list[Variable]:
-    """Put the stand-ins into `graphs`, looking no further than `blockers`."""
+    """Replace the faulty distributions in `graphs`, looking no further than `blockers`."""
     graphs, blockers = list(graphs), list(blockers)
     # One at a time, for each is rebuilt on inputs that may hold another.
     while faulty := [n for n in toposort(graphs, blockers=blockers) if _is_faulty(n.op)]:

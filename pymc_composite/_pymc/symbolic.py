@@ -1,4 +1,10 @@
-"""Questions about PyTensor graphs that are answered while a model is being built."""
+"""Inspect, rewrite and evaluate PyTensor graphs while a model is being built.
+
+Arguments such as weights may be arrays, `pm.Data` or expressions of the model's variables. Checking
+them means finding their values, shapes and random ancestors, without changing the model and without
+waiting for a compiler. So graphs are evaluated here by PyTensor's Python backend. A graph that is
+evaluated many times belongs in a `Kernel` of `_density`.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -45,7 +51,10 @@ def unchecked(graphs: Sequence[Variable]) -> list[pt.TensorVariable]:
 
 
 def interpreted(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Callable[..., Any]:
-    """Make a function that is not worth compiling. Any random numbers in it have a fixed seed."""
+    """Make a function that runs on PyTensor's Python backend, for a graph that is seldom called.
+
+    Any random variables in it are drawn with a fixed seed.
+    """
     function = pm.compile(
         list(inputs), lowered(outputs), random_seed=0, mode=INTERPRETED, on_unused_input="ignore"
     )
@@ -78,7 +87,7 @@ def substitute(
 def drawn_afresh(
     graphs: Sequence[Variable], replacements: Mapping[Variable, Variable]
 ) -> list[Variable]:
-    """Do as `substitute`, and give each random variable that is left a generator of its own."""
+    """Apply `substitute`, and give each remaining random variable a generator of its own."""
     roots = graph_inputs(graphs, blockers=list(replacements))
     fresh = {
         x: pt.random.shared_rng(seed=0) for x in roots if isinstance(x.type, RandomGeneratorType)
@@ -89,7 +98,10 @@ def drawn_afresh(
 def vectorized(
     graphs: Sequence[Variable], replacements: Mapping[Variable, Variable], length: Any
 ) -> list[pt.TensorVariable]:
-    """Give every graph a new first axis, even one that the `replacements` do not reach."""
+    """Vectorise graphs over a new first axis of this `length`.
+
+    Unlike `vectorize_graph`, this also broadcasts a graph that the `replacements` do not reach.
+    """
     stacked = vectorize_graph(list(graphs), replacements) if replacements else graphs
     return [
         new if new.ndim > old.ndim else pt.broadcast_to(new, (length, *new.shape))
@@ -98,15 +110,15 @@ def vectorized(
 
 
 def carrying(value: Any, records: Iterable[Variable]) -> pt.TensorVariable:
-    """Give `value` with `records` among its ancestors, so that pruning a model keeps them."""
+    """Add zero times each of `records` to `value`, so that pruning a model keeps them."""
     return pt.add(value, *(0 * record.sum() for record in records))
 
 
 def building_many() -> AbstractContextManager:
-    """Set PyTensor up for building many graphs that are then to be compared.
+    """Configure PyTensor for building many graphs whose structures are to be compared.
 
-    By default 0.5 and 0.3 would get different types, and so different graphs, and a fifth of the
-    time would go on noting where each variable was made.
+    By default the constants 0.5 and 0.3 would get different types, and so different graphs, and a
+    fifth of the time would go on recording where each variable was made.
     """
     return pytensor.config.change_flags(cast_policy="numpy+floatX", traceback__limit=0)
 
@@ -144,30 +156,32 @@ def current_value(variable: Variable) -> np.ndarray:
 
 
 def fixed_value(variable: Variable) -> np.ndarray | None:
-    """Evaluate an expression of constants alone; give None if it could ever change."""
+    """Evaluate an expression of constants alone, or return None if it could ever change."""
     if all(isinstance(root, Constant) for root in graph_inputs([variable])):
         return current_value(variable)
     return None
 
 
 def known_value(variable: Variable) -> np.ndarray | None:
-    """Evaluate an expression of constants and `pm.Data`; give None if it has any other input."""
+    """Evaluate an expression of constants and `pm.Data`, or return None if it has other inputs."""
     if all(isinstance(root, Constant | SharedVariable) for root in graph_inputs([variable])):
         return current_value(variable)
     return None
 
 
 def current_shape(variable: pt.TensorVariable) -> tuple[int, ...]:
-    """Give the shape of `variable` under the present data, without drawing it if possible."""
+    """Compute the shape of `variable` under the present data, without drawing it if possible."""
     if None not in variable.type.shape:
         return tuple(variable.type.shape)
     return tuple(current_value(pt.stack(resolve_shapes(tuple(variable.shape)))).tolist())
 
 
 def values_near_start(graph: Variable) -> np.ndarray:
-    """Evaluate `graph` at the model's initial point, where a coefficient may be 0, and beside it.
+    """Evaluate `graph` at the model's initial point, and at a random point close to it.
 
-    The first axis lists these. It is empty if `graph` is random, and not through the model alone.
+    The second point matters because coefficients often start at exactly 0. The first axis of the
+    result runs over the points. It has length 1 if `graph` is not random, and 0 if `graph` depends
+    on a random variable from outside the model.
     """
     if not random_ancestors([graph]):
         return current_value(graph)[None]
@@ -178,7 +192,7 @@ def values_near_start(graph: Variable) -> np.ndarray:
 
 
 def evaluated_near_start(graph: Variable, model: pm.Model) -> np.ndarray:
-    """Do so for a graph of the model's value variables."""
+    """Evaluate a graph of the model's value variables at its initial point, and close to it."""
     evaluate = model.compile_fn(
         lowered([graph])[0], inputs=model.value_vars, on_unused_input="ignore", mode=INTERPRETED
     )

@@ -1,4 +1,4 @@
-"""The types of arguments that many public functions share."""
+"""Type aliases for the arguments that many public functions share, such as `random_seed`."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal

@@ -1,6 +1,19 @@
-"""Warp-III bridge sampling (Meng and Wong 1996; Meng and Schilling 2002).
+"""Estimate the evidence by Warp-III bridge sampling.
 
-The posterior is centred, scaled and made symmetric, and then bridged to a standard normal.
+The unnormalised posterior q is centred, scaled and made symmetric, with a mean m and a Cholesky
+factor L fitted to half of the draws. This keeps its integral Z, and brings it close to the standard
+normal φ:
+
+    q̃(z) = det L · (q(m + Lz) + q(m - Lz)) / 2.
+
+With r = q̃ / φ, n₁ effective draws from the posterior and n₂ points from φ, the optimal bridge
+estimate is the fixed point of
+
+    Z = mean over points of r / (n₁r + n₂Z)  ÷  mean over draws of 1 / (n₁r + n₂Z).
+
+The draws in this formula are the other half, since reusing those that fitted m and L biases Z.
+
+See Meng and Wong (1996) for the bridge, and Meng and Schilling (2002) for the warp.
 """
 
 from collections.abc import Iterator
@@ -11,12 +24,20 @@ from arviz_stats.base import array_stats
 from scipy.special import log_expit
 
 from pymc_composite._density import Chains, Density, Mode, find_mode, fit_normal, has_jumps, sample
-from pymc_composite.evidence import checks
-from pymc_composite.evidence.estimate import BATCHES, Estimate, Settings, standard_error
-from pymc_composite.evidence.points import normal_log_density, points_per_batch, proposal_points
+from pymc_composite.evidence.estimate import (
+    BATCHES,
+    Estimate,
+    Settings,
+    mode_doubts,
+    split_undefined,
+    standard_error,
+    undefined_doubts,
+)
+from pymc_composite.evidence.proposals import normal_log_density, points_per_batch, proposal_points
 from pymc_composite.evidence.smc import smc
 
 _TOLERANCE = 1e-10
+# Two bridges on the same draws may differ by this many standard errors.
 _MAX_MISFIT = 5
 # Past this the two samples barely overlap, and the error is itself unreliable.
 _MAX_MCSE = 0.2
@@ -28,7 +49,7 @@ def bridge(density: Density, settings: Settings, mode: Mode | None = None) -> Es
     if has_jumps(density, mode.position, mode.factor):
         return smc(density, settings, mode)
     result = bridge_draws(density, settings, sample(density, settings, mode), mode)
-    return replace(result, doubts=(*checks.mode_doubts(mode), *result.doubts))
+    return replace(result, doubts=(*mode_doubts(mode), *result.doubts))
 
 
 def bridge_draws(
@@ -42,7 +63,7 @@ def bridge_draws(
 
     def log_ratio(z: np.ndarray) -> tuple[np.ndarray, int]:
         offsets = z @ factor.T
-        both, undefined = checks.split_undefined(density(mean + np.stack([offsets, -offsets])))
+        both, undefined = split_undefined(density(mean + np.stack([offsets, -offsets])))
         warped = np.logaddexp(*both) + log_volume - np.log(2)
         return warped - normal_log_density(z), int(undefined.sum())
 
@@ -56,9 +77,9 @@ def bridge_draws(
     if not np.isfinite(at_points).any():
         raise ValueError("The proposal fitted to the draws has missed the posterior's support.")
 
-    overlap = _Overlap(at_draws, at_points, _effective_size(at_draws))
-    value, iterations, change = overlap.solve(settings.max_iterations)
-    deviations = overlap.estimate(value)[1]
+    ratios = _LogRatios(at_draws, at_points, _effective_size(at_draws))
+    value, iterations, change = ratios.solve(settings.max_iterations)
+    deviations = ratios.estimate(value)[1]
     diagnostics = draws.diagnostics | {
         "draws": draws.positions[..., 0].size,
         "iterations": iterations,
@@ -67,22 +88,22 @@ def bridge_draws(
     }
     doubts = (
         *draws.doubts("use `method='smc'` if there are several modes"),
-        *checks.undefined_doubts(diagnostics["undefined"]),
-        *_bridge_doubts(overlap, value, iterations, change, float(standard_error(deviations))),
+        *undefined_doubts(diagnostics["undefined"]),
+        *_bridge_doubts(ratios, value, iterations, change, float(standard_error(deviations))),
     )
     return Estimate(value, deviations, "bridge", doubts, diagnostics, draws)
 
 
 @dataclass(frozen=True)
-class _Overlap:
-    """Log ratios of the warped posterior to the proposal, at the draws of each."""
+class _LogRatios:
+    """The values of log r, at the posterior's draws and at the proposal's points."""
 
     at_draws: np.ndarray  # (chain, draw)
     at_points: np.ndarray  # (batch, point)
     effective_draws: float
 
     def solve(self, max_iterations: int) -> tuple[float, int, float]:
-        """Iterate to the optimal bridge. Give the value, the iterations and the last change."""
+        """Iterate to the fixed point. Return log Z, the iterations taken and the last change."""
         value, change, iteration = float(np.median(self.at_draws)), np.inf, 0
         while iteration < max_iterations and not change < _TOLERANCE:
             top, bottom = self._terms(value)
@@ -93,7 +114,7 @@ class _Overlap:
         return value, iteration, change
 
     def estimate(self, guess: float) -> tuple[float, np.ndarray]:
-        """Give the estimate, and its batches, of the bridge that would be optimal for `guess`."""
+        """Take one step of the iteration from `guess`. Return log Z and its batches' deviations."""
         top, bottom = self._terms(guess)
         above, below = _log_mean(top), _log_mean(bottom)
         from_points = np.exp(top - above).mean(axis=1) - 1
@@ -111,7 +132,7 @@ class _Overlap:
 
 
 def _bridge_doubts(
-    overlap: _Overlap, value: float, iterations: int, change: float, mcse: float
+    ratios: _LogRatios, value: float, iterations: int, change: float, mcse: float
 ) -> Iterator[str]:
     if not change < _TOLERANCE:
         yield (
@@ -124,7 +145,7 @@ def _bridge_doubts(
             "posterior. Raise `draws`, or reparameterise to make the posterior more nearly normal."
         )
     # Every bridge has the same limit if, and only if, the draws follow this density.
-    (low, low_batches), (high, high_batches) = map(overlap.estimate, (value - 1, value + 4))
+    (low, low_batches), (high, high_batches) = map(ratios.estimate, (value - 1, value + 4))
     misfit = abs(high - low) / (standard_error(high_batches - low_batches) + 1e-9)
     if misfit > _MAX_MISFIT:
         yield (

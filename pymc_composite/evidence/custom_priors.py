@@ -1,4 +1,9 @@
-"""Check by integration that a prior which the user wrote as a density integrates to 1."""
+"""Check by numerical integration that a prior given as a `logp` function integrates to 1.
+
+Users often leave the normalising constant out of a `pm.CustomDist`, since sampling does not need
+it. The evidence would then be wrong by that factor with no sign of it. So each such prior is
+integrated on its own, as a model with no data, by the estimators of this package.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -23,8 +28,8 @@ from pymc_composite._pymc.symbolic import is_discrete
 from pymc_composite.evidence.estimate import BATCHES, Estimate, Settings
 from pymc_composite.evidence.methods import estimate_fully, prepare
 
-# Beyond its Monte Carlo error, by this much in logs.
-_TOLERATED = 1e-3
+# The log of the integral may differ from 0 by this much, beyond its Monte Carlo error.
+_LOG_TOLERANCE = 1e-3
 _SETTINGS = Settings(
     method="importance",
     draws=1000,
@@ -38,11 +43,14 @@ _SETTINGS = Settings(
 
 
 def require_normalised(parts: ModelParts, allowed: Collection[str]) -> None:
-    """Integrate each such prior with its parents held still, at two values if it has any."""
+    """Refuse any such prior, not in `allowed`, whose integral is not 1.
+
+    A prior with parents is integrated at two fixed values of them.
+    """
     written = [
         name
         for name, rv in parts.free.items()
-        if name not in allowed and any(map(_is_written, own_ops(rv, parts.free.values())))
+        if name not in allowed and any(map(_has_custom_logp, own_ops(rv, parts.free.values())))
         if not is_discrete(rv)
     ]
     if not written:
@@ -58,7 +66,7 @@ def require_normalised(parts: ModelParts, allowed: Collection[str]) -> None:
         )
         for at in range(1 + has_parents):
             found = _integral(parts, name, {k: v[at] for k, v in values.items()}, whole)
-            if found.doubts or not abs(found.value) < _TOLERATED + 5 * found.mcse:
+            if found.doubts or not abs(found.value) < _LOG_TOLERANCE + 5 * found.mcse:
                 size = (
                     "could not be integrated"
                     if found.doubts
@@ -72,7 +80,7 @@ def require_normalised(parts: ModelParts, allowed: Collection[str]) -> None:
                 )
 
 
-def _is_written(op: Any) -> bool:
+def _has_custom_logp(op: Any) -> bool:
     is_symbolic = isinstance(op, CustomSymbolicDistRV)
     return isinstance(op, CustomDistRV) or (is_symbolic and not op.inline_logprob)
 

@@ -1,5 +1,15 @@
-"""What every estimator takes and gives."""
+"""The settings that every estimator of the evidence takes, and the result that it returns.
 
+An estimate of log Z comes with `BATCHES` deviations: the relative errors of independent parts of
+the computation. Their standard deviation over √BATCHES is its Monte Carlo error. They are kept, and
+not reduced to that one number, because two estimates with one seed share their random numbers. The
+error of a Bayes factor then follows from the differences of their deviations.
+
+An estimate also carries its *doubts*: one sentence for each failed check, with the value, the
+threshold and the remedy. The checks that several estimators share are here.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, Self
@@ -25,7 +35,7 @@ class Settings(Sampling):
     max_iterations: int
     target_mcse: float | None
     max_draws: int
-    improper: bool = False  # whether any prior was allowed to be
+    improper: bool = False  # whether `allow_improper` names any prior
 
     def __post_init__(self) -> None:
         if self.method is not None and self.method not in METHODS:
@@ -49,15 +59,15 @@ class Settings(Sampling):
         return self.draws * self.chains
 
     def next_round(self) -> Self | None:
-        """Give the settings of a longer, fresh run, or None if the budget is spent.
+        """Return the settings of a fresh run with four times the draws, or None at `max_draws`.
 
-        Pooling it with the runs before would favour those whose error looked small by luck.
+        Earlier runs are dropped. Pooling them would favour those whose error looked small by luck.
         """
         draws = min(4 * self.draws, self.max_draws // self.chains)
         return replace(self, draws=draws, round=self.round + 1) if draws > self.draws else None
 
     def missed_target(self, mcse: float) -> str:
-        """Say that the budget ended first."""
+        """Write the warning that `max_draws` was reached before `target_mcse`."""
         return (
             f"The error is {mcse:.2g}, above `target_mcse={self.target_mcse:g}`, at the limit of "
             f"{self.max_draws} draws. Raise `max_draws`."
@@ -66,7 +76,7 @@ class Settings(Sampling):
 
 @dataclass(frozen=True)
 class Estimate:
-    """A log integral, with each batch's departure from it."""
+    """The log of an integral, with each batch's deviation from it and any doubts."""
 
     value: float
     deviations: np.ndarray
@@ -74,7 +84,7 @@ class Estimate:
     doubts: tuple[str, ...] = ()
     diagnostics: dict[str, Any] = field(default_factory=dict)
     draws: Chains | None = None
-    mode: Mode | None = None  # that SMC was told of, so that its run can be repeated
+    mode: Mode | None = None  # the mode that SMC was given, so that its run can be repeated
 
     @classmethod
     def exact(cls, value: float) -> Self:
@@ -97,8 +107,33 @@ class Estimate:
 
 
 def standard_error(deviations: np.ndarray) -> np.ndarray:
-    """Give the error of a mean from its batches, which lie along the last axis.
+    """Compute the standard error of a mean from its n batches, along the last axis.
 
-    Their spread is itself estimated, so this is the standard deviation of a Student t.
+    Their spread is itself estimated, so the divisor is n - 3, which gives the standard deviation of
+    a Student t with n - 1 degrees of freedom.
     """
     return deviations.std(axis=-1, ddof=3) / np.sqrt(deviations.shape[-1])
+
+
+def undefined_doubts(count: int) -> Iterator[str]:
+    """Report points at which the density is NaN or infinite."""
+    if count:
+        yield (
+            f"The log density is NaN or +inf at {count} points near the posterior, where it should "
+            "be at 0; they were taken as zero density. Bound the parameter, or return -inf there."
+        )
+
+
+def mode_doubts(mode: Mode) -> Iterator[str]:
+    """Report a second mode, which neither NUTS nor a single proposal can be trusted to weigh."""
+    if mode.rival is not None:
+        yield (
+            f"The posterior has several modes: a second one has about {np.exp(mode.rival):.2g} "
+            "times the mass of the first, above 0.001. Only `method='smc'` weighs them all."
+        )
+
+
+def split_undefined(log_density: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Replace NaN and +inf by -inf, and return the values with a mask of those replaced."""
+    undefined = ~(log_density < np.inf)
+    return np.where(undefined, -np.inf, log_density), undefined

@@ -1,11 +1,18 @@
-"""The evidence of one model (equation 12)."""
+"""`log_evidence`, the marginal likelihood of one model, and its result `Evidence`.
+
+The evidence is Z = ∫ L(ψ) p(ψ) dψ, where L is the likelihood, composite or not, and p the prior
+(equation 12). This module checks that the prior integrates to 1, flattens the model, and repeats an
+estimator from `methods` with more draws until any target for the error is met.
+"""
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import xarray as xr
 from pytensor.graph.traversal import ancestors
@@ -28,19 +35,66 @@ from pymc_composite._density import (
     require_whole_densities,
     resolve_seed,
 )
-from pymc_composite._pymc.interrupts import interruptible
-from pymc_composite._pymc.progress import staged_progress
+from pymc_composite._pymc.progress import interruptible, staged_progress
 from pymc_composite._pymc.types import Initvals, Seed
 from pymc_composite.errors import listing, warn
 from pymc_composite.evidence.bridge import bridge_draws
-from pymc_composite.evidence.checks import mode_doubts
 from pymc_composite.evidence.custom_priors import require_normalised
-from pymc_composite.evidence.estimate import APPROXIMATIONS, Estimate, Settings
-from pymc_composite.evidence.handover import Referral, refer
-from pymc_composite.evidence.methods import estimate_fully, prepare
-from pymc_composite.evidence.result import Evidence
+from pymc_composite.evidence.estimate import APPROXIMATIONS, Estimate, Settings, mode_doubts
+from pymc_composite.evidence.methods import Referral, estimate_fully, prepare, refer
 from pymc_composite.model.calibrated import refuse_calibrated
 from pymc_composite.model.same_data import require_same_data
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The log of a model's marginal likelihood.
+
+    Attributes
+    ----------
+    value : float
+        The natural log of the evidence.
+    mcse : float
+        Its Monte Carlo standard error: 0 if it is exact, NaN for an approximation.
+    reliable : bool
+        Whether the value can be trusted to that error. An approximation is never reliable.
+    method : str
+        The method that gave the value, after any fallback, or ``"exact"``.
+    doubts : tuple of str
+        Each reason for doubt, with its remedy.
+    diagnostics : dict
+        The figures behind the verdict, such as ``r_hat``, ``ess``, ``divergences``, ``pareto_k``.
+        If SMC took over from the bridge, ``handed_over`` says why.
+
+    Examples
+    --------
+    >>> with pm.Model():
+    ...     _ = pm.Poisson("count", 2, observed=0)
+    ...     pmc.log_evidence()
+    log evidence -2.0000 (exact)
+    """
+
+    value: float
+    mcse: float
+    reliable: bool
+    method: str
+    doubts: tuple[str, ...]
+    diagnostics: dict[str, Any]
+
+    def summary(self) -> pd.DataFrame:
+        """Tabulate the value, its error and its verdict, in one row."""
+        row = {name: getattr(self, name) for name in ("value", "mcse", "reliable", "method")}
+        return pd.DataFrame(row, index=["log_evidence"])
+
+    def __repr__(self) -> str:
+        if self.method == "exact":
+            return f"log evidence {self.value:.4f} (exact)"
+        if self.method in APPROXIMATIONS:
+            line = f"log evidence {self.value:.4f} ({self.method}: approximate, error unknown)"
+        else:
+            verdict = "reliable" if self.reliable else "NOT reliable"
+            line = f"log evidence {self.value:.4f} ± {self.mcse:.2g} ({self.method}, {verdict})"
+        return "\n".join([line, *self.doubts])
 
 
 def log_evidence(

@@ -1,12 +1,18 @@
-"""Sequential Monte Carlo, for posteriors with several modes.
+"""Estimate the evidence by sequential Monte Carlo, which copes with several modes and jumps.
 
-`pm.sample_smc` would compile each sub-model anew, and its few chains say little about its error.
-Here a pilot run chooses the temperatures and the moves. Then `BATCHES` independent runs follow
-that fixed plan side by side, so that each is an unbiased estimate of the evidence.
+Particles move from a wide reference distribution g to the unnormalised posterior q through the
+tempered densities g^(1 - t) q^t, with t rising from 0 to 1. At each stage they are weighted by (q /
+g)^Δt, resampled, and moved by Metropolis steps. The product of the stages' mean weights estimates
+the evidence (Del Moral, Doucet and Jasra 2006, "Sequential Monte Carlo samplers").
 
-Tempering alone can lose a narrow mode, so particles also start at, and jump to, those that a
-search has found. That search must go on until it has them all, for particles that start at some of
-the modes never reach the others.
+That product is unbiased only if the stages are fixed in advance. So a pilot run chooses the
+temperatures and the step sizes, and then `BATCHES` independent runs follow that plan side by side.
+Their spread gives the error. `pm.sample_smc` is not used, since it would compile each sub-model
+anew, and its few chains say little about its error.
+
+Tempering alone can lose a narrow mode, so g also has a component at each mode that a search has
+found. That search must go on until it has them all, for particles that start at some of the modes
+never reach the others.
 """
 
 from collections.abc import Iterator
@@ -17,7 +23,7 @@ from scipy.optimize import brentq
 from scipy.special import logsumexp, softmax
 
 from pymc_composite._density import (
-    MAX_CLIMBS,
+    MAX_RESTARTS,
     Chains,
     Density,
     Mode,
@@ -26,11 +32,16 @@ from pymc_composite._density import (
     finite_start,
     fit_normal,
 )
-from pymc_composite.evidence import checks
-from pymc_composite.evidence.estimate import BATCHES, Estimate, Settings
-from pymc_composite.evidence.points import HeavyTailedMixture
+from pymc_composite.evidence.estimate import (
+    BATCHES,
+    Estimate,
+    Settings,
+    split_undefined,
+    undefined_doubts,
+)
+from pymc_composite.evidence.proposals import HeavyTailedMixture
 
-_ESS_KEPT = 0.7
+_TARGET_ESS_SHARE = 0.7
 _MAX_STAGES, _MAX_MOVES = 300, 40
 # Beyond this many parameters, runs that vary by half their mean can all lie far below the truth.
 FEW_PARAMETERS = 30
@@ -39,10 +50,12 @@ _MAX_SPREAD, _MAX_SPREAD_OF_MANY = 1.0, 0.5
 
 @dataclass(frozen=True)
 class _Stage:
+    """One temperature, the normal fitted to the pilot's particles there, and the moves to make."""
+
     temperature: float
     mean: np.ndarray
     factor: np.ndarray
-    strides: list[float]
+    step_sizes: list[float]
 
 
 class _Particles:
@@ -60,8 +73,8 @@ class _Particles:
         self.positions = reference.draw(shape, rng)
         self.log_reference, self.log_ratio = self._evaluate(self.positions)
 
-    def heat(self, temperature: float) -> np.ndarray:
-        """Resample for a new temperature, and give the log of each run's mean weight."""
+    def reweight(self, temperature: float) -> np.ndarray:
+        """Resample systematically for a new temperature. Return each run's log mean weight."""
         log_weights = (temperature - self.temperature) * self.log_ratio
         self.temperature, self.undefined = temperature, 0
         runs, count = log_weights.shape
@@ -73,26 +86,28 @@ class _Particles:
         self.log_reference, self.log_ratio = self.log_reference[picked], self.log_ratio[picked]
         return logsumexp(log_weights, axis=1) - np.log(count)
 
-    def move(self, stage: _Stage, stride: float) -> float:
-        """Try a jump to anywhere in the cloud, then a local step. Give the latter's acceptance."""
-        cloud = HeavyTailedMixture([(stage.mean, stage.factor), *self.reference.parts[1:]])
-        jump, undefined = cloud.draw(self.log_ratio.shape, self.rng), self.undefined
-        self._propose(jump, cloud.log_density(self.positions) - cloud.log_density(jump))
+    def move(self, stage: _Stage, step_size: float) -> float:
+        """Make an independence move, then a random-walk move, and return its acceptance rate."""
+        proposal = HeavyTailedMixture([(stage.mean, stage.factor), *self.reference.parts[1:]])
+        jump, undefined = proposal.draw(self.log_ratio.shape, self.rng), self.undefined
+        self._propose(jump, proposal.log_density(self.positions) - proposal.log_density(jump))
         self.undefined = undefined  # far out, a NaN is only an overflow
         step = self.rng.standard_normal(self.positions.shape) @ stage.factor.T
-        return self._propose(self.positions + stride * step, 0.0)
+        return self._propose(self.positions + step_size * step, 0.0)
 
     def _propose(self, positions: np.ndarray, correction: np.ndarray | float) -> float:
         log_reference, log_ratio = self._evaluate(positions)
-        rise = log_reference - self.log_reference + self.temperature * (log_ratio - self.log_ratio)
-        accepted = -self.rng.exponential(size=rise.shape) < rise + correction
+        log_acceptance = (
+            log_reference - self.log_reference + self.temperature * (log_ratio - self.log_ratio)
+        )
+        accepted = -self.rng.exponential(size=log_acceptance.shape) < log_acceptance + correction
         self.positions[accepted] = positions[accepted]
         self.log_reference[accepted] = log_reference[accepted]
         self.log_ratio[accepted] = log_ratio[accepted]
         return float(accepted.mean())
 
     def _evaluate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        values, undefined = checks.split_undefined(self.density(positions))
+        values, undefined = split_undefined(self.density(positions))
         self.undefined += int(undefined.sum())
         log_reference = self.reference.log_density(positions)
         return log_reference, values - log_reference
@@ -113,7 +128,7 @@ def smc(density: Density, settings: Settings, mode: Mode | None = None) -> Estim
         peaks, settled = all_modes(density, mode, centre, np.maximum(scales, reach / 2), rng)
         if not settled:
             doubts.append(
-                f"New modes were still turning up after {MAX_CLIMBS} climbs, beyond the "
+                f"New modes were still turning up after {MAX_RESTARTS} climbs, beyond the "
                 f"{len(peaks)} found, so the value may be too low. Tighten the priors."
             )
     if mode is not None and mode.funnel and not mode.peaked:
@@ -138,15 +153,15 @@ def smc(density: Density, settings: Settings, mode: Mode | None = None) -> Estim
     runs = np.zeros(BATCHES)
     for i, stage in enumerate(stages):
         settings.report("SMC", i / len(stages))
-        runs += particles.heat(stage.temperature)
-        for stride in stage.strides:
-            particles.move(stage, stride)
+        runs += particles.reweight(stage.temperature)
+        for step_size in stage.step_sizes:
+            particles.move(stage, step_size)
     if not np.isfinite(runs).any():
         raise ValueError("No particle found the posterior's support. Raise `draws`.")
 
     shares = softmax(runs)
     spread = float(np.std(BATCHES * shares, ddof=1))
-    doubts += checks.undefined_doubts(particles.undefined)
+    doubts += undefined_doubts(particles.undefined)
     if spread > (limit := _MAX_SPREAD if density.size <= FEW_PARAMETERS else _MAX_SPREAD_OF_MANY):
         doubts.append(
             f"Independent runs of SMC vary by {spread:.2g} times their mean, above "
@@ -162,7 +177,7 @@ def smc(density: Density, settings: Settings, mode: Mode | None = None) -> Estim
 
 
 def _around_prior(density: Density, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Give the centre and scales of a t distribution that covers the prior."""
+    """Find the centre and scales of a t distribution that covers the prior."""
     centre, scales = finite_start(density, rng)
     for i, column in enumerate(() if density.prior_points is None else density.prior_points.T):
         if (column := column[np.isfinite(column)]).size > 10 and np.ptp(column) > 0:
@@ -173,18 +188,19 @@ def _around_prior(density: Density, rng: np.random.Generator) -> tuple[np.ndarra
 
 
 def _plan(particles: _Particles) -> Iterator[_Stage]:
+    """Run the pilot, and yield each stage with the step sizes that it adapted."""
     size = particles.density.size
-    stride = 2.38 / np.sqrt(size)
+    step_size = 2.38 / np.sqrt(size)
     for _ in range(_MAX_STAGES):
-        particles.heat(_next_temperature(particles))
+        particles.reweight(_next_temperature(particles))
         stage = _Stage(particles.temperature, *fit_normal(particles.positions[0], np.eye(size)), [])
         before = particles.log_ratio[0].copy()
-        while len(stage.strides) < _MAX_MOVES:
-            stage.strides.append(stride)
-            stride *= np.exp(2 * (particles.move(stage, stride) - 0.3))
+        while len(stage.step_sizes) < _MAX_MOVES:
+            stage.step_sizes.append(step_size)
+            step_size *= np.exp(2 * (particles.move(stage, step_size) - 0.3))
             # The next weights depend on the log ratio alone, so that is what has to mix.
             if (
-                len(stage.strides) > 1
+                len(stage.step_sizes) > 1
                 and not np.corrcoef(before, particles.log_ratio[0])[0, 1] > 0.2
             ):
                 break
@@ -198,6 +214,7 @@ def _plan(particles: _Particles) -> Iterator[_Stage]:
 
 
 def _next_temperature(particles: _Particles) -> float:
+    """Find the temperature at which the weights keep `_TARGET_ESS_SHARE` of the sample size."""
     alive = particles.log_ratio[np.isfinite(particles.log_ratio)]
     if alive.size < 10:
         raise ValueError(
@@ -206,7 +223,9 @@ def _next_temperature(particles: _Particles) -> float:
         )
 
     def surplus(log_step: float) -> float:
-        return 1 / (softmax(np.exp(log_step) * alive) ** 2).mean() / alive.size**2 - _ESS_KEPT
+        return (
+            1 / (softmax(np.exp(log_step) * alive) ** 2).mean() / alive.size**2 - _TARGET_ESS_SHARE
+        )
 
     longest = np.log(1 - particles.temperature)
     if surplus(longest) >= 0:

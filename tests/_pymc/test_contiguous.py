@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from pytensor.graph.replace import vectorize_graph
 
-from pymc_composite._pymc.contiguous import contiguous
+from pymc_composite._pymc.upstream import contiguous
 
 
 @pytest.mark.parametrize("mode", ["NUMBA", "JAX"])

@@ -18,7 +18,6 @@ from pytensor.graph.replace import vectorize_graph
 from pytensor.tensor.random.op import RandomVariable
 
 from pymc_composite._density import Kernel
-from pymc_composite._density.callback import copy_callback, whitened_callback
 from pymc_composite._pymc import upstream
 from tests.helpers import QUICK, assert_moments
 
@@ -134,7 +133,7 @@ def test_the_bare_numba_function():
 
 def test_numba_reads_arrays_from_a_table():
     arrays = np.arange(6.0).reshape(2, 3), np.array(7, "int8"), np.array([False, True])
-    read, table = upstream.table_reader(numba.typeof(arrays)), upstream.array_table(arrays)
+    read, table = upstream._table_reader(numba.typeof(arrays)), upstream._array_table(arrays)
 
     @numba.cfunc(numba.float64(numba.types.voidptr))
     def total(address):
@@ -147,11 +146,18 @@ def test_numba_reads_arrays_from_a_table():
 def test_nutpie_gives_its_draws_and_tells_a_wall_from_a_divergence():
     x, shares = pt.vector(shape=(1,)), []
     half_normal = Kernel([x], [pt.switch(x[0] > 0, -(x[0] ** 2) / 2, -np.inf), -x])
-    centre, factor = np.zeros(1), np.eye(1)
-    log_density, table, _kept_alive = whitened_callback(half_normal, centre, factor, ())
-    options = {"draws": 1500, "tune": 200, "chains": 2, "seed": 0}
     draws, stats = upstream.nutpie_chains(
-        log_density, copy_callback(), table, lambda seed: np.ones(1), 1, shares.append, **options
+        *half_normal.numba_form,
+        after=(),
+        centre=np.zeros(1),
+        factor=np.eye(1),
+        initial_point=lambda seed: np.ones(1),
+        cached=lambda key, make: make(),
+        report=shares.append,
+        draws=1500,
+        tune=200,
+        chains=2,
+        seed=0,
     )
     assert_moments(draws[..., 0], np.sqrt(2 / np.pi), 1 - 2 / np.pi)
     assert max(shares) == 1

@@ -14,9 +14,9 @@ from scipy import integrate, stats
 from scipy.special import logsumexp
 
 import pymc_composite as pmc
-from pymc_composite.evidence import handover
+from pymc_composite.evidence import methods
 from pymc_composite.evidence.estimate import BATCHES, Estimate
-from pymc_composite.evidence.handover import Referral
+from pymc_composite.evidence.methods import Referral
 from tests.helpers import assert_within_errors
 
 QUIET = {"random_seed": 0, "progressbar": False}
@@ -233,7 +233,7 @@ def test_where_smc_cannot_help_the_bridge_keeps_its_doubt(declare, allowed, reas
 )
 def test_the_choice_between_two_estimates(value, doubts, method, reliable, monkeypatch):
     batches = np.resize([0.3, -0.3], BATCHES)
-    monkeypatch.setattr(handover, "smc", lambda *_: Estimate(value, batches, "smc", doubts))
+    monkeypatch.setattr(methods, "smc", lambda *_: Estimate(value, batches, "smc", doubts))
     bridged = Estimate(0.0, batches, "bridge", ("Divergences.",))
-    found = handover.hand_over(None, None, Referral("Divergences.", None, bridged))
+    found = methods.hand_over(None, None, Referral("Divergences.", None, bridged))
     assert (found.method, not found.doubts) == (method, reliable)

@@ -1,6 +1,5 @@
 """Posteriors on which NUTS alone would go wrong, or never end."""
 
-import warnings
 
 import numpy as np
 import pymc as pm
@@ -43,7 +42,7 @@ def test_smc_weighs_a_mode_that_tempering_would_lose():
 def test_two_modes_are_doubted_and_one_is_not(size):
     rng = np.random.default_rng([1, size])
     family = [make(size, rng) for make in (two_modes.two, two_modes.one) for _ in range(40)]
-    with warnings.catch_warnings(action="ignore", category=pmc.CompositeWarning):
+    with pytest.warns(pmc.CompositeWarning, match="several modes"):
         found = two_modes.outcomes(family, "importance")
     assert (found["reliable"] & found["wrong"]).sum() <= 1
     assert found["reliable"].iloc[40:].all()

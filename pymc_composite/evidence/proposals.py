@@ -1,4 +1,10 @@
-"""Proposals: their densities, and Sobol points in independent batches, which carry an error."""
+"""Proposal distributions for the estimators of the evidence: their points and log densities.
+
+The bridge uses a standard normal. Importance sampling and SMC use a multivariate t, whose heavy
+tails keep the weights bounded for most posteriors. Points for the first two are scrambled Sobol
+sequences, which give a smaller error than independent points. One such sequence says nothing of its
+own error, so there is an independently scrambled one for each batch.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +25,7 @@ def points_per_batch(total: int) -> int:
 
 
 def proposal_points(size: int, count: int, seed: int, heavy_tailed: bool) -> np.ndarray:
-    """Give standard normal or multivariate t points, of shape ``(BATCHES, count, size)``."""
+    """Generate standard normal or multivariate t points, of shape ``(BATCHES, count, size)``."""
     key = size, count, seed, heavy_tailed  # every sub-model of a run asks for the same
     return remembered(key, lambda: _sobol_points(*key), 8 * BATCHES * count * size)
 
@@ -38,12 +44,12 @@ def _sobol_points(size: int, count: int, seed: int, heavy_tailed: bool) -> np.nd
 
 
 def normal_log_density(points: np.ndarray) -> np.ndarray:
-    """Give the standard normal log density along the last axis."""
+    """Evaluate the standard normal log density of points along the last axis."""
     return -0.5 * ((points**2).sum(axis=-1) + points.shape[-1] * np.log(2 * np.pi))
 
 
 def heavy_tailed_log_density(points: np.ndarray) -> np.ndarray:
-    """Give the standard multivariate t log density along the last axis."""
+    """Evaluate the standard multivariate t log density of points along the last axis."""
     size, nu = points.shape[-1], TAIL_DEGREES
     constant = special.gammaln((nu + size) / 2) - special.gammaln(nu / 2)
     constant -= size / 2 * np.log(nu * np.pi)
@@ -52,7 +58,10 @@ def heavy_tailed_log_density(points: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class HeavyTailedMixture:
-    """Multivariate t's, each a centre and a lower factor. The first weighs as much as the rest."""
+    """A mixture of multivariate t distributions, each given by a centre and a Cholesky factor.
+
+    If there are several, the first has half the mass, and the others share the rest equally.
+    """
 
     parts: Sequence[tuple[np.ndarray, np.ndarray]]
 
@@ -63,7 +72,7 @@ class HeavyTailedMixture:
         return shares / shares.sum()
 
     def draw(self, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-        """Give independent points, along a last axis."""
+        """Draw independent points, with their coordinates along a new last axis."""
         (centre, factor), *others = self.parts
         normal = rng.standard_normal((*shape, len(centre)))
         standard = normal / np.sqrt(rng.chisquare(TAIL_DEGREES, (*shape, 1)) / TAIL_DEGREES)
@@ -74,7 +83,7 @@ class HeavyTailedMixture:
         return points
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
-        """Give the log density along the last axis."""
+        """Evaluate the log density of points along the last axis."""
         terms = [
             heavy_tailed_log_density((points - centre) @ np.linalg.inv(factor).T)
             + (np.log(share) - np.log(np.diag(factor)).sum())

@@ -1,16 +1,24 @@
-"""Recognise graphs that differ only in their constants, and turn those constants into inputs.
+"""Recognise equal graphs, so that work on one can be reused for another.
 
-Users' functions run on plain Python values, so that they may branch on them. What those values
-became is then read off the graphs.
+PyTensor compares variables by identity, so two models built by the same code look unrelated.
+`GraphStructure` computes a hashable key from a graph's operations and types, and lists its
+constants separately. Graphs with one key differ only in those constants. Once the constants that
+differ are made inputs, one compiled function serves them all. Users' functions can therefore run on
+plain Python values, and even branch on them.
+
+`remembered` is the library's one cache in memory. It holds derived graphs, compiled functions and
+quasi-random points, and drops the least recently used beyond `MAX_BYTES`.
 """
 
 import hashlib
-from collections.abc import Hashable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import pytensor.tensor as pt
+from cachetools import LRUCache
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import toposort
@@ -18,23 +26,59 @@ from pytensor.scalar import ScalarType
 from pytensor.tensor.type import DenseTensorType
 from pytensor.xtensor.type import XTensorType, as_xtensor
 
-# The constants in which one graph differs from an structure, by their position in it.
+MAX_BYTES = 2**29
+# About what a graph, or the machine code made from it, takes apart from its data.
+_ENTRY_BYTES = 2**22
+
+_entries: LRUCache = LRUCache(MAX_BYTES, getsizeof=lambda entry: entry[1])
+# PyTensor's rewriting and linking are not safe in several threads at once.
+_lock = threading.RLock()
+
+# The constants in which a graph differs from a `GraphStructure`, by their index in its `values`.
 type Variant = dict[int, np.ndarray]
+
+
+def remembered[T](key: Hashable, make: Callable[[], T], nbytes: int = 0) -> T:
+    """Return the cached result for `key`, calling `make` if there is none.
+
+    `nbytes` is the size of the data that the result holds, which counts toward the cache's limit.
+    """
+    with _lock:
+        entry = _entries.get(key) or (make(), _ENTRY_BYTES + nbytes)
+        if entry[1] <= MAX_BYTES:
+            _entries[key] = entry
+        return entry[0]
+
+
+def clear_caches() -> None:
+    """Free the graphs, compiled functions and quasi-random points that are kept in memory.
+
+    They take at most about 0.5 GB, and no result depends on them. The machine code on disk is
+    PyTensor's, and the command ``pytensor-cache purge`` clears it.
+
+    Examples
+    --------
+    >>> pmc.clear_caches()
+    """
+    with _lock:
+        _entries.clear()
 
 
 @dataclass(frozen=True)
 class Parameterised:
-    """How to make one graph stand for several."""
+    """The replacements that let one graph stand for several that differ in their constants."""
 
     replacements: dict[Variable, Variable]
     data_inputs: list[pt.TensorVariable]
-    arguments: list[list[np.ndarray]]  # for each variant, the value of each data_input
+    arguments: list[list[np.ndarray]]  # for each variant, the value of each data input
 
 
 class GraphStructure:
-    """The structure of `graphs`, as `key`, apart from their constants and `pm.Data`.
+    """A hashable description of `graphs`, apart from their constants and `pm.Data`.
 
-    The walk stops at the `named` variables, which the key knows by their names alone.
+    `key` describes the operations and types. `leaves` lists the constants and `pm.Data`, and
+    `values` their present values. The walk stops at the `named` variables, which the key identifies
+    by name alone.
     """
 
     def __init__(
@@ -61,7 +105,7 @@ class GraphStructure:
 
     @classmethod
     def of_function(cls, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Self:
-        """GraphStructure a function, whose inputs are known by their order and type."""
+        """Describe a function, whose inputs are identified by their order and type."""
         return cls([*outputs, *inputs], {x: (i, x.type) for i, x in enumerate(inputs)})
 
     @property
@@ -70,7 +114,7 @@ class GraphStructure:
         return self.key, tuple(map(digest, self.values))
 
     def variant(self, other: "GraphStructure") -> Variant:
-        """Give the constants in which `other`, of the same key, differs."""
+        """Return the constants in which `other`, a structure with the same key, differs."""
         pairs = enumerate(zip(self.values, other.values, strict=True))
         return {i: theirs for i, (ours, theirs) in pairs if ours.tobytes() != theirs.tobytes()}
 
@@ -105,7 +149,7 @@ class GraphStructure:
 
 
 def in_place_of(original: Variable, tensor: pt.TensorVariable) -> Variable:
-    """Give `tensor` the kind of type that `original` has."""
+    """Convert `tensor` to the kind of type that `original` has, so that it can replace it."""
     if isinstance(original.type, ScalarType):
         return pt.scalar_from_tensor(tensor)
     if isinstance(original.type, XTensorType):
@@ -114,6 +158,6 @@ def in_place_of(original: Variable, tensor: pt.TensorVariable) -> Variable:
 
 
 def digest(array: Any) -> Hashable:
-    """Give a short stand-in for an array, for use as a key."""
+    """Hash an array's shape, type and contents, for use in a cache key."""
     array = np.asarray(array)
     return array.shape, array.dtype.str, hashlib.sha256(array.tobytes()).digest()

@@ -1,5 +1,15 @@
-"""Does each prior integrate to 1? Sampling does not care, but an evidence does."""
+"""Check that the priors integrate to 1, and enumerate the states of discrete variables.
 
+Sampling needs the prior only up to a constant, but the evidence, ∫ p(y | θ) p(θ) dθ, depends on
+that constant. A prior in PyMC can fail to integrate to 1 because it is improper, because a
+transform cuts off part of its support, or because it has a point mass that an integral over a
+density misses. One such case is corrected: an ordered transform on n exchangeable values keeps 1/n!
+of the mass. The others are refused.
+
+Discrete variables are summed out, so `joint_states` lists every combination of their values.
+"""
+
+import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -12,12 +22,15 @@ from pymc.distributions.censored import CensoredRV
 from pymc.distributions.continuous import FlatRV, HalfFlatRV
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.distribution import DiracDeltaRV
+from pymc.distributions.mixture import MixtureRV
 from pymc.distributions.multivariate import ICARRV
 from pymc.distributions.transforms import ChainedTransform, Ordered
+from pymc.distributions.truncated import TruncatedRV
 from pymc.pytensorf import replace_vars_in_graphs
 from pytensor import scalar
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import toposort
+from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.xtensor.type import XTensorType
 
@@ -38,9 +51,19 @@ from pymc_composite.errors import listing
 _IMPROPER = FlatRV | HalfFlatRV | ICARRV
 _BOUNDING = ("log", "log_exp_m1", "logodds", "interval")
 
+MAX_STATES = 4096
+_BOUNDED_BY_FIRST_PARAMETER = (
+    "binomial",
+    "betabinom",
+    "beta_binomial",
+    "hypergeometric",
+    "multinomial",
+    "dirichlet_multinomial",
+)
+
 
 def name_set(names: str | Iterable[Any] | None) -> set[str]:
-    """Read `allow_improper`: one name, or several names or variables."""
+    """Read the argument `allow_improper`, which is one name or several names or variables."""
     if isinstance(names, bool):
         raise TypeError("`allow_improper` lists variables by name, as in `allow_improper=['mu']`.")
     given = [names] if isinstance(names, str | Variable) else [] if names is None else names
@@ -48,7 +71,10 @@ def name_set(names: str | Iterable[Any] | None) -> set[str]:
 
 
 def own_ops(rv: Variable, others: Iterable[Variable]) -> list[Any]:
-    """List the distributions that `rv` is made of, such as a mixture's, apart from the `others`."""
+    """List the distributions that `rv` is made of, such as a mixture's components.
+
+    The `others`, usually the model's other variables, and their ancestors are left out.
+    """
     pieces = [rv, *random_ancestors(rv.owner.inputs, blockers=list(others))]
     ops = [getattr(piece.owner.op, "core_op", piece.owner.op) for piece in pieces]
     for op in [op for op in ops if isinstance(op, CustomSymbolicDistRV)]:
@@ -69,16 +95,18 @@ def improper_priors(free: dict[str, Variable]) -> list[str]:
 
 
 def can_be_drawn(name: str, free: dict[str, Variable]) -> bool:
-    """Tell whether a prior is sure to give draws. One given by its `logp` need not."""
+    """Tell whether a prior is sure to have random draws. One given by its `logp` may not."""
     ops = own_ops(free[name], free.values())
     is_coordinate = getattr(ops[0], "is_coordinate", False)  # whose draws are not of its density
     return not (is_coordinate or any(isinstance(op, _IMPROPER | CustomDistRV) for op in ops))
 
 
 def log_normaliser(model: pm.Model, allowed: Collection[str], *, offer: bool = True) -> float:
-    """Give what makes the prior integrate to 1. Variables in `allowed` are taken as they stand.
+    """Compute the constant to add to the log prior so that it integrates to 1.
 
-    Messages `offer` to allow more only if the function that the user called can.
+    Raises `ValueError` if there is no known constant. Variables in `allowed` are taken as they
+    stand. `offer` says whether the calling function has an `allow_improper` argument for the
+    message to suggest.
     """
     free = {rv.name: rv for rv in model.free_RVs}
     if improper := [name for name in improper_priors(free) if name not in allowed]:
@@ -129,7 +157,7 @@ def _has_point_mass(rv: Variable, model: pm.Model) -> bool:
     ops = own_ops(rv, model.basic_RVs)
     if any(isinstance(op, CensoredRV | DiracDeltaRV | HurdleRV) for op in ops):
         return True
-    # Whatever flattens a stretch of random values, or puts a fixed one in their place.
+    # Operations that map a whole interval of random values to one value create a point mass.
     flattening = scalar.Clip | scalar.Maximum | scalar.Minimum | scalar.Floor | scalar.Ceil
     flattening |= scalar.RoundHalfToEven | scalar.RoundHalfAwayFromZero | scalar.Sign
     for op in (op for op in ops if isinstance(op, CustomSymbolicDistRV)):
@@ -159,7 +187,7 @@ def _has_positive_scales(rv: Variable) -> bool:
 
 
 def _transform_correction(rv: Variable, model: pm.Model) -> float | None:
-    """Give minus the log of the prior mass that the transform keeps, or None if unknown."""
+    """Compute minus the log of the prior mass that the transform keeps, or None if unknown."""
     transform = model.rvs_to_transforms[rv]
     transform = getattr(transform, "unscaled", transform)  # a change of units keeps all the mass
     if transform is None or _is_default(transform, rv):
@@ -221,3 +249,67 @@ def _vanishes_outside(rv: Variable, transform: Any, model: pm.Model) -> bool:
     )
     with np.errstate(all="ignore"):
         return not np.isfinite(evaluate(model.initial_point(random_seed=0))).any()
+
+
+def joint_states(variables: dict[str, Variable], shapes: dict[str, tuple[int, ...]]) -> dict:
+    """List each variable's value in every joint state, along a new first axis."""
+    supports = {name: _support(name, rv) for name, rv in variables.items()}
+    sizes = {name: math.prod(shapes[name]) for name in variables}
+    log_count = sum(sizes[name] * math.log2(len(support)) for name, support in supports.items())
+    if log_count > math.log2(MAX_STATES):
+        raise ValueError(
+            f"The discrete {listing(variables)} has about 2^{log_count:.0f} joint states, and at "
+            f"most {MAX_STATES} can be summed out. Marginalise it in the model, as `pm.Mixture` "
+            "does."
+        )
+    cells = [supports[name] for name in variables for _ in range(sizes[name])]
+    table = np.array(list(itertools.product(*cells)))
+    blocks = np.split(table, np.cumsum(list(sizes.values()))[:-1], axis=1)
+    return {
+        name: block.reshape((len(table), *shapes[name])).astype(variables[name].dtype)
+        for name, block in zip(variables, blocks, strict=True)
+    }
+
+
+def _support(name: str, rv: Variable) -> range:
+    """Return a range that holds every possible value. Any others in it have zero density."""
+    low, high = _limits(rv)
+    if not np.isfinite([low, high]).all():
+        raise ValueError(
+            f"The discrete variable {name!r} has no known finite range, so it cannot be summed "
+            "out. Give it fixed limits, as `pm.Truncated` can, or marginalise it in the model."
+        )
+    return range(int(low), int(high) + 1)
+
+
+def _limits(rv: Variable) -> tuple[float, float]:
+    op, inputs = rv.owner.op, rv.owner.inputs
+    if isinstance(op, MixtureRV):
+        lows, highs = zip(*map(_limits, inputs[2:]), strict=True)
+        return min(lows), max(highs)
+    if isinstance(op, TruncatedRV):
+        lower, upper = [x for x in inputs if isinstance(x, TensorVariable)][-2:]
+        is_count = op.base_rv_op.name in ("poisson", "nbinom", "negative_binomial", "geometric")
+        return max(_least(lower), 0 if is_count else -np.inf), _most(upper)
+    if isinstance(op, DiracDeltaRV):
+        return _least(inputs[-1]), _most(inputs[-1])
+    family = getattr(op, "name", None)
+    if family == "bernoulli":
+        return 0, 1
+    if family == "categorical":
+        return 0, current_shape(op.dist_params(rv.owner)[0])[-1] - 1
+    if family == "discrete_uniform":
+        lower, upper = op.dist_params(rv.owner)
+        return _least(lower), _most(upper)
+    if family in _BOUNDED_BY_FIRST_PARAMETER:
+        return 0, _most(op.dist_params(rv.owner)[0])
+    return -np.inf, np.inf
+
+
+def _least(limit: Variable) -> float:
+    return -_most(-limit)
+
+
+def _most(limit: Variable) -> float:
+    value = fixed_value(limit)
+    return np.inf if value is None else np.max(value)
