@@ -32,7 +32,6 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import HasInnerGraph, Op
 from pytensor.graph.replace import vectorize_graph
-from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.blockwise import Blockwise
@@ -158,20 +157,7 @@ def _received(token: uuid.UUID, pickled: bytes) -> Kernel:
 
 def _numba_function(inputs: list[Variable], outputs: list[Variable]) -> Any:
     graph = FunctionGraph(inputs, outputs, clone=True)
-    dfs_rewriter(_log1p_by_log).rewrite(graph)
     return pytensor.function(graph.inputs, graph.outputs, mode="NUMBA", on_unused_input="ignore")
-
-
-@node_rewriter([pt.log1p])
-def _log1p_by_log(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
-    """Compute log1p(x) as log(1 + x) plus the rounding error of 1 + x, at half the cost."""
-    if node.inputs[0].dtype != "float64":
-        return None
-    x = scalar.float64()
-    rounded = 1 + x
-    lost = scalar.switch(abs(x) < 1, (x - (rounded - 1)) / rounded, 0.0)
-    # As one operation, so that PyTensor does not turn it back.
-    return [Elemwise(scalar.Composite([x], [scalar.log(rounded) + lost]))(*node.inputs)]
 
 
 def _without_fastmath[T](link: Callable[[], T]) -> Callable[[], T]:

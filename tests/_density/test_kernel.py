@@ -41,7 +41,7 @@ def test_numpy_runs_the_graph(name):
     assert (given == X).all()
 
 
-def test_the_quicker_log1p_loses_no_digits():
+def test_a_compiled_log1p_loses_no_digits():
     x, values = pt.vector(), np.r_[-1, -1 + 1e-9, -0.3, -1e-300, 0, 1e-17, 3e-9, 0.7, 1e300, np.inf]
     with np.errstate(divide="ignore"):
         assert_allclose(
