@@ -21,8 +21,7 @@ from pymc_composite.calibration.groupings import Crossed
 from pymc_composite.calibration.inference import HypothesisTest
 from pymc_composite.calibration.result import Godambe
 from pymc_composite.errors import CompositeWarning
-from pymc_composite.evidence.log_evidence import log_evidence
-from pymc_composite.evidence.result import Evidence
+from pymc_composite.evidence.log_evidence import Evidence, log_evidence
 from pymc_composite.graphs.graph import FactorGraph
 from pymc_composite.graphs.population_code import pooling_graph
 from pymc_composite.graphs.result import Beliefs, BestState

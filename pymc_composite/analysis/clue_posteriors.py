@@ -20,8 +20,7 @@ from pymc_composite._density import (
     resolve_seed,
     sample,
 )
-from pymc_composite._pymc.interrupts import interruptible
-from pymc_composite._pymc.progress import staged_progress
+from pymc_composite._pymc.progress import interruptible, staged_progress
 from pymc_composite._pymc.types import Initvals, Seed
 from pymc_composite.errors import listing, warn
 from pymc_composite.model.axes import along_clue_axis

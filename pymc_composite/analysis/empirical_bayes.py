@@ -10,8 +10,7 @@ import pymc as pm
 from scipy.special import logsumexp, softmax
 
 from pymc_composite._density import Sampling, element_labels, name_set, read_initvals, resolve_seed
-from pymc_composite._pymc.interrupts import interruptible
-from pymc_composite._pymc.progress import Report, relabelled, staged_progress
+from pymc_composite._pymc.progress import Report, interruptible, relabelled, staged_progress
 from pymc_composite._pymc.symbolic import is_discrete
 from pymc_composite._pymc.types import Initvals, Seed
 from pymc_composite.analysis.peak import highest_point, peak_errors

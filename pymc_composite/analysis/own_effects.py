@@ -17,8 +17,7 @@ import xarray as xr
 from pymc_composite._data.memory import require_memory
 from pymc_composite._density import improper_priors
 from pymc_composite._pymc.bambi import pymc_model
-from pymc_composite._pymc.interrupts import interruptible
-from pymc_composite._pymc.progress import staged_progress
+from pymc_composite._pymc.progress import interruptible, staged_progress
 from pymc_composite._pymc.symbolic import as_tensor, current_shape, is_discrete
 from pymc_composite.analysis.terms import Observed
 from pymc_composite.calibration.effects.joint import Joint, JointGraphs

@@ -14,8 +14,7 @@ from pymc_composite._data.intervals import interval_probability
 from pymc_composite._data.labels import in_order
 from pymc_composite._data.tables import as_list
 from pymc_composite._density import Sampling, element_labels, resolve_seed
-from pymc_composite._pymc.interrupts import interruptible
-from pymc_composite._pymc.progress import staged_progress
+from pymc_composite._pymc.progress import interruptible, staged_progress
 from pymc_composite._pymc.types import Initvals, Potentials, Seed
 from pymc_composite.analysis.simulated_fit import ESTIMATORS, SimulatedFit, Study
 from pymc_composite.calibration.calibrator import Calibrator

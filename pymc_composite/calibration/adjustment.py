@@ -14,9 +14,9 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import graph_inputs
 
-from pymc_composite._pymc.contiguous import contiguous
 from pymc_composite._pymc.repairs import repaired
 from pymc_composite._pymc.symbolic import as_tensor, carrying, current_value, substitute
+from pymc_composite._pymc.upstream import contiguous
 from pymc_composite.calibration.effects.stretch import EffectsAdjustment, constrained, unconstrained
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.sandwich import Sandwich

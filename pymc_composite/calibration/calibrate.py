@@ -8,8 +8,7 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from pymc_composite._pymc.bambi import is_bambi
-from pymc_composite._pymc.interrupts import interruptible
-from pymc_composite._pymc.progress import staged_progress
+from pymc_composite._pymc.progress import interruptible, staged_progress
 from pymc_composite._pymc.types import Clusters, Initvals, Potentials, Seed
 from pymc_composite.calibration.adjustment import METHODS, adjusted_model
 from pymc_composite.calibration.bambi import with_pymc_model

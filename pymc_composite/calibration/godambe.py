@@ -11,8 +11,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from pymc_composite._density import MAX_PARAMETERS
-from pymc_composite._pymc.interrupts import interruptible
-from pymc_composite._pymc.progress import staged_progress
+from pymc_composite._pymc.progress import interruptible, staged_progress
 from pymc_composite._pymc.types import Clusters, Initvals, Potentials, Seed
 from pymc_composite.calibration.analysis import Analysis, analyse
 from pymc_composite.calibration.bambi import read_model

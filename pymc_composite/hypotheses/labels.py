@@ -10,7 +10,7 @@ import xarray as xr
 
 from pymc_composite._data.labels import require_unique
 from pymc_composite._data.tables import as_list, as_pandas, table_axes
-from pymc_composite._pymc.interrupts import interruptible
+from pymc_composite._pymc.progress import interruptible
 from pymc_composite.errors import listing
 
 

@@ -17,7 +17,7 @@ from pymc_composite._density import (
     compile_all,
     flatten,
 )
-from pymc_composite._pymc.interrupts import interruptible
+from pymc_composite._pymc.progress import interruptible
 from pymc_composite._pymc.symbolic import building_many, substitute
 from pymc_composite._pymc.upstream import stop_gradient
 from pymc_composite.hypotheses.submodels import SubModel, Template

@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 
 import pymc_composite as pmc
 from pymc_composite._density import Density
-from pymc_composite._pymc.interrupts import interruptible
+from pymc_composite._pymc.progress import interruptible
 from pymc_composite.hypotheses.odds import execution, plan, workers
 from tests.hypotheses.test_odds_execution import assert_same, run
 

@@ -20,8 +20,8 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.shape import Shape, Shape_i
 
 from pymc_composite._density import FlatModel, in_place_of
-from pymc_composite._pymc.contiguous import contiguous
 from pymc_composite._pymc.symbolic import as_tensor, substitute
+from pymc_composite._pymc.upstream import contiguous
 from pymc_composite.calibration.likelihood import Likelihood
 
 

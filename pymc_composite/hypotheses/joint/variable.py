@@ -9,8 +9,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_composite._density import name_set, read_initvals
-from pymc_composite._pymc.interrupts import interruptible
-from pymc_composite._pymc.progress import staged_progress
+from pymc_composite._pymc.progress import interruptible, staged_progress
 from pymc_composite._pymc.types import Hypotheses, Initvals, TensorLike
 from pymc_composite.hypotheses.joint.additions import Additions
 from pymc_composite.hypotheses.joint.embedding import (

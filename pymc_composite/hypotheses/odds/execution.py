@@ -12,11 +12,10 @@ import loky
 from threadpoolctl import ThreadpoolController
 
 from pymc_composite._density import Density
-from pymc_composite._pymc.interrupts import interruptible
+from pymc_composite._pymc.progress import interruptible
 from pymc_composite.errors import describe_error
 from pymc_composite.evidence.estimate import Estimate, Settings
-from pymc_composite.evidence.handover import Referral
-from pymc_composite.evidence.methods import estimate
+from pymc_composite.evidence.methods import Referral, estimate
 from pymc_composite.hypotheses.odds.workers import on_executor, on_processes
 
 # A new process takes several seconds to import PyMC and load the compiled code.

@@ -11,8 +11,7 @@ import pandas as pd
 from pytensor.graph.basic import Variable
 
 from pymc_composite._density import name_set, read_initvals, resolve_seed
-from pymc_composite._pymc.interrupts import interruptible
-from pymc_composite._pymc.progress import Report, staged_progress
+from pymc_composite._pymc.progress import Report, interruptible, staged_progress
 from pymc_composite._pymc.types import Hypotheses, Initvals, Seed
 from pymc_composite.errors import listing, warn
 from pymc_composite.evidence.estimate import Settings

@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_composite._density import Chains, Density, digest, label_draws
-from pymc_composite._pymc.interrupts import interruptible
+from pymc_composite._pymc.progress import interruptible
 from pymc_composite.evidence.methods import Prepare, prepare
 from pymc_composite.hypotheses.problem import Problem
 from pymc_composite.hypotheses.sides import WeightedSubModel, compile_sides, flatten_sides

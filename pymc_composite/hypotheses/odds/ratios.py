@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pymc_composite._pymc.interrupts import interruptible
-from pymc_composite._pymc.progress import Report
+from pymc_composite._pymc.progress import Report, interruptible
 from pymc_composite.evidence.estimate import Estimate, Settings, standard_error
-from pymc_composite.evidence.handover import Referral
+from pymc_composite.evidence.methods import Referral
 from pymc_composite.hypotheses.odds.execution import Failure, Job, Outcome, run_all
 from pymc_composite.hypotheses.odds.plan import Integral, Key, Plan
 
