@@ -1,4 +1,9 @@
-"""The factor graph that users build and query."""
+"""`FactorGraph`: a distribution p(x) = Π_f f(x_f) / Z over discrete variables, and its queries.
+
+It serves hypotheses that are linked, such as the states of neighbouring pixels, where each has a
+pool of clues as one of its factors. This module checks the input and chooses the algorithm. The
+work is done in `elimination`, `propagation` and `log_partition`.
+"""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from numbers import Real
@@ -18,23 +23,28 @@ from pymc_composite._pymc.symbolic import (
 )
 from pymc_composite._pymc.types import Seed, TensorLike
 from pymc_composite.errors import listing, require_count
-from pymc_composite.graphs.elimination import Elimination
-from pymc_composite.graphs.factors import Factors
-from pymc_composite.graphs.layout import Layout
-from pymc_composite.graphs.ordering import plan_elimination
-from pymc_composite.graphs.propagation import Propagation, Sweeps
+from pymc_composite.graphs.elimination import Elimination, plan_elimination
+from pymc_composite.graphs.log_partition import symbolic_log_partition
+from pymc_composite.graphs.propagation import Propagation, SweepSettings
 from pymc_composite.graphs.result import Beliefs, BestState, beliefs, best_state
-from pymc_composite.graphs.transfer import symbolic_log_partition
-from pymc_composite.graphs.variables import Registry, Scope, Variables, are_states
+from pymc_composite.graphs.structure import (
+    Factors,
+    FlatGraph,
+    Scope,
+    VariableRegistry,
+    Variables,
+    are_states,
+)
 from pymc_composite.pooling.arrays import clue_and_hypothesis_last, read_clues
 from pymc_composite.pooling.matrix import Projection, Weights
 from pymc_composite.pooling.null_and_prior import DEFAULT_NULL
 from pymc_composite.pooling.tensors import has_tensors, symbolic_scores
 
 MAX_MEMORY = 2**31
-# On a forest, elimination and propagation are one computation, and the latter is compiled.
-_LARGE = 5000
-_NO_SWEEPS = Sweeps(0.0, 0.0, 1, False)
+# On a forest, propagation is exact too. From this many variables on it replaces elimination,
+# because it is compiled, and so about 60 times as fast.
+_LARGE_FOREST = 5000
+_NO_SWEEPS = SweepSettings(0.0, 0.0, 1, False)
 
 
 class FactorGraph:
@@ -63,9 +73,9 @@ class FactorGraph:
     """
 
     def __init__(self) -> None:
-        self._registry = Registry()
+        self._registry = VariableRegistry()
         self._factors: list[Factors] = []
-        self._laid_out: Layout | None = None
+        self._cached_layout: FlatGraph | None = None
 
     def __repr__(self) -> str:
         factors = sum(len(factors.scopes) for factors in self._factors)
@@ -90,7 +100,7 @@ class FactorGraph:
         self, name: Hashable, shape: int | tuple[int, ...], states: int | Iterable[Hashable]
     ) -> Variables:
         """Add an array of variables with the same states. Slice the result to join them."""
-        self._laid_out = None
+        self._cached_layout = None
         return self._registry.add(name, shape, states)
 
     def add_factor(
@@ -115,7 +125,7 @@ class FactorGraph:
         One table may serve them all. Otherwise the arrays' axes come first, then the states'.
         """
         self._factors.append(Factors.of(self._registry.scope(variables), log_table, name))
-        self._laid_out = None
+        self._cached_layout = None
 
     def add_pool(
         self,
@@ -127,7 +137,7 @@ class FactorGraph:
         normalize: bool | None = None,
         allow_negative: bool = False,
     ) -> None:
-        """Give each variable of an array its pooled clues as a factor (equation 2 or 9).
+        """Add to each variable of an array its pooled clues as a factor (equation 2 or 9).
 
         The hypotheses are the variables' states, and `log_likelihood` has shape
         ``(*variables.shape, clue, state)``. The other arguments are as for `pool`. Tensors serve
@@ -178,17 +188,17 @@ class FactorGraph:
         order: Scope = None,
         max_memory: float = MAX_MEMORY,
     ) -> Beliefs:
-        """Give exact marginals, by summing out one variable at a time.
+        """Compute exact marginals, by summing out one variable at a time.
 
         Parameters
         ----------
         evidence : mapping, optional
             Observed states.
         query : variable or list of variables, optional
-            Give only these, and their ``joint``. By default all marginals are given, at about
+            Compute only these, and their ``joint``. By default all marginals are found, at about
             three times the cost of one.
         order : list of variables, optional
-            In which to eliminate. By default it is the best of least-fill and two banded orders.
+            In which to eliminate. By default the best of minimum fill and two banded orders.
         max_memory : float, default 2 GiB
             In bytes. A graph that needs more is refused before any work is done.
 
@@ -218,7 +228,7 @@ class FactorGraph:
         max_iterations: int = 1000,
         progressbar: bool = True,
     ) -> Beliefs:
-        """Give marginals by sum-product: exact on a forest, and approximate if there are cycles.
+        """Compute marginals by sum-product: exact on a forest, and approximate with cycles.
 
         Parameters
         ----------
@@ -242,7 +252,7 @@ class FactorGraph:
         CompositeWarning
             If the messages did not settle.
         """
-        sweeps = Sweeps(damping, tolerance, max_iterations, progressbar)
+        sweeps = SweepSettings(damping, tolerance, max_iterations, progressbar)
         solution = Propagation(self._layout, self._registry.observed(evidence)).marginals(sweeps)
         return beliefs(self._registry, self._layout.structure.states_at, solution)
 
@@ -258,7 +268,7 @@ class FactorGraph:
         max_iterations: int = 1000,
         progressbar: bool = True,
     ) -> BestState:
-        """Give the best joint state, which need not be each variable's own best.
+        """Find the best joint state, which need not be each variable's own best.
 
         Parameters
         ----------
@@ -274,7 +284,7 @@ class FactorGraph:
         BestState
             A dict, which also says whether it is ``exact``.
         """
-        sweeps = Sweeps(damping, tolerance, max_iterations, progressbar)
+        sweeps = SweepSettings(damping, tolerance, max_iterations, progressbar)
         layout, observed = self._layout, self._registry.observed(evidence)
         run = Propagation(layout, observed) if loopy else self._large_forest(observed, order)
         if run is not None:
@@ -291,7 +301,7 @@ class FactorGraph:
         order: Scope = None,
         max_memory: float = MAX_MEMORY,
     ) -> dict[Hashable, np.ndarray]:
-        """Give exact, independent draws of all the variables together.
+        """Make exact, independent draws of all the variables together.
 
         Parameters
         ----------
@@ -335,7 +345,7 @@ class FactorGraph:
         order: Scope = None,
         max_memory: float = MAX_MEMORY,
     ) -> pt.TensorVariable:
-        """Give the exact log partition as a differentiable tensor, for tables that are tensors.
+        """Build the exact log partition as a differentiable tensor, for tables that are tensors.
 
         It suits chains and narrow lattices. The arguments are as for `eliminate`.
 
@@ -356,15 +366,15 @@ class FactorGraph:
         return symbolic_log_partition(layout, observed, given, _read_limit(max_memory))
 
     @property
-    def _layout(self) -> Layout:
+    def _layout(self) -> FlatGraph:
         if not self._registry.count:
             raise ValueError("The graph has no variables. Add some with `add_variable`.")
-        if self._laid_out is None:
-            self._laid_out = Layout.of(self._registry.sizes(), self._factors)
-        return self._laid_out
+        if self._cached_layout is None:
+            self._cached_layout = FlatGraph.of(self._registry.sizes(), self._factors)
+        return self._cached_layout
 
     def _large_forest(self, observed: np.ndarray, order: Any) -> Propagation | None:
-        if order is not None or len(observed) < _LARGE:
+        if order is not None or len(observed) < _LARGE_FOREST:
             return None
         run = Propagation(self._layout, observed)
         return run if run.is_forest else None
@@ -374,17 +384,17 @@ class FactorGraph:
     ) -> Elimination:
         fixed = np.where(self._layout.sizes == 1, 0, observed)
         kept = [v for v in asked if fixed[v] < 0]
-        to_go = fixed < 0
-        to_go[kept] = False
-        given = self._read_order(order, to_go)
+        to_eliminate = fixed < 0
+        to_eliminate[kept] = False
+        given = self._read_order(order, to_eliminate)
         steps = plan_elimination(self._layout, fixed < 0, kept, given, _read_limit(limit))
         return Elimination(self._layout, fixed, steps, kept, maximum=maximum)
 
-    def _read_order(self, order: Any, to_go: np.ndarray) -> list[int] | None:
+    def _read_order(self, order: Any, to_eliminate: np.ndarray) -> list[int] | None:
         if order is None:
             return None
-        ids = [v for v in self._registry.ids_of(order) if to_go[v]]
-        if (absent := np.setdiff1d(np.flatnonzero(to_go), ids)).size:
+        ids = [v for v in self._registry.ids_of(order) if to_eliminate[v]]
+        if (absent := np.setdiff1d(np.flatnonzero(to_eliminate), ids)).size:
             raise ValueError(
                 f"`order` leaves out {listing(map(self._registry.key_of, absent[:9]))}. List every "
                 "variable that is neither observed nor queried."
@@ -396,7 +406,9 @@ def _refuse_tempering(log_likelihood: Any, weights: Any, normalize: bool | None)
     if not has_tensors(log_likelihood):
         return
     table = _stacked(log_likelihood)
-    if random_ancestors([table]) and not _are_whole(weights, normalize, current_shape(table)[-2]):
+    if random_ancestors([table]) and not _is_untempered(
+        weights, normalize, current_shape(table)[-2]
+    ):
         raise ValueError(
             "The clues depend on the model's parameters, and their weights are not all 0 or 1. A "
             "tempered likelihood is not normalised, so learning through it would pull the states' "
@@ -407,7 +419,7 @@ def _refuse_tempering(log_likelihood: Any, weights: Any, normalize: bool | None)
         )
 
 
-def _are_whole(weights: Any, normalize: bool | None, clues: int) -> bool:
+def _is_untempered(weights: Any, normalize: bool | None, clues: int) -> bool:
     """Tell whether each clue counts once or not at all, and alike under every state."""
     if weights is None:
         return clues == 1

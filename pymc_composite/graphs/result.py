@@ -1,4 +1,8 @@
-"""What inference on a graph returns."""
+"""The results of inference on a factor graph: marginals, or the most probable joint state.
+
+The algorithms return flat arrays. The classes here put the user's names back on them, and say
+whether the answer is exact.
+"""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,12 +12,12 @@ import numpy as np
 import pandas as pd
 
 from pymc_composite._data.labels import as_index
-from pymc_composite.graphs.variables import Registry
+from pymc_composite.graphs.structure import VariableRegistry
 
 _SHOWN = 10
 
 
-class Solution(NamedTuple):
+class FlatSolution(NamedTuple):
     """Flat log marginals with the log partition, or the best states with their log score."""
 
     values: np.ndarray
@@ -36,7 +40,11 @@ class Marginals(Mapping):
     """Arrays by variable, with states on the last axis, cut from one flat array when asked for."""
 
     def __init__(
-        self, registry: Registry, values: np.ndarray, states_at: np.ndarray, keys: list[Hashable]
+        self,
+        registry: VariableRegistry,
+        values: np.ndarray,
+        states_at: np.ndarray,
+        keys: list[Hashable],
     ) -> None:
         self._registry, self._values, self._states_at, self._keys = (
             registry,
@@ -85,7 +93,7 @@ class Marginals(Mapping):
 
 
 class _Verdict:
-    """What both kinds of result say of themselves."""
+    """The `reliable` and `doubts` that both kinds of result have."""
 
     exact: bool
     converged: bool
@@ -190,13 +198,13 @@ def _member(name: Hashable, at: Sequence[int]) -> Hashable:
 
 
 def beliefs(
-    registry: Registry,
+    registry: VariableRegistry,
     states_at: np.ndarray,
-    solution: Solution,
+    solution: FlatSolution,
     query: list[int] | None = None,
     joint: np.ndarray | None = None,
 ) -> Beliefs:
-    """Name the flat marginals."""
+    """Label flat log marginals by variable, keeping only those of any `query`."""
     logs, keys = solution.values, list(registry.by_name)
     if query is not None:
         asked = np.repeat(np.isin(np.arange(registry.count), query), np.diff(states_at))
@@ -205,8 +213,8 @@ def beliefs(
     return Beliefs(next(tables), next(tables), *solution[1:], joint)
 
 
-def best_state(registry: Registry, solution: Solution) -> BestState:
-    """Name the flat states."""
+def best_state(registry: VariableRegistry, solution: FlatSolution) -> BestState:
+    """Label the positions of the best states by variable and state."""
     best = BestState()
     for name, group in registry.by_name.items():
         states = np.fromiter(group.states, dtype=object)

@@ -92,7 +92,8 @@ def chain(length):
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", pmc.CompositeWarning)  # the sweeps are cut short on purpose
+    # The sweeps are cut short on purpose.
+    warnings.filterwarnings("ignore", "Loopy propagation did not converge", pmc.CompositeWarning)
     grids()
     chain(10)
     print(f"a chain of a million: {once(lambda: chain(10**6))[1]:.2f} s")

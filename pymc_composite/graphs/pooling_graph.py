@@ -1,4 +1,9 @@
-"""The graphs from which the paper derives its pools: Figures 1b, 2 and 3."""
+"""The factor graphs from which the paper derives its pools: Figures 1b, 2 and 3.
+
+In Figure 1b each clue sends its likelihood, raised to its weight, straight to the hypothesis θ.
+Figures 2 and 3 put between them a binary variable t_j for each rival j of the null, which is 1
+when θ = j. Each t_j can then weigh the clues in its own way, which is the super composite pool.
+"""
 
 from collections.abc import Hashable
 from typing import Any
