@@ -1,1 +1,1 @@
-"""Point estimates, and what is asked of a fit: cross-validation, contributions and kriging."""
+"""Point estimates, and what is asked of a fit: cross-validation, clue diagnostics and kriging."""

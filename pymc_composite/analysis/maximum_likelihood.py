@@ -1,4 +1,8 @@
-"""The maximum composite likelihood estimate."""
+"""The maximum composite likelihood estimate: the θ that maximises Σ_j w_j log p(z_j | θ).
+
+Unlike `pm.find_MAP`, it takes from the priors only the range of each parameter. It also examines
+the point that the optimiser reached, so that a ridge or a boundary is not reported as a peak.
+"""
 
 from dataclasses import dataclass, field
 
@@ -23,9 +27,9 @@ class MaximumLikelihood:
     ----------
     estimate : Series
         On the natural scale, labelled as `az.summary` labels its rows. It is ±inf for a parameter
-        that the likelihood follows without end.
+        along which the likelihood rises without end.
     log_likelihood : float
-        There, under the model's own weights.
+        At the estimate, under the model's own weights.
     reliable : bool
         False if the point is on a boundary or was not reached.
     doubts : tuple of str
@@ -45,8 +49,8 @@ class MaximumLikelihood:
     log_likelihood: float
     reliable: bool
     doubts: tuple[str, ...]
-    _data: dict | None = field(default=None, repr=False)  # what the `pm.Data` held
-    _reached: pd.Series | None = field(default=None, repr=False)  # the estimate, short of infinity
+    _data: dict | None = field(default=None, repr=False)  # a digest of each `pm.Data`
+    _reached: pd.Series | None = field(default=None, repr=False)  # where the search stopped
 
     def summary(self) -> pd.DataFrame:
         """Tabulate the estimate."""
@@ -107,15 +111,19 @@ def maximum_likelihood(
             )
         warn(fault)
     reached = pd.Series(likelihood.natural(best.position[None])[0], likelihood.labels)
-    estimate = reached + _endless(likelihood, best) if best.shape == "boundary" else reached
+    estimate = reached + _infinite_limits(likelihood, best) if best.shape == "boundary" else reached
     doubts, data = (fault,) if fault else (), data_digests(likelihood.model)
     return MaximumLikelihood(estimate, best.value, not fault, doubts, data, reached)
 
 
-def _endless(likelihood: Likelihood, best: Maximum) -> np.ndarray:
-    """Give ±inf for the natural values that do not settle on the way out, and 0 for the others."""
+def _infinite_limits(likelihood: Likelihood, best: Maximum) -> np.ndarray:
+    """Return ±inf for each natural value that diverges towards the boundary, and 0 for the rest.
+
+    Take two equal steps outward in the unconstrained space. A value that nears a finite limit
+    changes much less in the second step than in the first.
+    """
     outward = np.where(best.culprits, np.sign(best.position), 0)
     values = likelihood.natural(best.position + np.outer([0, 3, 6], outward))
     first, second = np.diff(values, axis=0)
-    is_endless = abs(second) > np.maximum(abs(first) / 2, 1e-9 * abs(values[0]))
-    return np.where(is_endless, np.copysign(np.inf, second), 0)
+    diverges = abs(second) > np.maximum(abs(first) / 2, 1e-9 * abs(values[0]))
+    return np.where(diverges, np.copysign(np.inf, second), 0)

@@ -1,26 +1,26 @@
-"""Log-likelihoods for leaving out a cluster that has random effects of its own.
+"""The log-likelihood of each cluster, with the cluster's own random effects integrated out.
 
-The posterior of such an effect comes from the very data that are left out. Importance sampling
-cannot undo that, and scores the cluster as if it had been seen. So at each draw of the other
-parameters, the effects are integrated over their prior.
+The posterior of a cluster's effects u_i comes from the very data y_i that `loo` leaves out.
+Importance sampling cannot undo that, and would score the cluster as if it had been seen. So at
+each draw of the other parameters θ, `loo` uses
+
+    p(y_i | θ) = ∫ p(y_i | u_i, θ) p(u_i | θ) du_i,
+
+which is the likelihood of a new cluster. The integral is done by the code that calibrates mixed
+models: exactly if the integrand is normal, and otherwise by Laplace's method with quadrature.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
-import pymc as pm
-import xarray as xr
 
-from pymc_composite._data.memory import require_memory
 from pymc_composite._density import improper_priors
-from pymc_composite._pymc.bambi import pymc_model
 from pymc_composite._pymc.interrupts import interruptible
 from pymc_composite._pymc.progress import staged_progress
 from pymc_composite._pymc.symbolic import as_tensor, current_shape, is_discrete
-from pymc_composite.analysis.terms import Observed
+from pymc_composite.analysis.log_likelihood import Blocks, Grouping, LikelihoodTerms, in_blocks
 from pymc_composite.calibration.effects.joint import Joint, JointGraphs
 from pymc_composite.calibration.effects.marginal import Marginal
 from pymc_composite.calibration.effects.problem import EffectsProblem
@@ -36,36 +36,33 @@ from pymc_composite.calibration.record import Calibration, read_calibration
 from pymc_composite.calibration.unit_weights import weight_reader
 from pymc_composite.errors import listing, warn
 from pymc_composite.model.axes import replicate_axis
-from pymc_composite.model.same_data import positions_of, require_same_data
+from pymc_composite.model.same_data import positions_of
 
-# A shorter vector is looked into only if it could hold an effect for half of the clusters.
+# A model is searched for effects only if some variable has this many elements, or one for every
+# second cluster.
 _SOME_EFFECTS = 8
-
-type Terms = list[np.ndarray]  # for each variable, of shape (chain, draw, replicate)
 
 
 @np.errstate(all="ignore")
-def integrated_terms(
-    idata: xr.DataTree,
-    model: pm.Model,
-    variables: Sequence[Observed],
-    clusters_of: Callable[[Sequence[int]], tuple[np.ndarray, pd.Index]],
-    progressbar: bool,
-) -> tuple[Terms, Terms] | None:
-    """Give the terms as fitted and as scored, or None if no cluster has effects of its own.
+def marginal_terms(
+    terms: LikelihoodTerms, grouping: Grouping
+) -> tuple[Blocks, Blocks | float] | None:
+    """Return the terms as fitted and as scored, or None if no cluster has effects of its own.
 
-    Only their sums within clusters have a meaning. `clusters_of` takes each variable's number of
-    replicates, and gives the cluster of each.
+    A cluster's integral is spread over its replicates, so only sums within clusters have a meaning.
+    If the scored terms are the fitted ones divided by a number, that number stands in their place.
     """
-    model = pymc_model(model)
+    if terms.given_model is None:
+        return None
+    idata, model, variables = terms.idata, terms.model, terms.variables
     longest = max((math.prod(current_shape(as_tensor(rv))) for rv in model.free_RVs), default=0)
     if longest < FEWEST_EFFECTS or any(map(is_discrete, model.free_RVs)):
         return None
-    require_same_data(idata, model)
+    own = terms.own_record  # which refuses the draws of another model
     flat = uncalibrated(model)
     axes = {v.name: replicate_axis(flat.terms[v.name].ndim, v.clue_axis) for v in variables}
     counts = {k: 1 if x is None else idata["observed_data"][k].shape[x] for k, x in axes.items()}
-    codes, labels = clusters_of(list(counts.values()))
+    codes, labels = grouping.codes(list(counts.values()))
     if longest < min(len(labels) / 2, _SOME_EFFECTS):
         return None
     if not (graphs := JointGraphs(flat, axes, [])).has_gradient:
@@ -85,9 +82,6 @@ def integrated_terms(
             "says nothing of a new cluster. Give it a proper prior."
         )
 
-    own = OwnRecord.of(idata, model)
-    shape = idata["posterior"].sizes["chain"], idata["posterior"].sizes["draw"], len(codes)
-    require_memory(shape, "The result", "Thin the draws.", copies=2)
     problem = EffectsProblem(joint, point, roles, weight_reader(flat, axes, model)([], counts))
     if doubts := problem.doubts(problem.sampled.mode(positions[0])):
         warn(" ".join(doubts))
@@ -96,17 +90,18 @@ def integrated_terms(
     scored = replace(problem.target, weights=weights)
     fitted, positions, power = _as_fitted(read_calibration(model), own, problem, positions)
 
-    with interruptible(), staged_progress(progressbar) as report:
-        ratios = scores = _at_each(scored, positions, lambda done: report("Scoring", done))
-        if (fitted.weights != weights).any():
-            ratios = _at_each(fitted, positions, lambda done: report("Weighing", done))
-    # Scores bear Bambi's unscaled weights as they stand, as they do in a model with no effects.
-    sample, ends = problem.unit_weights.sample, np.cumsum(list(counts.values()))[:-1]
-    ratios, scores = (
-        power * ratios.reshape(shape),
-        sample[sample > 0].mean() * scores.reshape(shape),
-    )
-    return np.split(ratios, ends, axis=-1), np.split(scores, ends, axis=-1)
+    # Bambi's sample weights multiply the scores unscaled, as they do in a model with no effects.
+    sample_weights = problem.unit_weights.sample
+    scale = sample_weights[sample_weights > 0].mean()
+    ends = np.cumsum(list(counts.values()))[:-1]
+
+    def blocks(marginal: Marginal, factor: float, stage: str) -> Blocks:
+        rows = _at_each_position(marginal, positions, stage, terms.progressbar)
+        return in_blocks(np.split(factor * row, ends) for row in rows)
+
+    if (fitted.weights == weights).all():
+        return blocks(scored, power, "Scoring"), float(power / scale)
+    return blocks(fitted, power, "Weighing"), blocks(scored, scale, "Scoring")
 
 
 def _as_fitted(
@@ -115,11 +110,12 @@ def _as_fitted(
     problem: EffectsProblem,
     positions: np.ndarray,
 ) -> tuple[Marginal, np.ndarray, float]:
-    """Give the marginal likelihood that was fitted, where it was read, and its power.
+    """Return the marginal likelihood that was fitted, the points to evaluate it at, and its power.
 
-    With nested effects alone, the places where it was read are draws of the plain posterior. To
-    score those, and not the widened ones, keeps a wide σ from passing for a model of outliers. For
-    any other calibration its average power stands in.
+    A curvature adjustment evaluates the likelihood at a point moved from the draw. If the model
+    has only nested effects, those moved points are draws of the uncalibrated posterior. They are
+    scored in place of the widened draws, whose wide σ would pass for a model of outliers. Any
+    other calibration is approximated by its average power.
     """
     joint, nested = problem.joint, problem.roles.nested
     power, adjustment = (record.godambe.magnitude, record.adjustment) if record else (1.0, None)
@@ -144,16 +140,20 @@ def _as_fitted(
     return problem.target, moved, 1.0
 
 
-def _at_each(
-    marginal: Marginal, positions: np.ndarray, report: Callable[[float], None]
-) -> np.ndarray:
-    terms, mode = np.empty((len(positions), marginal.joint.unit_count)), marginal.mode(positions[0])
-    is_normal = marginal.is_normal(mode)
-    for i, position in enumerate(positions):
-        report(i / len(positions))
-        # From anywhere, one Newton step reaches the mode of normal effects.
-        near = (
-            mode._replace(position=position) if is_normal else marginal.mode(position, mode.scales)
-        )
-        terms[i] = marginal.terms(near, by_quadrature=not is_normal)
-    return terms
+def _at_each_position(
+    marginal: Marginal, positions: np.ndarray, stage: str, progressbar: bool
+) -> Iterator[np.ndarray]:
+    """Yield the terms of all replicates, with the effects integrated out, one draw at a time."""
+    with interruptible(), staged_progress(progressbar) as report:
+        with np.errstate(all="ignore"):
+            first = marginal.mode(positions[0])
+            is_normal = marginal.is_normal(first)
+        for i, position in enumerate(positions):
+            report(stage, i / len(positions))
+            with np.errstate(all="ignore"):
+                if is_normal:  # `terms` takes one Newton step, which reaches the mode from anywhere
+                    near = first._replace(position=position)
+                else:
+                    near = marginal.mode(position, first.scales)
+                row = marginal.terms(near, by_quadrature=not is_normal)
+            yield row

@@ -1,3 +1,5 @@
+"""Log-likelihoods by replicate and by clue, and cross-validation, on sampled fits."""
+
 import arviz as az
 import numpy as np
 import pymc as pm

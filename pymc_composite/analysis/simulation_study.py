@@ -1,27 +1,54 @@
-"""Bias, variance and coverage of estimators, over simulated data sets."""
+"""Bias, variance and coverage of a model's estimators, measured over simulated data sets.
+
+The sandwich and the calibrations are justified by large samples. A study shows how they do at a
+given size: it simulates data from known values, applies each estimator, and compares. The model is
+compiled once, with its `pm.Data` as inputs, so that a data set costs only its own fit.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 from numpy.typing import ArrayLike
+from scipy import stats
 
 from pymc_composite._data.intervals import interval_probability
 from pymc_composite._data.labels import in_order
 from pymc_composite._data.tables import as_list
-from pymc_composite._density import Sampling, element_labels, resolve_seed
+from pymc_composite._density import (
+    Density,
+    FlatModel,
+    Objective,
+    Program,
+    Sampling,
+    element_labels,
+    find_maximum,
+    program_of,
+    resolve_seed,
+    sample,
+    sample_from,
+)
 from pymc_composite._pymc.interrupts import interruptible
 from pymc_composite._pymc.progress import staged_progress
 from pymc_composite._pymc.types import Initvals, Potentials, Seed
-from pymc_composite.analysis.simulated_fit import ESTIMATORS, SimulatedFit, Study
+from pymc_composite.calibration.adjustment import METHODS
+from pymc_composite.calibration.analysis import analyse, maximum_of
 from pymc_composite.calibration.calibrator import Calibrator
-from pymc_composite.calibration.dependence import SmallSample
+from pymc_composite.calibration.dependence import Dependence, SmallSample, read_dependence
 from pymc_composite.calibration.likelihood import Likelihood
+from pymc_composite.calibration.units import Units
 from pymc_composite.errors import listing, require_count, warn
+
+ESTIMATORS = ("maximum_likelihood", "sandwich", "map", "posterior", *METHODS)
+# A posterior with more parameters is taken to be hierarchical, so NUTS does not start at its mode.
+_FEW_PARAMETERS = 20
+# Such a fit counts as failed only if R-hat is above this.
+_MAX_R_HAT_OF_MANY = 1.3
 
 
 def simulation_study(
@@ -48,7 +75,7 @@ def simulation_study(
     Parameters
     ----------
     simulate : callable
-        Takes a sample size and a NumPy generator. Gives new values for the model's `pm.Data`.
+        Takes a sample size and a NumPy generator, and returns new values for the `pm.Data`.
     truth : mapping
         The true value of each variable or deterministic that is to be reported. If that changes
         with the data set, as a random effect does, give None, and let `simulate` return it too.
@@ -185,6 +212,7 @@ def _true_values(truth: dict, simulated: Mapping, shapes: dict, model: pm.Model)
 
 
 def _summary(errors: np.ndarray, labels: pd.Index) -> pd.DataFrame:
+    """Summarise estimates and interval ends less the truth, of shape (repeat, 3, parameter)."""
     error, lower, upper = (pd.DataFrame(errors[:, k], columns=labels) for k in range(3))
     covered = ((lower <= 0) & (upper >= 0)).astype(float).where(lower.notna())
     rmse = (error**2).mean() ** 0.5
@@ -201,3 +229,120 @@ def _summary(errors: np.ndarray, labels: pd.Index) -> pd.DataFrame:
             "width": (upper - lower).mean(),
         }
     )
+
+
+@dataclass(frozen=True)
+class Study:
+    """The compiled model and the settings, which all the data sets share."""
+
+    calibrator: Calibrator
+    ci_prob: float
+    reported: list[str]  # variables or deterministics
+    _programs: dict[str, Program] = field(default_factory=dict)
+
+    @property
+    def likelihood(self) -> Likelihood:
+        """The model's likelihood, with an input for each `pm.Data` that is simulated."""
+        return self.calibrator.likelihood
+
+    def posterior(self, estimator: str, arguments: list[np.ndarray]) -> Density:
+        """Return the uncalibrated posterior density of one data set."""
+        if estimator not in self._programs:
+            flat = self.likelihood.flat
+            if estimator == "map":  # on the natural scale
+                flat = replace(flat, log_prior=flat.log_prior - flat.log_jacobian)
+            self._programs[estimator] = program_of(Objective.of(flat))
+        return self._programs[estimator].density(
+            self.likelihood.whole_start,
+            arguments,
+            searches=self.calibrator.searches,
+            sampled=estimator != "map",
+        )
+
+
+@dataclass(frozen=True)
+class SimulatedFit:
+    """The estimators of one data set. Each raises a ValueError if it has no sound answer."""
+
+    study: Study
+    arguments: list[np.ndarray]
+    dependence: dict[str, Any]  # `clusters`, `strata` and `window`, as `godambe` takes them
+    sampling: Sampling
+
+    def run(self, estimator: str) -> np.ndarray:
+        """Compute three rows: the estimate, and the two ends of its interval."""
+        study, likelihood, tail = self.study, self.study.likelihood, (1 - self.study.ci_prob) / 2
+        if estimator in ("maximum_likelihood", "sandwich"):
+            return self._by_likelihood(estimator, tail)
+        if estimator in METHODS:
+            fit = study.calibrator.fit(
+                self._units, self._dependence, estimator, self.sampling.stream_seed("pilot")
+            )
+            density, flat = study.calibrator.posterior.density(fit.adjustment, self.arguments)
+        else:
+            density, flat = study.posterior(estimator, self.arguments), likelihood.flat
+        if estimator == "map":
+            best = find_maximum(density)
+            if fault := best.fault(lambda flags: "a parameter"):
+                raise ValueError(fault)
+            return self._reported(flat, best.position[None], density) * [[1], [np.nan], [np.nan]]
+        if density.size <= _FEW_PARAMETERS:
+            chains = sample(density, self.sampling)
+            doubts = chains.doubts()
+        else:
+            longer = replace(self.sampling, tune=2 * self.sampling.tune)
+            chains = sample_from(
+                density, longer, likelihood.whole_start, np.full(density.size, 0.3)
+            )
+            # Among many effects, some always mix slowly in so short a run.
+            doubts = chains.doubts() if chains.diagnostics["r_hat"] > _MAX_R_HAT_OF_MANY else []
+        if doubts:
+            raise ValueError(doubts[0])
+        values = self._reported(flat, chains.rows, density)
+        return np.vstack([values.mean(axis=0), np.quantile(values, [tail, 1 - tail], axis=0)])
+
+    def _reported(self, flat: FlatModel, positions: np.ndarray, density: Density) -> np.ndarray:
+        values = flat.constrain(positions, density.arguments)
+        return np.hstack([values[name].reshape(len(positions), -1) for name in self.study.reported])
+
+    def _by_likelihood(self, estimator: str, tail: float) -> np.ndarray:
+        """Compute the maximum likelihood estimate and its Wald interval, by the delta method."""
+        calibrator, likelihood = self.study.calibrator, self.study.likelihood
+        if others := [name for name in self.study.reported if name not in likelihood.names]:
+            raise ValueError(
+                f"{listing(others)} is no parameter of the likelihood, so only a posterior has it."
+            )
+        df: Any = np.inf
+        if estimator == "sandwich":
+            analysis = analyse(
+                self._units, self._dependence, calibrator.small_sample, searches=calibrator.searches
+            )
+            if isinstance(analysis, str):
+                raise ValueError(analysis)
+            best, spread = analysis.best, analysis.sandwich.spread
+            df = analysis.df if analysis.uses_df else df
+        else:
+            best, _ = maximum_of(likelihood, self.arguments, calibrator.searches)
+            if fault := best.fault(likelihood.names_of):
+                raise ValueError(fault)
+            spread = np.eye(len(best.position))
+        root = likelihood.natural_basis(best.position, best.basis @ spread, self.arguments)
+        half_width = stats.t.isf(tail, df) * np.linalg.norm(root, axis=1)
+        table = likelihood.natural(best.position[None], self.arguments) + np.outer(
+            [0, -1, 1], half_width
+        )
+        owners = np.array([label.partition("[")[0] for label in likelihood.labels])
+        return np.hstack([table[:, owners == name] for name in self.study.reported])
+
+    @cached_property
+    def _units(self) -> Units:
+        return Units.of(self.study.likelihood, self.arguments)
+
+    @cached_property
+    def _dependence(self) -> Dependence:
+        if not self._units.are_replicates and all(x is None for x in self.dependence.values()):
+            raise ValueError(
+                "The model's data have one replicate, and a study takes J from several. Give its "
+                "`pm.Data` more rows, or choose estimators that need no J."
+            )
+        return read_dependence(self._units, self.study.calibrator.small_sample, **self.dependence)

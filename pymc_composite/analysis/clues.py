@@ -1,13 +1,21 @@
-"""The posterior that each clue would give on its own."""
+"""What each clue says on its own: its part in the log-likelihood, and its own posterior.
+
+The composite log-likelihood is Σ_j w_j log p(z_j | θ). `clue_contributions` averages each term of
+that sum over the posterior, which shows which clues dominate. `clue_posteriors` samples
+p(θ) p(z_j | θ) for each clue j in turn, which shows whether the clues agree.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
+from arviz_stats.base import array_stats
 
+from pymc_composite._data.memory import require_memory
 from pymc_composite._density import (
     FlatModel,
     ModelParts,
@@ -19,10 +27,12 @@ from pymc_composite._density import (
     read_initvals,
     resolve_seed,
     sample,
+    with_chains,
 )
 from pymc_composite._pymc.interrupts import interruptible
 from pymc_composite._pymc.progress import staged_progress
 from pymc_composite._pymc.types import Initvals, Seed
+from pymc_composite.analysis.log_likelihood import LikelihoodTerms, select_observed
 from pymc_composite.errors import listing, warn
 from pymc_composite.model.axes import along_clue_axis
 from pymc_composite.model.calibrated import refuse_calibrated
@@ -89,7 +99,7 @@ def clue_posteriors(
     refuse_calibrated(model, "Its adjustment suits the pool alone. Pass the plain model.")
     sampling = Sampling(draws=draws, tune=tune, chains=chains, seed=resolve_seed(random_seed))
     pool = _find_pool(model, name)
-    labels = _chosen(pool, clues)
+    labels = _chosen_clues(pool, clues)
     flat = _with_free_weights(ModelParts.of(model, initvals=read_initvals(initvals, model)), pool)
     if not flat.shapes:
         raise ValueError("The model has no continuous parameter. Use `pmc.explain`.")
@@ -128,7 +138,7 @@ def _find_pool(model: pm.Model, name: str | None) -> PoolRecord:
     return pools[name or next(iter(pools))]
 
 
-def _chosen(pool: PoolRecord, clues: Sequence[Hashable] | None) -> list[Hashable]:
+def _chosen_clues(pool: PoolRecord, clues: Sequence[Hashable] | None) -> list[Hashable]:
     known = pool.weights.index
     labels = list(
         dict.fromkeys(known if clues is None else [clues] if isinstance(clues, str) else clues)
@@ -144,16 +154,80 @@ def _chosen(pool: PoolRecord, clues: Sequence[Hashable] | None) -> list[Hashable
 
 
 def _with_free_weights(parts: ModelParts, pool: PoolRecord) -> FlatModel:
-    """Flatten the model with the pool's weights as an input."""
-    data_input, parts = pt.vector("weights", shape=pool.weights.shape), parts.frozen()
+    """Flatten the model with the pool's weights as an input, so that all runs share its code."""
+    all_weights, parts = pt.vector("weights", shape=pool.weights.shape), parts.frozen()
     # One at a time, because a clue may be conditional on another.
     for name, axis in pool.clue_axes.items():
         rv, data = parts.observed[name], parts.data[name]
-        own = data_input[np.flatnonzero(pool.variable_of_clue == name)]
+        own = all_weights[np.flatnonzero(pool.variable_of_clue == name)]
         weights = along_clue_axis(own, rv.ndim - rv.owner.op.ndim_supp, axis)
         new = WeightedRV.rv_op(rv.owner.inputs[0], weights)
         parts = parts.replaced({rv: new})
         parts = replace(
             parts, observed=parts.observed | {name: new}, data=parts.data | {name: data}
         )
-    return flatten(parts, [data_input], [pool.weights.to_numpy()])
+    return flatten(parts, [all_weights], [pool.weights.to_numpy()])
+
+
+@with_chains
+def clue_contributions(
+    idata: xr.DataTree,
+    *,
+    var_names: str | Sequence[str] | None = None,
+    model: pm.Model | None = None,
+    progressbar: bool = True,
+) -> pd.DataFrame:
+    """Tabulate each clue's part in the composite log-likelihood.
+
+    Parameters
+    ----------
+    idata : DataTree
+        Posterior draws.
+    var_names : str or sequence of str, optional
+        Pools or observed variables to include; all by default.
+    model : Model, optional
+        Needed, here or as the enclosing model, unless `idata` has a ``log_likelihood`` group.
+    progressbar : bool, default True
+        Show progress.
+
+    Returns
+    -------
+    DataFrame
+        A row per clue. ``contribution`` is the posterior mean of its weighted log-likelihood,
+        summed over replicates, with its posterior ``sd`` and Monte Carlo error ``mcse``. The
+        contributions sum to the mean composite log-likelihood. ``unweighted`` is the same mean
+        over the weight, and is NaN for a clue of weight 0, which the fit never evaluates.
+
+    Examples
+    --------
+    >>> counts = np.random.default_rng(0).poisson(4, size=(30, 2))
+    >>> with pm.Model(coords={"visit": ["first", "second"]}) as model:
+    ...     dist = pm.Poisson.dist(pm.Exponential("rate", 0.1))
+    ...     visits = pmc.Clue("visits", dist, counts, dims=("patient", "visit"), clue_axis=1)
+    ...     _ = pmc.CompositePotential("pool", visits)
+    ...     idata = pm.sample(random_seed=0, quiet=True)
+    >>> pmc.clue_contributions(idata, model=model, progressbar=False)[["pool", "weight"]]
+                    pool  weight
+    clue
+    visits[first]   pool     0.5
+    visits[second]  pool     0.5
+    """
+    variables = select_observed(idata, var_names)
+    blocks = LikelihoodTerms(idata, variables, model, progressbar).blocks("clue")
+    weights = pd.concat([v.weights for v in variables]).rename_axis("clue")
+    shape = idata["posterior"].sizes["chain"], idata["posterior"].sizes["draw"], len(weights)
+    require_memory(shape, "The result", "Thin the draws.", copies=2)
+    draws = np.vstack([np.hstack(block) for block in blocks]).reshape(shape)
+    mean, sd = draws.mean(axis=(0, 1)), draws.std(axis=(0, 1), ddof=1)
+    mcse = np.zeros_like(mean)
+    mcse[sd > 0] = array_stats.mcse(draws[..., sd > 0], chain_axis=0, draw_axis=1)
+    return pd.DataFrame(
+        {
+            "pool": [v.pool for v in variables for _ in v.weights],
+            "weight": weights,
+            "contribution": mean,
+            "sd": sd,
+            "mcse": mcse,
+            "unweighted": mean / weights.where(weights != 0),
+        }
+    )
