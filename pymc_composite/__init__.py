@@ -6,13 +6,13 @@ from typing import Any
 
 from pymc_composite._data.places import sphere
 from pymc_composite._density import clear_caches
-from pymc_composite.analysis.clue_posteriors import clue_posteriors
-from pymc_composite.analysis.contributions import clue_contributions
+from pymc_composite.analysis.clues import clue_contributions, clue_posteriors
 from pymc_composite.analysis.empirical_bayes import EmpiricalBayes, empirical_bayes
 from pymc_composite.analysis.krige import krige
+from pymc_composite.analysis.log_likelihood import replicate_log_likelihood
+from pymc_composite.analysis.loo import loo
 from pymc_composite.analysis.maximum_likelihood import MaximumLikelihood, maximum_likelihood
-from pymc_composite.analysis.replicates import loo, replicate_log_likelihood
-from pymc_composite.analysis.study import simulation_study
+from pymc_composite.analysis.simulation_study import simulation_study
 from pymc_composite.calibration.calibrate import calibrate
 from pymc_composite.calibration.comparison import compare_clic
 from pymc_composite.calibration.draws import check_calibration, open_faced_sandwich
@@ -23,9 +23,9 @@ from pymc_composite.calibration.result import Godambe
 from pymc_composite.errors import CompositeWarning
 from pymc_composite.evidence.log_evidence import Evidence, log_evidence
 from pymc_composite.graphs.graph import FactorGraph
-from pymc_composite.graphs.population_code import pooling_graph
+from pymc_composite.graphs.pooling_graph import pooling_graph
 from pymc_composite.graphs.result import Beliefs, BestState
-from pymc_composite.graphs.variables import Variables
+from pymc_composite.graphs.structure import Variables
 from pymc_composite.hypotheses.joint.nuisance import nuisance_draws, nuisance_summary
 from pymc_composite.hypotheses.joint.summary import hypothesis_summary
 from pymc_composite.hypotheses.joint.variable import SuperCompositeEvidence

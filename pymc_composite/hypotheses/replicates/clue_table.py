@@ -12,7 +12,7 @@ from scipy.special import logsumexp
 
 from pymc_composite._data.tables import as_index
 from pymc_composite._density import evaluate_draws, with_chains
-from pymc_composite.analysis.replicates import replicate_log_likelihood
+from pymc_composite.analysis.log_likelihood import replicate_log_likelihood
 from pymc_composite.errors import listing, warn
 from pymc_composite.hypotheses.replicates.case_reader import Cases
 from pymc_composite.hypotheses.replicates.classes import Replicates
