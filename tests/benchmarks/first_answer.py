@@ -1,7 +1,7 @@
-"""The wait for a first answer, from empty caches, beside that of a baseline commit.
+"""The wait for a first answer, from empty caches.
 
 Each task runs in a fresh process with an empty folder for compiled code. The demo is timed from
-outside, as `make demo` would be. The others are timed after their imports. The best of two
+outside, as `make demo` would be. The others are timed after their imports. The median of three
 interleaved rounds counts.
 
     python -m tests.benchmarks.first_answer [TASK ...]
@@ -9,13 +9,14 @@ interleaved rounds counts.
 
 import os
 import runpy
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-BASELINE = "dbf0de7"
+ROUNDS = 3
 ROOT = Path(__file__).parents[2]
 
 
@@ -64,10 +65,10 @@ def run(task):
     return time.perf_counter() - start
 
 
-def from_empty_caches(task, source):
+def from_empty_caches(task):
     with tempfile.TemporaryDirectory() as cache:
         flags = {"PYTENSOR_FLAGS": f"base_compiledir={cache}", "NUMBA_CACHE_DIR": cache}
-        options = {"env": os.environ | flags | {"PYTHONPATH": str(source)}, "cwd": cache}
+        options = {"env": os.environ | flags | {"PYTHONPATH": str(ROOT)}, "cwd": cache}
 
         def python(*arguments):
             command = [sys.executable, *arguments]
@@ -77,30 +78,22 @@ def from_empty_caches(task, source):
             return float(python(__file__, "--run", task).splitlines()[-1])
         start = time.perf_counter()
         for name in "epilepsy", "diabetes":
-            python(Path(source) / "examples" / f"{name}.py")
+            python(ROOT / "examples" / f"{name}.py")
         return time.perf_counter() - start
 
 
-def best_times(*runs):
-    rounds = [[from_empty_caches(task, source) for task, source in runs] for _ in range(2)]
-    return map(min, *rounds)
+def median_times(*tasks):
+    rounds = [list(map(from_empty_caches, tasks)) for _ in range(ROUNDS)]
+    return map(statistics.median, zip(*rounds, strict=True))
 
 
 def main(tasks):
-    with tempfile.TemporaryDirectory() as baseline:
-        archive = subprocess.check_output(["git", "archive", BASELINE], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", baseline], input=archive, check=True)
-        for task in tasks:
-            if task in ("demo", "penguins"):
-                then, now = best_times((task, baseline), (task, ROOT))
-                print(f"{task}: {now:.1f} s, {now / then:.2f}x the {then:.1f} s of {BASELINE}")
-            else:
-                calibrated = ((f"{task}:calibrated", source) for source in (ROOT, baseline))
-                plain, now, then = best_times((task, ROOT), *calibrated)
-                print(
-                    f"{task}: calibrated {now:.1f} s, {now / plain:.2f}x the plain {plain:.1f} s "
-                    f"({BASELINE}: {then / plain:.2f}x)"
-                )
+    for task in tasks:
+        if task in ("demo", "penguins"):
+            print(f"{task}: {next(median_times(task)):.1f} s")
+        else:
+            plain, calibrated = median_times(task, f"{task}:calibrated")
+            print(f"{task}: {calibrated:.1f} s, {calibrated / plain:.2f}x the plain {plain:.1f} s")
 
 
 if __name__ == "__main__":
