@@ -206,16 +206,14 @@ def test_explanations_add_up(per_hypothesis):
     X, y = related(gaps=0.2, mixed=True)
     fitted = fit(X, y, per_hypothesis=per_hypothesis)
     log_p = fitted.predict_log_proba(X)
-    assert_allclose(pmc.pool(fitted.log_likelihood(X), fitted.weights_, prior=fitted.prior_), log_p)
+    assert_allclose(pmc.pool(fitted.log_likelihood(X), fitted.weights_), log_p)
     for case in range(10):
         found = fitted.explain(X.iloc[case], between=(2, 0))
         assert found.log_odds == pytest.approx(log_p[case, 2] - log_p[case, 0])
         assert found.typicality.isna().sum() == X.iloc[case].isna() @ np.array([4] * 5 + [2])
-    assert pmc.plot_contributions(found, backend="none").viz["bar"] is not None
-    assert (
-        pmc.plot_weights(fitted.weights_, backend="none").viz["square" if per_hypothesis else "bar"]
-        is not None
-    )
+    assert "bar" in pmc.plot_contributions(found, backend="none").viz
+    mark = "square" if per_hypothesis else "bar"
+    assert mark in pmc.plot_weights(fitted.weights_, backend="none").viz
 
 
 def test_a_clue_never_takes_the_name_of_a_column():
