@@ -1,10 +1,14 @@
-"""Bambi models, which centre their predictors inside PyMC and undo that in their draws."""
+"""Read Bambi models: the PyMC model inside one, and the columns of its table.
+
+Bambi centres the predictors in its PyMC model, and moves the intercept back in the draws that it
+returns. It also drops incomplete rows. To report what Bambi would report, this module attaches
+those `BambiFacts` to a copy of the PyMC model, and converts between the two forms of the draws.
+"""
 
 import sys
 from collections.abc import Mapping, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -13,8 +17,24 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_composite._data.labels import row_labels
 from pymc_composite._data.rows import Rows
+from pymc_composite._pymc.copying import copy_model
+from pymc_composite._pymc.types import Potentials
 from pymc_composite._pymc.upstream import bambi_centring, bambi_copy, bambi_rows, bambi_weights
 from pymc_composite.errors import listing
+
+
+class BambiFacts(NamedTuple):
+    """What a Bambi model knows, and the PyMC model inside it does not."""
+
+    # For each intercept, the means that were subtracted from the columns of each term.
+    centring: dict[str, dict[str, np.ndarray]]
+    weights: dict[str, np.ndarray]  # of a `weighted` response, by its name
+    rows: pd.Index | None  # the table's index, for the rows that were kept
+
+
+def bambi_facts(model: pm.Model) -> BambiFacts:
+    """Look up the facts that `built` attached to a PyMC model. They are empty for any other."""
+    return getattr(model, "bambi_facts", BambiFacts({}, {}, None))
 
 
 def is_bambi(model: Any) -> bool:
@@ -28,29 +48,39 @@ def is_from_bambi(group: Any) -> bool:
 
 
 def pymc_model(model: Any) -> pm.Model:
-    """Give the PyMC model that is meant: the enclosing one, the one given, or a Bambi model's."""
+    """Find the PyMC model that is meant: the enclosing one, the one given, or a Bambi model's."""
     if not is_bambi(model):
         return pm.modelcontext(model).root
-    return (model if model.built and _is_ours(model.backend.model) else built(model)).backend.model
+    return (
+        model if model.built and _has_facts(model.backend.model) else built(model)
+    ).backend.model
 
 
 def built(model: Any) -> Any:
-    """Give a built copy of a Bambi model, whose PyMC model knows its centring, weights and index.
+    """Build a copy of a Bambi model, and attach its `BambiFacts` to the PyMC model inside.
 
     Whatever the user added to the PyMC model of one that was built already comes along.
     """
     new = bambi_copy(model)
     new.build()
     if model.built:
-        new.backend.model = cloudpickle.loads(cloudpickle.dumps(model.backend.model))
-    new.backend.model.centring = bambi_centring(new)
-    new.backend.model.response_weights = bambi_weights(new)
-    new.backend.model.table_index = bambi_rows(new).index
+        new.backend.model = copy_model(model.backend.model)
+    new.backend.model.bambi_facts = BambiFacts(
+        bambi_centring(new), bambi_weights(new), bambi_rows(new).index
+    )
     return new
 
 
+def potential_roles(model: Any, inner: pm.Model, given: Potentials) -> Potentials:
+    """Take the potentials that Bambi itself added for priors, unless the user says otherwise."""
+    if given or not is_bambi(model):
+        return given
+    are_own = model.potentials and len(inner.potentials) == len(model.potentials)
+    return "prior" if are_own else None
+
+
 def named_columns(model: Any, given: Any) -> Any:
-    """Give the columns that `given` names, or its own values, for the rows that Bambi kept."""
+    """Select the columns that `given` names, or its own values, for the rows that Bambi kept."""
     data, kept = model.data, bambi_rows(model)
     is_names = (
         isinstance(given, list)
@@ -91,9 +121,9 @@ def refuse_centred(model: pm.Model) -> None:
 
 
 def uncentred(values: Mapping[str, Any], model: pm.Model, sign: int = 1) -> dict[str, Any]:
-    """Give the intercepts as Bambi reports them, for arrays or tensors of one draw."""
+    """Move one draw's intercepts to where Bambi reports them or, with a `sign` of -1, back."""
     values = dict(values)
-    for intercept, means in getattr(model, "centring", {}).items():
+    for intercept, means in bambi_facts(model).centring.items():
         for term, mean in means.items() if intercept in values else ():
             shift = mean @ values[term].reshape((len(mean), -1))
             values[intercept] = values[intercept] - sign * shift.reshape(values[intercept].shape)
@@ -116,7 +146,7 @@ def as_sampled(posterior: xr.Dataset, model: pm.Model) -> xr.Dataset:
             above = set(ancestors([model[effect]], blockers=model.free_RVs))
             (scale,) = (x.name for x in model.free_RVs if x in above and x is not rv)
             posterior[rv.name] = posterior[effect] / posterior[scale]
-    for intercept, means in getattr(model, "centring", {}).items():
+    for intercept, means in bambi_facts(model).centring.items():
         draws = {name: posterior[name].to_numpy() for name in (intercept, *means)}
         moved = [
             uncentred({name: x[at] for name, x in draws.items()}, model, sign=-1)[intercept]
@@ -128,13 +158,13 @@ def as_sampled(posterior: xr.Dataset, model: pm.Model) -> xr.Dataset:
     return posterior
 
 
-def _is_ours(model: pm.Model) -> bool:
-    return hasattr(model, "centring")
+def _has_facts(model: pm.Model) -> bool:
+    return hasattr(model, "bambi_facts")
 
 
 def _may_be_centred(model: pm.Model) -> bool:
     has_intercept = any(rv.name.endswith("Intercept") for rv in model.free_RVs)
-    return "__obs__" in model.coords and has_intercept and not _is_ours(model)
+    return "__obs__" in model.coords and has_intercept and not _has_facts(model)
 
 
 def _kept_rows(model: Any) -> np.ndarray:

@@ -1,37 +1,86 @@
-"""A copy of a model, with its likelihood adjusted to give the posterior the sandwich's width."""
+"""`calibrate`: a copy of a model, adjusted so that its posterior has the sandwich's width.
 
-from dataclasses import replace
+`calibrate` reads the model and its dependence, has a `Calibrator` find the adjustment, and applies
+that to a copy of the model. `simulation_study` uses the same `Calibrator` for each of its data
+sets. There are three routes:
+
+| The model has | H and J come from |
+|---|---|
+| a likelihood with a sound sandwich of its own | `sandwich.analyse` |
+| effects that all lie within clusters | `effects.nested` |
+| shared effects, or any other need of its prior | `effects.shared` |
+
+The choice follows from the model's structure and, failing that, from a search for the likelihood's
+maximum. It is made, and anything impossible is refused, before any sampling.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
 
+from pymc_composite._density import MAX_PARAMETERS, Density, finite_start, resolve_seed
 from pymc_composite._pymc.bambi import is_bambi
 from pymc_composite._pymc.interrupts import interruptible
-from pymc_composite._pymc.progress import staged_progress
+from pymc_composite._pymc.progress import Report, silent, staged_progress
 from pymc_composite._pymc.types import Clusters, Initvals, Potentials, Seed
-from pymc_composite.calibration.adjustment import METHODS, adjusted_model
-from pymc_composite.calibration.bambi import with_pymc_model
-from pymc_composite.calibration.calibrator import Calibrator, SandwichFit
-from pymc_composite.calibration.dependence import SmallSample
-from pymc_composite.calibration.effects.fit import EffectsFit
-from pymc_composite.calibration.effects.table import tabulated_effects
-from pymc_composite.calibration.godambe import (
+from pymc_composite.calibration.adjustment import (
+    METHODS,
+    AdjustedPosterior,
+    Adjustment,
+    EffectsAdjustment,
+    adjusted_model,
+)
+from pymc_composite.calibration.dependence import (
     Bandwidth,
+    Crossed,
+    Dependence,
     Locations,
     Neighbours,
     Simulate,
-    read_options,
-    tabulated,
+    SmallSample,
+    column_values,
+    read_dependence,
 )
-from pymc_composite.calibration.groupings import Crossed
+from pymc_composite.calibration.effects.fit import EffectsFit, tabulated_effects
+from pymc_composite.calibration.effects.joint import Joint, JointGraphs
+from pymc_composite.calibration.effects.nested import calibrate_nested
+from pymc_composite.calibration.effects.pilot import Coordinates
+from pymc_composite.calibration.effects.problem import EffectsProblem
+from pymc_composite.calibration.effects.roles import (
+    FEWEST_EFFECTS,
+    ordinary_point,
+    refuse_tied,
+    sort_variables,
+    tied_effects,
+)
+from pymc_composite.calibration.effects.shared import calibrate_shared
+from pymc_composite.calibration.godambe import tabulated
+from pymc_composite.calibration.leverage import AMPLE_DF
 from pymc_composite.calibration.likelihood import Likelihood
-from pymc_composite.calibration.record import Calibration, Maximised
-from pymc_composite.calibration.result import Godambe
-from pymc_composite.calibration.scales import doubts_of_a_stretch
+from pymc_composite.calibration.record import CalibratedModel, Calibration, Maximised
+from pymc_composite.calibration.sandwich import Analysis, analyse
+from pymc_composite.calibration.scales import (
+    bias_of_scales,
+    doubts_of_a_stretch,
+    prior_shift_of_scales,
+)
+from pymc_composite.calibration.units import Units
 from pymc_composite.errors import listing, warn
+from pymc_composite.model.calibrated import CalibrationMarker
 from pymc_composite.model.record import CLUSTERS, CURVATURE, MAGNITUDE, RULES, RULES_VERSION
+
+# With more parameters, a hierarchical model's own maximum is not worth a search; and with many
+# more, the clusters' Hessians would take long.
+_SOME_PARAMETERS, _MANY_PARAMETERS = 12, 100
+_FEWEST_CLUSTERS = 3
+_PASSES = 1500  # over the data, about, for a model with effects
 
 
 def calibrate(
@@ -111,46 +160,249 @@ def calibrate(
     """
     if method not in METHODS:
         raise ValueError(f"`method` is {method!r}. Choose one of {listing(METHODS)}.")
-    options = {
-        "clusters": clusters,
-        "strata": strata,
-        "locations": locations,
-        "bandwidth": bandwidth,
-        "neighbours": neighbours,
-        "window": window,
-        "grid": grid,
-        "simulate": simulate,
-        "simulations": simulations,
-        "potentials": potentials,
-        "initvals": initvals,
-    }
     with interruptible(), staged_progress(progressbar) as report:
-        units, dependence = read_options(model, small_sample, options, limit=None)
+        units = Units.of(Likelihood.of(model, potentials, initvals, limit=None))
+        dependence = read_dependence(
+            units,
+            small_sample,
+            clusters=column_values(model, clusters),
+            strata=column_values(model, strata),
+            locations=column_values(model, locations),
+            bandwidth=bandwidth,
+            neighbours=neighbours,
+            window=window,
+            grid=grid,
+            simulate=simulate,
+            simulations=simulations,
+        )
         _refuse_dims(units.likelihood.model)
         fit = Calibrator(units.likelihood, small_sample).fit(
             units, dependence, method, random_seed, report
         )
-        record, marker = _record(fit, units.likelihood)
+        marker = _marker(fit, units.likelihood)
         has_clusters = clusters is not None and units.are_replicates
         by_name = units.split(np.asarray(dependence.codes)) if has_clusters else {}
         markers = [marker, pt.constant(RULES_VERSION, name=RULES)]
         markers += [pt.constant(codes, name=CLUSTERS + name) for name, codes in by_name.items()]
-        new = adjusted_model(units.likelihood, fit.adjustment, markers)
-        new = _with_godambe(new, record.godambe)
+        new = adjusted_model(units.likelihood, fit.adjustment, markers, cls=CalibratedModel)
+        new.godambe = marker.calibration.godambe
     if new.godambe.doubts:
         warn(" ".join(new.godambe.doubts))
-    return with_pymc_model(model, new) if is_bambi(model) else new
+    if not is_bambi(model):
+        return new
+    from pymc_composite.calibration.bambi_model import CalibratedBambiModel
+
+    return CalibratedBambiModel(model, new)
 
 
-def _record(
-    fit: SandwichFit | EffectsFit, likelihood: Likelihood
-) -> tuple[Calibration, pt.TensorConstant]:
-    """Give the record of a calibration, and the constant that marks the model and its draws."""
+@dataclass(frozen=True)
+class SandwichFit:
+    """The calibration of a likelihood that has a sandwich of its own."""
+
+    analysis: Analysis
+    method: str
+
+    @property
+    def adjustment(self) -> Adjustment:
+        """The adjustment to the widened sandwich, with the small-sample shift of any scales."""
+        adjustment = Adjustment.of(self.method, self.analysis.widened)
+        if not self.analysis.uses_df or adjustment.stretch is None:
+            return adjustment
+        shift = bias_of_scales(self.analysis, adjustment.stretch) - prior_shift_of_scales(
+            self.analysis
+        )
+        return adjustment._replace(shift=shift)
+
+
+@dataclass(frozen=True)
+class Calibrator:
+    """Calibrates data sets of one model, and keeps what it compiles for the next.
+
+    `searches` is about how many data sets there will be, which decides what is worth compiling.
+    """
+
+    likelihood: Likelihood
+    small_sample: SmallSample | None
+    searches: float = 1
+    _compiled: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def posterior(self) -> AdjustedPosterior:
+        """The model under any adjustment."""
+        return AdjustedPosterior(self.likelihood)
+
+    @np.errstate(all="ignore")
+    def fit(
+        self,
+        units: Units,
+        dependence: Dependence,
+        method: str,
+        random_seed: Seed,
+        report: Report = silent,
+    ) -> SandwichFit | EffectsFit:
+        """Choose the route for one data set, and find its adjustment."""
+        has_vectors = max(map(len, self.likelihood.flat.spans.values())) >= FEWEST_EFFECTS
+        problem = self._problem(units, dependence) if has_vectors else None
+        count = dependence.count(sum(units.counts.values()))
+        obstacle = self._obstacle(dependence, method, count)
+        # Under `Crossed` the fewest groups do not limit the rank of J.
+        room = np.inf if dependence.source == "Crossed" else count
+        route = "own sandwich" if problem is None else _route(problem, room, obstacle is None)
+        cause = None if problem is None else _effects_of(problem)
+
+        if route == "nested":
+            assert problem is not None
+            if not problem.roles.parameters:
+                _refuse(cause, "No parameter is common to the clusters, so sample the plain model.")
+            _refuse(cause, self._obstacle(dependence, method, count, needs_prior=False))
+            return calibrate_nested(problem, dependence, self.small_sample, report)
+        if route == "own sandwich":
+            found = self._own_sandwich(units, dependence, method, obstacle, random_seed, report)
+            if isinstance(found, SandwichFit):
+                return found
+            cause = cause or found
+        _refuse(cause, obstacle)
+        problem = problem or self._problem(units, dependence)
+        return self._with_prior(problem, dependence, random_seed, report)
+
+    def _own_sandwich(
+        self,
+        units: Units,
+        dependence: Dependence,
+        method: str,
+        obstacle: str | None,
+        random_seed: Seed,
+        report: Report,
+    ) -> SandwichFit | str:
+        """Estimate the likelihood's own sandwich, or say why it will not do."""
+        _require_few(len(self.likelihood.active))
+        analysis = analyse(
+            units,
+            dependence,
+            self.small_sample,
+            searches=self.searches,
+            random_seed=random_seed,
+            report=report,
+        )
+        if isinstance(analysis, str):
+            return analysis
+        # Effects that few clusters inform each would get wild errors, and their prior with them.
+        if (
+            not obstacle
+            and self.likelihood.is_hierarchical
+            and analysis.fewest_df < AMPLE_DF - 1e-6
+        ):
+            return "Some parameters rest on few clusters each."
+        return SandwichFit(analysis, method)
+
+    def _with_prior(
+        self, problem: EffectsProblem, dependence: Dependence, random_seed: Seed, report: Report
+    ) -> EffectsFit:
+        """Calibrate by pilot runs, for a model that needs its prior."""
+        joint, roles = problem.joint, problem.roles
+        _require_few(len(joint.columns(roles.parameters)))
+        key = Coordinates, *roles.nested
+        if key not in self._compiled:
+            self._compiled[key] = Coordinates.of(joint, problem.point, roles)
+        coordinates = self._compiled[key]
+        # To temper such effects' data would shift weight from the contrasts within clusters to
+        # those between them, and so move the estimates.
+        refuse_tied(tied_effects(joint, problem.point, roles))
+
+        def posterior_of(adjustment: EffectsAdjustment) -> Density:
+            return self.posterior.density(adjustment, joint.arguments)[0]
+
+        # A fixed seed by default, so that a saved fit meets the same model again.
+        seed = 0 if random_seed is None else resolve_seed(random_seed)
+        return calibrate_shared(problem, coordinates, dependence, posterior_of, seed, report)
+
+    def _problem(self, units: Units, dependence: Dependence) -> EffectsProblem:
+        """Sort the model's variables into effects and parameters, under this dependence."""
+        likelihood, key = self.likelihood, tuple(units.axes.items())
+        if key not in self._compiled:
+            self._compiled[key] = JointGraphs(likelihood.flat, units.axes, likelihood.data.current)
+        graphs, arguments = self._compiled[key], likelihood.given(units.arguments)
+        if not graphs.has_gradient:
+            raise ValueError(
+                "The log density has no gradient. Write it from functions that have one."
+            )
+        count = sum(units.counts.values())
+        joint = Joint(graphs, arguments, count, _PASSES * self.searches)
+        start = likelihood.whole_start.copy()
+        if len(start) <= MAX_PARAMETERS and not joint.has_density(start):
+            density = likelihood.density(units.arguments)
+            start[likelihood.active] = finite_start(density, np.random.default_rng(0))[0]
+        point = ordinary_point(joint, start)
+        roles = sort_variables(joint, point, dependence.groupings(count))
+        free = likelihood.flat.parts.free
+        if named := [name for name in roles.nested if not isinstance(free[name], TensorVariable)]:
+            raise ValueError(
+                f"{listing(named)} comes from `pymc.dims`, whose log density cannot be adjusted. "
+                "Declare these effects with PyMC's plain distributions."
+            )
+        return EffectsProblem(joint, point, roles, units.weights)
+
+    def _obstacle(
+        self, dependence: Dependence, method: str, count: float, needs_prior: bool = True
+    ) -> str | None:
+        """Say why a model with effects cannot be calibrated as asked, if it cannot."""
+        opening = "To calibrate such a model,"
+        if needs_prior and self.small_sample in (True, False):
+            return f"{opening} leave `small_sample` out."
+        if method != "curvature":
+            return f"{opening} use `method='curvature'`."
+        if dependence.source == "simulate":
+            return f"{opening} say what depends on what with `clusters`, `window` or `bandwidth`."
+        if count < _FEWEST_CLUSTERS:
+            return f"{opening} it takes {_FEWEST_CLUSTERS} clusters at the very least."
+        return None
+
+
+def _route(
+    problem: EffectsProblem, room: float, may_use_prior: bool
+) -> Literal["own sandwich", "nested", "shared"]:
+    """Choose by the model's structure. J is singular with `room` parameters or more."""
+    roles = problem.roles
+    size = len(problem.joint.columns(roles.parameters))
+    needs_prior = bool(roles.shared) or size >= room
+    if roles.nested:
+        return "shared" if needs_prior or size > _MANY_PARAMETERS else "nested"
+    return "shared" if needs_prior and may_use_prior and size > _SOME_PARAMETERS else "own sandwich"
+
+
+def _effects_of(problem: EffectsProblem) -> str | None:
+    """Say what effects a model has, to open a refusal with."""
+    roles = problem.roles
+    if roles.shared:
+        return f"The model has effects that several clusters share: {listing(roles.shared)}."
+    return (
+        f"{listing(roles.nested)} has effects that lie within clusters." if roles.nested else None
+    )
+
+
+def _refuse(cause: str | None, obstacle: str | None) -> None:
+    if obstacle:
+        raise ValueError(f"{cause} {obstacle}")
+
+
+def _require_few(size: int) -> None:
+    if size > MAX_PARAMETERS:
+        raise ValueError(
+            f"The model has {size} parameters that several clusters share, and the limit is "
+            f"{MAX_PARAMETERS}. Effects that lie within clusters have no limit, so choose "
+            "`clusters` that each hold whole effects."
+        )
+
+
+def _marker(fit: SandwichFit | EffectsFit, likelihood: Likelihood) -> CalibrationMarker:
+    """Record a calibration, in the constant that marks the model and its draws."""
     observed = frozenset(rv.name for rv in likelihood.model.observed_RVs)
     if isinstance(fit, EffectsFit):
         result, sd = tabulated_effects(fit, likelihood)
         record = Calibration(result, sd, observed, adjustment=fit.adjustment)
-        return record, record.marker(CURVATURE, np.append(1 / fit.magnitude, sd / result.naive_se))
+        return CalibrationMarker(
+            CURVATURE, np.append(1 / fit.magnitude, sd / result.naive_se), record
+        )
     analysis, adjustment, wanted = fit.analysis, fit.adjustment, fit.analysis.widened
     result = tabulated(analysis)
     if adjustment.stretch is not None:
@@ -161,8 +413,8 @@ def _record(
     )
     record = Calibration(result, sd, observed, maximum)
     if fit.method == "magnitude":
-        return record, record.marker(MAGNITUDE, adjustment.power)
-    return record, record.marker(CURVATURE, adjustment.stretch)
+        return CalibrationMarker(MAGNITUDE, adjustment.power, record)
+    return CalibrationMarker(CURVATURE, adjustment.stretch, record)
 
 
 def _refuse_dims(model: pm.Model) -> None:
@@ -171,20 +423,3 @@ def _refuse_dims(model: pm.Model) -> None:
             f"{listing(named)} comes from `pymc.dims`, whose log density cannot be adjusted. "
             "Declare it as a `Clue`, with `.values` of its parameters."
         )
-
-
-class CalibratedModel(pm.Model):
-    """A model whose copies keep its sandwich errors."""
-
-    godambe: Godambe
-
-    def copy(self) -> pm.Model:
-        """Copy the model, as `pm.Model.copy` does."""
-        return _with_godambe(super().copy(), self.godambe)
-
-
-def _with_godambe(model: pm.Model, fit: Godambe) -> pm.Model:
-    if type(model) is pm.Model:
-        model.__class__ = CalibratedModel
-    model.godambe = fit
-    return model

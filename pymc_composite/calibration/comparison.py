@@ -1,4 +1,9 @@
-"""Compare models by the composite likelihood information criterion."""
+"""Compare models by the composite likelihood information criterion.
+
+CLIC is -2 l + 2 tr(H⁻¹J): AIC, with the number of parameters replaced by their effective number
+(Varin and Vidoni 2005). It compares only likelihoods of the same observations under the same
+weights, so each fit keeps a checksum of those.
+"""
 
 from collections.abc import Mapping
 
@@ -81,6 +86,7 @@ def compare_clic(fits: Mapping[str, Godambe]) -> pd.DataFrame:
 
 
 def _scores_alike(one: Godambe, other: Godambe) -> bool:
+    """Tell whether two fits score the same observations under the same weights."""
     ours, theirs = one._weights or {}, other._weights or {}
     if ours.keys() == theirs.keys() and not np.allclose([ours[k] - theirs[k] for k in ours], 0):
         return False
@@ -90,6 +96,7 @@ def _scores_alike(one: Godambe, other: Godambe) -> bool:
 
 
 def _difference_se(fit: Godambe, best: Godambe) -> float:
+    """Estimate the standard error of a difference in CLIC from the clusters' own differences."""
     ours, theirs = fit._cluster_terms, best._cluster_terms
     if ours is None or theirs is None or ours.shape != theirs.shape:
         return np.nan

@@ -1,4 +1,9 @@
-"""Check and correct draws that already exist."""
+"""Check draws that already exist against the sandwich, or correct them without sampling again.
+
+`check_calibration` compares each parameter's posterior centre and width with the estimate and its
+sandwich error. `open_faced_sandwich` moves the draws about their mean by H⁻¹J^½H^½, which turns the
+covariance H⁻¹ into H⁻¹JH⁻¹ (Shaby 2014).
+"""
 
 from functools import partial
 from typing import Any
@@ -14,10 +19,10 @@ from pymc_composite._density import label_draws, read_chains, with_chains
 from pymc_composite._pymc.bambi import is_bambi, pymc_model
 from pymc_composite._pymc.symbolic import is_log
 from pymc_composite._pymc.types import Clusters
-from pymc_composite.calibration.analysis import Analysis
-from pymc_composite.calibration.godambe import examine
+from pymc_composite.calibration.godambe import godambe
 from pymc_composite.calibration.own_record import OwnRecord, reported_draws
 from pymc_composite.calibration.record import read_calibration
+from pymc_composite.calibration.sandwich import Analysis
 from pymc_composite.errors import listing, warn
 from pymc_composite.model.calibrated import calibration_of
 from pymc_composite.model.record import OPEN_FACED, constants_of
@@ -75,7 +80,7 @@ def check_calibration(
     given, model = model, pymc_model(model)
     own = OwnRecord.of(idata, model)
     if (record := read_calibration(model)) is None:
-        fit = examine(given, clusters=clusters, **options)[1]
+        fit = godambe(given, clusters=clusters, **options)
     elif clusters is None and set(options) <= {"progressbar"}:
         fit = record.godambe
     else:
@@ -185,7 +190,7 @@ def open_faced_sandwich(
     if tempered_variables(model):
         raise ValueError(f"These draws are tempered in their shared parameters. {_CALIBRATE}")
     OwnRecord.of(idata, model)  # refuses another model's draws
-    analysis, _ = examine(model, clusters=clusters, **options)
+    analysis = godambe(model, clusters=clusters, **options)._live
     likelihood = analysis.likelihood
     sandwich = analysis.widened
     rows = read_chains(idata, model, likelihood.flat).rows[:, likelihood.active]
@@ -211,6 +216,7 @@ def open_faced_sandwich(
 
 
 def _require_likelihoods_spread(whitened: np.ndarray) -> None:
+    """Refuse draws whose covariance is not about H⁻¹, which the correction assumes."""
     count = whitened.shape[1]
     ratios = np.linalg.svdvals(whitened) / np.sqrt(count - 1)
     worst = ratios[abs(np.log(ratios)).argmax()]

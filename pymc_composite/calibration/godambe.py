@@ -1,35 +1,35 @@
-"""The Godambe information: errors for an estimate from a likelihood that is not the true one."""
+"""`godambe`: the maximum of a composite likelihood, with its sandwich errors.
 
-from collections.abc import Callable, Mapping, Sequence
-from datetime import timedelta
-from typing import Any
+The estimate has the covariance H⁻¹JH⁻¹, whose inverse is the Godambe information (Varin, Reid and
+Firth 2011). `godambe` reads the model and its dependence, has `sandwich.analyse` estimate H and J
+in unconstrained space, and carries them to the natural scale by the delta method.
+"""
 
 import numpy as np
 import pandas as pd
 import pymc as pm
-from numpy.typing import ArrayLike
-from scipy import sparse
 
-from pymc_composite._density import MAX_PARAMETERS
 from pymc_composite._pymc.interrupts import interruptible
 from pymc_composite._pymc.progress import staged_progress
 from pymc_composite._pymc.types import Clusters, Initvals, Potentials, Seed
-from pymc_composite.calibration.analysis import Analysis, analyse
-from pymc_composite.calibration.bambi import read_model
 from pymc_composite.calibration.comparison import checksum, total_weight
-from pymc_composite.calibration.dependence import Dependence, SmallSample, read_dependence
-from pymc_composite.calibration.groupings import Crossed
+from pymc_composite.calibration.dependence import (
+    Bandwidth,
+    Crossed,
+    Locations,
+    Neighbours,
+    Simulate,
+    SmallSample,
+    column_values,
+    read_dependence,
+)
 from pymc_composite.calibration.likelihood import Likelihood
-from pymc_composite.calibration.result import Degrees, Godambe
+from pymc_composite.calibration.result import DegreesOfFreedom, Godambe
+from pymc_composite.calibration.sandwich import Analysis, analyse
 from pymc_composite.calibration.scales import log_shifts
 from pymc_composite.calibration.units import Units
 from pymc_composite.errors import warn
 from pymc_composite.model.same_data import data_digests
-
-type Neighbours = ArrayLike | sparse.sparray | sparse.spmatrix | None
-type Locations = ArrayLike | str | None
-type Bandwidth = float | timedelta | Sequence[float | timedelta] | None
-type Simulate = Callable[[dict[str, np.ndarray], np.random.Generator], Mapping[str, ArrayLike]]
 
 _WITH_THE_PRIOR = "Where only a prior pins the parameters down, use `pmc.calibrate`."
 
@@ -52,7 +52,7 @@ def godambe(
     random_seed: Seed = None,
     progressbar: bool = True,
 ) -> Godambe:
-    """Maximise a composite likelihood, and give sandwich errors and CLIC.
+    """Maximise a composite likelihood, and compute sandwich errors and CLIC.
 
     Ordinary observed variables count as clues of weight 1, with replicates along their first axis.
     Priors play no part, except by the range that they allow.
@@ -131,61 +131,32 @@ def godambe(
     >>> bool(np.isclose(fit.se["mu"], z[:, 0].std(ddof=1) / np.sqrt(50)))
     True
     """
-    return examine(
-        model,
-        clusters=clusters,
-        strata=strata,
-        locations=locations,
-        bandwidth=bandwidth,
-        neighbours=neighbours,
-        window=window,
-        grid=grid,
-        simulate=simulate,
-        simulations=simulations,
-        small_sample=small_sample,
-        potentials=potentials,
-        initvals=initvals,
-        random_seed=random_seed,
-        progressbar=progressbar,
-    )[1]
-
-
-def examine(
-    model: Any,
-    *,
-    small_sample: SmallSample | None = None,
-    random_seed: Seed = None,
-    progressbar: bool = True,
-    **options: Any,
-) -> tuple[Analysis, Godambe]:
-    """Take the arguments of `godambe`, and give its result with what lies behind it."""
     with interruptible(), staged_progress(progressbar) as report:
-        units, dependence = read_options(model, small_sample, options)
+        units = Units.of(Likelihood.of(model, potentials, initvals))
+        dependence = read_dependence(
+            units,
+            small_sample,
+            clusters=column_values(model, clusters),
+            strata=column_values(model, strata),
+            locations=column_values(model, locations),
+            bandwidth=bandwidth,
+            neighbours=neighbours,
+            window=window,
+            grid=grid,
+            simulate=simulate,
+            simulations=simulations,
+        )
         analysis = analyse(units, dependence, small_sample, random_seed=random_seed, report=report)
         if isinstance(analysis, str):
             raise ValueError(f"{analysis} {_WITH_THE_PRIOR}")
         result = tabulated(analysis)
     if result.doubts:
         warn(" ".join(result.doubts))
-    return analysis, result
-
-
-def read_options(
-    model: Any,
-    small_sample: SmallSample | None,
-    options: dict[str, Any],
-    limit: int | None = MAX_PARAMETERS,
-) -> tuple[Units, Dependence]:
-    """Read the model and its dependence, so that bad input is refused before any search."""
-    model, options = read_model(model, options)
-    potentials, initvals = options.pop("potentials", None), options.pop("initvals", None)
-    likelihood = Likelihood(model, potentials, initvals, limit=limit)
-    units = Units.of(likelihood)
-    return units, read_dependence(units, small_sample, **options)
+    return result
 
 
 def tabulated(analysis: Analysis) -> Godambe:
-    """Put everything on the parameters' natural scale."""
+    """Carry an analysis to the parameters' natural scale, and label it."""
     likelihood, sandwich, forward = analysis.likelihood, analysis.sandwich, analysis.contrasts
     labels, spread = likelihood.labels, sandwich.variability
     naive_se = np.linalg.norm(forward, axis=1)
@@ -203,7 +174,9 @@ def tabulated(analysis: Analysis) -> Godambe:
         mcse = errors.std(axis=0) * np.sqrt(len(errors) - 1)
     degrees = None
     if analysis.uses_df:
-        degrees = Degrees(analysis.df, analysis.own_leverage, forward, log_shifts(analysis))
+        degrees = DegreesOfFreedom(
+            analysis.df, analysis.own_leverage, forward, log_shifts(analysis)
+        )
     return Godambe(
         pd.Series(likelihood.natural(sandwich.position[None])[0], labels),
         pd.Series(np.linalg.norm(forward @ sandwich.spread, axis=1), labels),

@@ -1,4 +1,10 @@
-"""Tests and intervals that allow for the dependence: Wald's, and the adjusted likelihood ratio."""
+"""Tests and profile intervals that allow for the dependence in the data.
+
+The likelihood ratio of a composite likelihood does not follow a χ². It is rescaled here by the
+ratio of Wald's statistic under the sandwich to Wald's statistic under H⁻¹, which restores that law
+and keeps the skew of the likelihood (Chandler and Bate 2007). With few clusters, either statistic
+is referred to Hotelling's law instead.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,9 +14,9 @@ import pandas as pd
 from scipy import optimize, stats
 
 from pymc_composite._density import FINE, Density, bfgs
-from pymc_composite.calibration.analysis import Analysis
+from pymc_composite.calibration.sandwich import Analysis
 
-_STIFFNESS = 1e4
+_STIFFNESS = 1e4  # the curvature of the penalty that holds values still, over the likelihood's
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,7 @@ class HypothesisTest:
         return not self.doubts
 
     def summary(self) -> pd.DataFrame:
-        """Give the test as a table of one row.
+        """Tabulate the test in one row.
 
         Examples
         --------
@@ -95,10 +101,7 @@ class ProfileLikelihood:
 
     @np.errstate(all="ignore")
     def statistic(self, values: np.ndarray) -> float:
-        """Give twice the fall, rescaled by Wald's statistic over its naive form.
-
-        That is the adjustment of Chandler and Bate (2007). It is NaN for values out of range.
-        """
+        """Compute the adjusted likelihood ratio statistic. It is NaN for values out of range."""
         best, contrasts = self.analysis.best, self.analysis.contrasts[self.rows]
         offsets = values - self.natural(best.position)
         if not offsets.any():
@@ -134,7 +137,7 @@ class ProfileLikelihood:
         basis = best.basis - (1 - _STIFFNESS**-0.5) * best.basis @ held.T @ held
         position, shift = best.position, np.zeros(len(values))
         for _ in range(8):
-            surface = _Tethered(self, whiten, values + shift)
+            surface = _AugmentedLagrangian(self, whiten, values + shift)
             position = bfgs(surface, position, basis, FINE).position
             miss = values - self.natural(position)
             if np.linalg.norm(whiten @ miss) < 1e-7 * (1 + distance**0.5):
@@ -149,14 +152,14 @@ class ProfileLikelihood:
         return self.analysis.likelihood.density(self.analysis.units.arguments)
 
     def natural(self, position: np.ndarray) -> np.ndarray:
-        """Give the values that are held."""
+        """Evaluate the natural values that are held, at an unconstrained position."""
         arguments = self.analysis.units.arguments
         return self.analysis.likelihood.natural(position[None], arguments)[0, self.rows]
 
 
 @dataclass(frozen=True)
-class _Tethered:
-    """The log-likelihood, less a stiff penalty on leaving `values`."""
+class _AugmentedLagrangian:
+    """The log-likelihood, less a stiff quadratic penalty on leaving `values`."""
 
     profile: ProfileLikelihood
     whiten: np.ndarray

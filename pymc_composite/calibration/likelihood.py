@@ -1,19 +1,33 @@
-"""The likelihood of a model, as a function of the parameters that reach it."""
+"""The log-likelihood of a PyMC model, apart from its prior, as a function of a flat vector.
 
-from collections.abc import Mapping, Sequence
+A sandwich needs the likelihood term by term, to sum scores within clusters, and in unconstrained
+space, so that derivatives can be taken anywhere. `Likelihood` provides that, with the map back to
+the natural scale on which results are reported. Simulation evaluates one likelihood on many data
+sets, so chosen `pm.Data` can become inputs of the compiled functions.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor import scalar
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Variable
 from pytensor.graph.replace import vectorize_graph
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.math import Max, Min
+from pytensor.tensor.shape import Shape, Shape_i
 
+from pymc_composite._data.arrays import as_floats
 from pymc_composite._density import (
     MAX_PARAMETERS,
     Density,
+    FlatModel,
     Kernel,
     Maximum,
     ModelParts,
@@ -26,26 +40,137 @@ from pymc_composite._density import (
     read_initvals,
     without_parameter_checks,
 )
-from pymc_composite._pymc.bambi import refuse_centred, uncentred
+from pymc_composite._pymc.bambi import (
+    bambi_facts,
+    potential_roles,
+    pymc_model,
+    refuse_centred,
+    uncentred,
+)
 from pymc_composite._pymc.symbolic import interpreted, is_discrete, is_log, substitute, unchecked
 from pymc_composite._pymc.types import Initvals, Potentials
-from pymc_composite.calibration.changing_data import ChangingData
-from pymc_composite.calibration.kinks import branches
-from pymc_composite.calibration.unit_weights import WeightReader, weight_reader
 from pymc_composite.errors import listing
 from pymc_composite.likelihoods.unused_answers import unused_answers
 from pymc_composite.model.calibrated import refuse_calibrated
-from pymc_composite.model.record import PoolRecord, jointly_scored, read_records
+from pymc_composite.model.record import PoolRecord, counted_variables, jointly_scored, read_records
 from pymc_composite.model.scored import untempered
+from pymc_composite.model.weighted import unweighted
 
-# Values for the data_inputs, or None for the model's own data.
+
+@dataclass(frozen=True)
+class ChangingData:
+    """Function inputs that stand for some `pm.Data`, and for the lengths of their dims.
+
+    New data are passed as arguments, so the user's model is never changed.
+    """
+
+    model: pm.Model
+    names: tuple[str, ...]
+    data_inputs: dict[SharedVariable, pt.TensorVariable]
+
+    @classmethod
+    def of(cls, model: pm.Model, example: Any) -> Self:
+        """Choose the data that `example`, one result of a simulator, names."""
+        known = [v.name for v in model.data_vars if isinstance(v, SharedVariable)]
+        if not isinstance(example, Mapping) or not set(example) <= set(known):
+            raise ValueError(
+                "`simulate` must return a mapping from names of the model's `pm.Data` "
+                f"({listing(known) or 'it has none'}) to new values. Declare the observations as "
+                "`pm.Data`, so that every use of them follows."
+            )
+        dims = [dim for name in example for dim in model.named_vars_to_dims.get(name, ())]
+        shared = [*(model[name] for name in example), *(model.dim_lengths.get(d) for d in dims)]
+        data_inputs = {
+            v: pt.tensor(dtype=v.dtype, shape=(None,) * v.type.ndim)
+            for v in shared
+            if isinstance(v, SharedVariable)
+        }
+        return cls(model, tuple(example), data_inputs)
+
+    @property
+    def current(self) -> list[np.ndarray]:
+        """The model's own values, in the order of `data_inputs`."""
+        return [np.array(v.get_value(), dtype=v.dtype, order="C") for v in self.data_inputs]
+
+    def like_the_model(self, data: Mapping[str, Any]) -> list[np.ndarray]:
+        """Convert a data set as `arguments` does, and require the shapes of the model's own."""
+        arguments = self.arguments(data)
+        found, wanted = ([x.shape for x in values] for values in (arguments, self.current))
+        if found != wanted:
+            raise ValueError(f"`simulate` gave shapes {found}, but the data have {wanted}.")
+        return arguments
+
+    def arguments(self, data: Mapping[str, Any]) -> list[np.ndarray]:
+        """Check one simulated data set, and put it in the order of `data_inputs`."""
+        if set(data) != set(self.names) or not data:
+            raise ValueError(f"`simulate` must return the same names each time, not {list(data)}.")
+        values: dict[Any, Any] = {}
+        for name, given in data.items():
+            variable, array = self.model[name], as_floats(given, f"The simulated {name!r}")
+            whole = is_discrete(variable)
+            exact = np.isfinite(array).all() and (not whole or (array == array.round()).all())
+            if array.ndim != variable.type.ndim or not exact:
+                raise ValueError(
+                    f"The simulated {name!r} must have {variable.type.ndim} axes, and hold finite "
+                    f"numbers of type {variable.dtype}, as the model's does."
+                )
+            dims = self.model.named_vars_to_dims.get(name, ())
+            values[variable] = array
+            values |= dict(zip(map(self.model.dim_lengths.get, dims), array.shape, strict=False))
+        return [np.array(values[v], dtype=v.dtype, order="C") for v in self.data_inputs]
+
+
+class UnitWeights(NamedTuple):
+    """The weights of every unit, for each observed variable in turn."""
+
+    sample: np.ndarray
+    clue: np.ndarray  # the typical weight of the clues
+    by_row: np.ndarray  # the sample weights, or else any counts
+
+
+type WeightReader = Callable[[Sequence[np.ndarray], Mapping[str, int]], UnitWeights]
+
+
+def weight_reader(flat: FlatModel, names: Iterable[str], model: pm.Model) -> WeightReader:
+    """Make the function from the data, and each variable's number of units, to the weights.
+
+    `counts` are no survey weights: they are part of the likelihood, as repeated rows would be.
+    """
+    names, from_bambi, found = list(names), bambi_facts(model).weights, []
+    counted = counted_variables(model)
+    for name in names:
+        rv = flat.parts.observed.get(name)
+        clue, *sample = (rv is not None and unweighted(rv)[1]) or [pt.ones(())]
+        found += [sample[0] if sample else pt.as_tensor(from_bambi.get(name, 1.0)), clue]
+    evaluate = interpreted(flat.data_inputs, [x.ravel() + 0.0 for x in found])
+
+    def read(arguments: Sequence[np.ndarray], counts: Mapping[str, int]) -> UnitWeights:
+        values, sizes = evaluate(*arguments), [counts[name] for name in names]
+        # In a single replicate the units are clues, and its one sample weight is common to them.
+        by_row = np.concatenate([np.resize(*x) for x in zip(values[::2], sizes, strict=True)])
+        sample = np.where(np.repeat([name in counted for name in names], sizes), 1.0, by_row)
+        return UnitWeights(sample, np.repeat([*map(kish, values[1::2])], sizes), by_row)
+
+    return read
+
+
+def kish(weights: np.ndarray) -> float:
+    """Compute Σw² / Σw, which is J over H for independent terms with these weights."""
+    return float(weights @ weights / weights.sum()) if weights.any() else 0.0
+
+
+# Values for `data_inputs`, or None for the model's own data.
 type Arguments = Sequence[np.ndarray] | None
 
 
 class Likelihood:
-    """Graphs of `position`, which is unconstrained and leaves out any hyperparameters.
+    """The likelihood's terms as graphs of `position`, and functions that evaluate them.
 
-    The prior counts only by where it is zero. The `pm.Data` that `example` names are data_inputs.
+    `position` holds the unconstrained values of the parameters that the data depend on, and so
+    leaves out any hyperparameters. The prior counts only by where it is zero.
+
+    `example` is one simulated data set, whose `pm.Data` become inputs. Methods take values for
+    those as `arguments`, where None means the model's own data.
     """
 
     def __init__(
@@ -64,7 +189,7 @@ class Likelihood:
                 "is a sum of terms. Use `per_replicate=True`, or pool the clues under one θ."
             )
         self.model = model = untempered(model)
-        self._options = potentials, initvals
+        self._potentials, self._initvals = potentials, initvals
         self.data = ChangingData.of(model, {} if example is None else example)
         self.data_inputs = list(self.data.data_inputs.values())
         parts = ModelParts.of(model, initvals=read_initvals(initvals, model))
@@ -85,6 +210,18 @@ class Likelihood:
         self.whole_start = flat.start(self.data.current)
         self.position = pt.vector("position", shape=self.active.shape, dtype="float64")
         self.terms = dict(zip(counted, self._own([flat.terms[k] for k in counted]), strict=True))
+
+    @classmethod
+    def of(
+        cls,
+        model: Any,
+        potentials: Potentials,
+        initvals: Initvals,
+        limit: int | None = MAX_PARAMETERS,
+    ) -> Self:
+        """Read the likelihood of a PyMC model, a Bambi model or, for None, the enclosing model."""
+        inner = pymc_model(model)
+        return cls(inner, potential_roles(model, inner, potentials), initvals, limit=limit)
 
     @cached_property
     def pools(self) -> list[PoolRecord]:
@@ -133,34 +270,34 @@ class Likelihood:
         return not all(all(map(np.array_equal, first, other)) for other in others)
 
     def changing(self, example: Any) -> "Likelihood":
-        """Give the same likelihood, with a data_input for each `pm.Data` that `example` names."""
-        return Likelihood(self.model, *self._options, example)
+        """Rebuild the likelihood with an input for each `pm.Data` that `example` names."""
+        return Likelihood(self.model, self._potentials, self._initvals, example)
 
     def terms_at(self, position: np.ndarray, arguments: Arguments = None) -> dict[str, np.ndarray]:
-        """Give each array of terms."""
+        """Evaluate each observed variable's array of log-likelihood terms."""
         return dict(zip(self.terms, self._terms(position, *self.given(arguments)), strict=True))
 
     def density(self, arguments: Arguments = None, searches: float = 1) -> Density:
-        """Give the log-likelihood. `searches` is about how often it will be maximised."""
+        """Bind the log-likelihood to data. It will be maximised about `searches` times."""
         start = self.whole_start[self.active]
         return self._program.density(start, self.given(arguments), searches=searches)
 
     def constrain(
         self, positions: np.ndarray, arguments: Arguments = None
     ) -> dict[str, np.ndarray]:
-        """Give each parameter on its natural scale, at each row of `positions`."""
+        """Map each row of `positions` to the parameters on their natural scale, by name."""
         values = self._constrain(positions, *self.given(arguments))
         return dict(zip(self.names, values, strict=True))
 
     def natural(self, positions: np.ndarray, arguments: Arguments = None) -> np.ndarray:
-        """Give rows of the same values, in the order of `labels`."""
+        """Map each row of `positions` to a row of natural values, in the order of `labels`."""
         values = self.constrain(positions, arguments).values()
         return np.hstack([v.reshape(len(positions), -1) for v in values])
 
     def natural_basis(
         self, position: np.ndarray, basis: np.ndarray, arguments: Arguments = None
     ) -> np.ndarray:
-        """Give the derivatives of the natural values along each axis of `basis`."""
+        """Differentiate the natural values along each column of `basis`."""
         return self._jacobian(position, *self.given(arguments))[0] @ basis
 
     def names_of(self, coordinates: np.ndarray) -> str:
@@ -182,7 +319,7 @@ class Likelihood:
         return self._own(list(reported.values()))
 
     def given(self, arguments: Arguments) -> Sequence[np.ndarray]:
-        """Give these values of the data, or for None the model's own."""
+        """Return `arguments`, or the model's own data if they are None."""
         return self.data.current if arguments is None else arguments
 
     @cached_property
@@ -218,10 +355,17 @@ class Likelihood:
         return program_of(Objective(self.position, self.data_inputs, *graphs))
 
     def _own(self, graphs: list[pt.TensorVariable]) -> list[pt.TensorVariable]:
+        """Rewrite graphs of the whole model's position as graphs of the likelihood's own."""
         whole = self.position
         if len(self.active) < len(self.whole_start):
             whole = pt.constant(self.whole_start)[self.active].set(self.position)
         return substitute(graphs, {self.flat.position: whole})
+
+
+def read_model(model: Any, options: dict[str, Any]) -> tuple[pm.Model, dict[str, Any]]:
+    """Find the PyMC model that is meant, and the ``"potentials"`` that apply to it."""
+    inner = pymc_model(model)
+    return inner, {"potentials": potential_roles(model, inner, options["potentials"])}
 
 
 def _read_potentials(model: pm.Model, roles: Any) -> list[str]:
@@ -239,6 +383,7 @@ def _read_potentials(model: pm.Model, roles: Any) -> list[str]:
 
 
 def _require_plain(parts: ModelParts) -> None:
+    """Refuse imputed and discrete variables, which cannot be differentiated as parameters."""
     gaps = [name for name in parts.free if name.endswith("_unobserved")]
     if imputed := [name.removesuffix("_unobserved") for name in gaps]:
         raise ValueError(
@@ -250,3 +395,22 @@ def _require_plain(parts: ModelParts) -> None:
             f"{listing(discrete)} is discrete, so the likelihood has no derivative in it. Sum it "
             "out with `pm.Mixture`, or fix it with `pm.do`."
         )
+
+
+def branches(graphs: list[Variable], position: Variable) -> list[Variable]:
+    """Build flags that tell which branch is taken by each non-smooth operation on `position`."""
+    varying, found = {position}, []
+    for node in toposort(graphs):
+        if varying.isdisjoint(node.inputs) or isinstance(node.op, Shape | Shape_i):
+            continue
+        varying.update(node.outputs)
+        operation, first = getattr(node.op, "scalar_op", None), node.inputs[0]
+        if isinstance(node.op, Max | Min):
+            found.append(pt.eq(first, pt.math.makeKeepDims(first, node.outputs[0], node.op.axis)))
+        elif isinstance(operation, scalar.Abs | scalar.Sign):
+            found.append(first >= 0)
+        elif isinstance(operation, scalar.Maximum | scalar.Minimum | scalar.Clip):
+            found.append(pt.eq(first, node.outputs[0]))
+        elif isinstance(operation, scalar.LT | scalar.GT | scalar.LE | scalar.GE):
+            found.append(node.outputs[0])
+    return found

@@ -1,4 +1,13 @@
-"""J from units that are dependent only if close: along a series, by date or by distance."""
+"""Estimators of J for units that are dependent only if they are close in time, space or a graph.
+
+With s_i the score of unit i, each has the form
+
+    J = Σ_i Σ_j k(i, j) s_i s_jᵀ.
+
+For windows and distances, k is a product over the axes of Bartlett's triangular kernel, which keeps
+J positive semi-definite (Newey and West 1987; Conley 1999). For neighbours, k is 1 for a unit with
+itself or a neighbour, and otherwise 0.
+"""
 
 import datetime as dt
 from typing import Any
@@ -9,13 +18,14 @@ from scipy import ndimage, sparse
 from scipy.spatial import KDTree
 
 from pymc_composite._data.arrays import as_floats
-from pymc_composite._data.labels import row_labels
+from pymc_composite._data.labels import read_positions, reordering, row_labels
 from pymc_composite._data.places import as_times, require_planar
 from pymc_composite._data.rows import Rows, membership
 from pymc_composite._data.tables import as_pandas
-from pymc_composite.calibration.units import Scores, Units
-from pymc_composite.calibration.variability import Estimator, Variability
+from pymc_composite._pymc.bambi import bambi_facts
+from pymc_composite.calibration.units import Estimator, Scores, Units, Variability
 from pymc_composite.errors import listing
+from pymc_composite.likelihoods.pairs import SitePairs
 from pymc_composite.model.potential import geometry_of
 
 MAX_CLOSE_PAIRS = 2 * 10**9
@@ -57,7 +67,7 @@ def by_window(units: Units, window: Any, grid: Any) -> Estimator:
 
 
 def places_of(units: Units, locations: Any, bandwidth: Any) -> np.ndarray:
-    """Give the place of each unit, with the bandwidth as the unit of length."""
+    """Find the coordinates of each unit, with the bandwidth as the unit of length."""
     if bandwidth is None:
         raise ValueError(
             "`locations` needs a `bandwidth`: the distance, or for dates the duration, "
@@ -116,6 +126,7 @@ def by_distance(points: np.ndarray) -> Estimator:
 
 
 def _in_bandwidths(locations: Any, bandwidth: Any) -> np.ndarray:
+    """Divide each column of coordinates or dates by its bandwidth."""
     table = pd.DataFrame(locations if np.ndim(locations) > 1 else {0: pd.Series(locations).array})
     several = isinstance(bandwidth, list | tuple) or np.ndim(bandwidth) > 0
     widths = list(bandwidth) if several else [bandwidth] * table.shape[1]
@@ -145,7 +156,7 @@ def _as_times(values: Any) -> pd.Index | None:
 
 
 def _steps_by_date(labels: pd.Index | None) -> np.ndarray | None:
-    """Place dated units on a line, in their usual step. Give None if their order does as well."""
+    """Place dated units on a line, in their usual step. Return None if their order will do."""
     times = _as_times(labels)
     if times is None or len(distinct := times.unique().sort_values()) < 3:
         return None
@@ -164,12 +175,12 @@ def _steps_by_date(labels: pd.Index | None) -> np.ndarray | None:
 
 def _labels_of(units: Units) -> pd.Index | None:
     """Take the units' own labels or, for a Bambi model, the index of its table."""
-    index = getattr(units.likelihood.model, "table_index", None)
+    index = bambi_facts(units.likelihood.model).rows
     return index if index is not None and len(index) == units.count else units.shared_rows.labels
 
 
 def _geometry(units: Units) -> Any:
-    """Give what a builder knows of the places of the units, if they are its clues."""
+    """Look up the sites of the units, if they are clues that a builder made."""
     model = units.likelihood.model
     known = (geometry_of(model, name) for name in units.counts)
     return None if units.are_replicates else next(filter(None, known), None)
@@ -194,6 +205,7 @@ def _refuse_shuffled(units: Units) -> None:
 
 
 def _refuse_scattered_sites(units: Units, window: int) -> None:
+    """Refuse a window over pairs of sites whose order in the list says little of their places."""
     geometry = _geometry(units)
     if geometry is not None and (span := geometry.typical_span()) > 3 * (window + 1):
         raise ValueError(
@@ -201,3 +213,25 @@ def _refuse_scattered_sites(units: Units, window: int) -> None:
             f"{span:.0f} apart, so it would miss their dependence. Pass `bandwidth`, a distance "
             "between sites, or `simulate`."
         )
+
+
+def by_neighbours(units: Units, neighbours: Any) -> Estimator:
+    """Sum the products of each unit's score with its own and with its neighbours'."""
+    count = units.count
+    if sparse.issparse(neighbours) and neighbours.shape == (count, count):
+        neighbours = np.transpose(neighbours.nonzero())
+    pairs = read_positions(neighbours, count, None, f"`neighbours`, as pairs of {units.kind},")
+    if isinstance(neighbours, SitePairs) and neighbours.sites is not None:
+        order = reordering(neighbours.sites.labels, units.shared_rows.labels, "`neighbours`")
+        pairs = pairs if order is None else np.argsort(order)[pairs]
+    if pairs.ndim != 2 or pairs.shape[1] != 2:
+        raise ValueError(f"`neighbours` has shape {pairs.shape}. Give pairs, of shape (pairs, 2).")
+    links = sparse.csr_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(count, count))
+    links = (links + links.T + sparse.eye_array(count)).sign()
+
+    def estimate(found: Scores) -> Variability:
+        scores, present = found.by_unit(count)
+        apart = present.sum() * count / links.sum()
+        return Variability(scores.T @ (links @ scores), "neighbourhoods", apart, df=apart)
+
+    return estimate

@@ -32,8 +32,7 @@ from pymc_composite._density import (
 from pymc_composite._pymc.bambi import uncentred
 from pymc_composite.calibration.record import Calibration, Maximised, read_calibration
 from pymc_composite.errors import listing
-from pymc_composite.model.calibrated import CalibratedRV, calibration_of
-from pymc_composite.model.nested import NestedRV
+from pymc_composite.model.calibrated import CalibratedRV, NestedRV, calibration_of
 from pymc_composite.model.record import (
     CURVATURE,
     MAGNITUDE,
@@ -148,7 +147,7 @@ def _require_same_fit(idata: xr.DataTree, model: pm.Model, record: Calibration) 
 
 
 def reported_draws(labels: pd.Index, idata: xr.DataTree, model: pm.Model) -> np.ndarray:
-    """Give the draws of the labelled elements as columns, on the scale that `godambe` reports."""
+    """Collect the draws of the labelled elements as columns, on the scale of `godambe`."""
     wanted = {label.partition("[")[0] for label in labels}
     variables = [*model.free_RVs, *(x for x in model.deterministics if x.name in wanted)]
     if absent := sorted(wanted - {x.name.partition("[")[0] for x in variables}):

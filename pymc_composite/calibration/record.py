@@ -1,13 +1,18 @@
-"""What a calibration is. A calibrated model carries this record through copies and pickles."""
+"""The calibrated model, and the record of what was done to it.
+
+`check_calibration` and `loo` need to know how a model was adjusted. The record is held by a
+constant in the model's graph, a `CalibrationMarker`, so that it survives pickling, `pm.do` and
+PyMC's other transforms, which return a plain `pm.Model`.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 import pymc as pm
-import pytensor.tensor as pt
 
-from pymc_composite.calibration.effects.stretch import EffectsAdjustment
+from pymc_composite._pymc.copying import copy_model
+from pymc_composite.calibration.adjustment import EffectsAdjustment
 from pymc_composite.calibration.result import Godambe
 from pymc_composite.model.calibrated import calibration_of
 
@@ -34,14 +39,18 @@ class Calibration:
     # Where the data are read, for a model with effects.
     adjustment: EffectsAdjustment | None = None
 
-    def marker(self, name: str, value: np.ndarray) -> pt.TensorConstant:
-        """Give the constant that marks the model and its draws, and that carries this record."""
-        constant = pt.constant(value, name=name)
-        constant.tag.calibration = self
-        return constant
-
 
 def read_calibration(model: pm.Model) -> Calibration | None:
-    """Give the record of a calibrated model."""
+    """Look up the record of a calibrated model. Return None for any other model."""
     name = calibration_of(model)
-    return model[name].tag.calibration if name else None
+    return model[name].calibration if name else None
+
+
+class CalibratedModel(pm.Model):
+    """What `calibrate` returns: a model whose ``godambe`` holds its sandwich errors."""
+
+    godambe: Godambe
+
+    def copy(self) -> pm.Model:
+        """Copy the model, with its ``godambe``."""
+        return copy_model(self, cls=CalibratedModel)

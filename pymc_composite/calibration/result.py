@@ -1,4 +1,8 @@
-"""What `godambe` returns, and what a calibrated model reports, by whichever route."""
+"""The result of `godambe`, which is also what a calibrated model reports as its ``godambe``.
+
+It holds the estimate and its sandwich covariance H⁻¹JH⁻¹ on the parameters' natural scale, and
+makes intervals and tests from them. Models with and without random effects share this one type.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,15 +18,15 @@ from scipy import stats
 from pymc_composite._data.arrays import as_floats
 from pymc_composite._data.intervals import interval_probability
 from pymc_composite._data.labels import aligned, row_labels
-from pymc_composite.calibration.analysis import Analysis
 from pymc_composite.calibration.inference import HypothesisTest, ProfileLikelihood
 from pymc_composite.calibration.leverage import Leverage
+from pymc_composite.calibration.sandwich import Analysis
 from pymc_composite.errors import listing
 
 
 @dataclass(frozen=True)
-class Degrees:
-    """The degrees of freedom of each parameter, and the means to find those of several."""
+class DegreesOfFreedom:
+    """The degrees of freedom of each parameter, and the leverage for those of joint tests."""
 
     each: np.ndarray
     leverage: Leverage | None
@@ -111,7 +115,7 @@ class Godambe:
     # What the degrees of freedom and the profiles are computed from, when they are asked for.
     _analysis: Analysis | None = field(default=None, repr=False)
     _data: dict | None = field(default=None, repr=False)  # what the `pm.Data` held
-    _degrees: Degrees | None = field(default=None, repr=False)  # None for the normal law
+    _degrees: DegreesOfFreedom | None = field(default=None, repr=False)  # None for the normal law
     _has_effects: bool = field(default=False, repr=False)
 
     @cached_property
@@ -122,7 +126,7 @@ class Godambe:
         )
 
     def interval(self, prob: float | None = None, method: str = "wald") -> pd.DataFrame:
-        """Give a confidence interval for each parameter.
+        """Compute a confidence interval for each parameter.
 
         Parameters
         ----------
@@ -250,7 +254,11 @@ class Godambe:
         # The model and its compiled functions are not things to store.
         known: dict[str, Any] = {"df": self.df} if self._analysis else {}
         # Nor are thousands of Hessians, with which a joint test has ample degrees of freedom.
-        if self._degrees and (leverage := self._degrees.leverage) and leverage.gains.size > 10**5:
+        if (
+            self._degrees
+            and (leverage := self._degrees.leverage)
+            and leverage.corrections.size > 10**5
+        ):
             known["_degrees"] = replace(self._degrees, leverage=None)
         return vars(self) | known | {"_analysis": None}
 
@@ -273,6 +281,7 @@ class Godambe:
             )
 
     def _by_element(self, values: Any) -> pd.Series:
+        """Expand the values to test, given by variable or by element, to one for each element."""
         labels = self.estimate.index
         found: dict[str, float] = {}
         for key, given in dict(values).items():

@@ -1,16 +1,25 @@
-"""What positive parameters need beyond the sandwich: σ's bias, and the limits of a log scale."""
+"""Small-sample corrections for scale parameters, such as a normal's σ.
+
+With few clusters, a sandwich that is right for the coefficients leaves three faults in a positive
+parameter, which is calibrated on the log scale:
+
+- Its maximum is too low, since the fitted means use up part of the residuals. `bias_of_scales`
+  finds by how much, as REML does (Cox and Reid 1987).
+- A prior that is flat in σ rises in log σ, and so moves a widened posterior further than it moved
+  the plain one. `prior_shift_of_scales` finds the excess, which calibration takes off.
+- Near 0, stretching the log gives too long an upper tail. `doubts_of_a_stretch` warns of that.
+"""
 
 import numpy as np
 from scipy import linalg
 
-from pymc_composite.calibration.analysis import Analysis
-from pymc_composite.calibration.leverage import excess_pull
+from pymc_composite.calibration.sandwich import Analysis
 
-_MOST_TAIL = 1.5
+_MOST_TAIL = 1.5  # the factor by which an upper limit may overshoot the sandwich's
 
 
 def log_shifts(analysis: Analysis) -> np.ndarray:
-    """How far the log of each value of σ's kind falls short. It is NaN for the other values."""
+    """Compute how far the log of each scale falls short. It is NaN for the other values."""
     at, arguments = analysis.best.position, analysis.units.arguments
     shifts, is_scale = np.full(len(analysis.contrasts), np.nan), analysis.df_shares < 1
     if is_scale.any():
@@ -20,10 +29,10 @@ def log_shifts(analysis: Analysis) -> np.ndarray:
 
 
 def bias_of_scales(analysis: Analysis, stretch: np.ndarray | None = None) -> np.ndarray:
-    """Find how far the maximum, or a posterior under `stretch`, falls short in σ and its like.
+    """Find how far the maximum, or a posterior under `stretch`, falls short in the scales.
 
-    Fitting the means takes as much from the residuals as they have effective parameters, which
-    few clusters make many. This gives that back, as REML does (Cox and Reid 1987).
+    The scales' gradient is averaged over the sampling distribution of the other parameters, to
+    second order. The bias is the Newton step that this average calls for.
     """
     at, basis, _ = analysis.best.differences
     is_scale = analysis.curvature.is_scale
@@ -35,7 +44,7 @@ def bias_of_scales(analysis: Analysis, stretch: np.ndarray | None = None) -> np.
     )
 
     def drift(variability: np.ndarray) -> np.ndarray:
-        """Give the step of the scales that the mean gradient calls for, as the means vary."""
+        """Compute that step, if the other parameters have this variance about the maximum."""
         moves = (basis @ means @ np.linalg.cholesky(means.T @ variability @ means)).T / 10
         total = sum(density.with_gradient(at + move)[1] for move in (*moves, *-moves))
         gradient = 50 * (total - 2 * len(moves) * density.with_gradient(at)[1]) @ basis
@@ -50,8 +59,8 @@ def bias_of_scales(analysis: Analysis, stretch: np.ndarray | None = None) -> np.
     return shift / max(errors, 1) if np.isfinite(errors) else np.zeros(len(at))
 
 
-def pull_on_scales(analysis: Analysis) -> np.ndarray:
-    """How far too far the prior would raise σ and its like, under the widened sandwich."""
+def prior_shift_of_scales(analysis: Analysis) -> np.ndarray:
+    """Find how much too far the prior would raise the scales, under the widened sandwich."""
     at, basis, _ = analysis.best.differences
     log_prior, axes = (
         analysis.likelihood.density(analysis.units.arguments).log_prior,
@@ -59,7 +68,7 @@ def pull_on_scales(analysis: Analysis) -> np.ndarray:
     )
     slopes = (log_prior(at + 1e-4 * axes) - log_prior(at - 1e-4 * axes)) / 2e-4
     root, slopes = basis @ analysis.widened.spread, np.where(analysis.curvature.is_scale, slopes, 0)
-    pull = excess_pull(root @ root.T, basis @ basis.T, np.nan_to_num(slopes))
+    pull = excess_prior_shift(root @ root.T, basis @ basis.T, np.nan_to_num(slopes))
     # No prior stays flat for ever, so the pull is trusted for one standard error.
     return pull / max(np.linalg.norm(np.linalg.solve(root, pull)), 1)
 
@@ -79,3 +88,15 @@ def doubts_of_a_stretch(analysis: Analysis) -> list[str]:
         f"the sandwich's, above {_MOST_TAIL}. Give it a prior on the whole line, or use "
         "`pmc.calibrate(method='magnitude')`."
     ]
+
+
+def excess_prior_shift(widened: np.ndarray, plain: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    """Find the shift of the scales that widening alone causes, beyond a quarter of an sd.
+
+    A prior that is flat in σ has a slope of 1 in log σ, and so raises log σ by its posterior
+    variance. Few clusters can make that large. `widened` and `plain` are posterior covariances.
+    `slopes` are the prior's in the logs of scales, and 0 for the other parameters.
+    """
+    pulls = (widened - plain) * np.clip(slopes, 0, 1)
+    own, most = np.diag(pulls), np.sqrt(np.diag(widened)) / 4
+    return pulls @ (1 - most / np.maximum(own, most))

@@ -1,7 +1,13 @@
-"""The units whose scores are compared: replicates, or the clues of a single realisation."""
+"""The units of the data, their scores, and the estimate of J that is made from those.
+
+A unit is the smallest piece of data that can be put in a cluster: a replicate, or a clue if there
+is only one replicate. Its score is the gradient of its own terms of the log-likelihood. Every
+estimator of J, except simulation, sums products of the scores of units that may depend on each
+other.
+"""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
@@ -12,8 +18,7 @@ import pandas as pd
 from pymc_composite._data.labels import as_index, is_serial, same_labels
 from pymc_composite._data.rows import Rows, group_codes
 from pymc_composite._density import Maximum, slopes_along
-from pymc_composite.calibration.likelihood import Arguments, Likelihood
-from pymc_composite.calibration.unit_weights import UnitWeights
+from pymc_composite.calibration.likelihood import Arguments, Likelihood, UnitWeights
 from pymc_composite.errors import listing
 from pymc_composite.model.axes import replicate_axis
 from pymc_composite.model.potential import replicate_labels
@@ -22,7 +27,7 @@ from pymc_composite.model.record import refuse_counts
 
 @dataclass(frozen=True)
 class Scores:
-    """At a maximum. With a row for every unit of each variable in turn."""
+    """Each unit's log-likelihood and score at a maximum, for each variable in turn."""
 
     terms: np.ndarray
     slopes: np.ndarray  # along each axis of the maximum's basis
@@ -34,8 +39,34 @@ class Scores:
 
 
 @dataclass(frozen=True)
+class Variability:
+    """An estimate of J, the variance of the score, with what it was estimated from.
+
+    The `matrix` is in the basis of the maximum, in which H is the identity.
+    """
+
+    matrix: np.ndarray
+    source: str
+    count: float  # about how many independent scores went into it
+    cluster_terms: np.ndarray | None = None  # each cluster's log-likelihood
+    cluster_labels: pd.Index | None = None
+    jackknife: np.ndarray | None = None  # J without each batch of simulations in turn
+    # What the design gives every parameter. Under plain clusters each has its own.
+    df: float | None = None
+    doubts: tuple[str, ...] = ()
+    raw: np.ndarray | None = None  # the sum of products, if `matrix` had to be made positive
+
+
+type Estimator = Callable[[Scores], Variability]
+
+
+@dataclass(frozen=True)
 class Units:
-    """Each variable's terms, summed within units. Row k of every variable is the same unit."""
+    """The likelihood of one data set, split into units.
+
+    Row k of every observed variable is the same unit, unless the user labels each variable's rows
+    separately. Arrays list the units of the first variable, then those of the second, and so on.
+    """
 
     likelihood: Likelihood
     arguments: Arguments
@@ -46,7 +77,7 @@ class Units:
 
     @classmethod
     def of(cls, likelihood: Likelihood, arguments: Arguments = None) -> Self:
-        """Take replicates or, if there is only one, its clues."""
+        """Split a likelihood into its replicates or, if there is only one, into its clues."""
         axes, start = likelihood.clue_axes, likelihood.whole_start[likelihood.active]
         shapes = {name: x.shape for name, x in likelihood.terms_at(start, arguments).items()}
         rows = {name: replicate_axis(len(shapes[name]), axes[name]) for name in axes}
@@ -64,13 +95,13 @@ class Units:
         return self.likelihood.read_weights(self.likelihood.given(self.arguments), self.counts)
 
     def terms(self, position: np.ndarray) -> np.ndarray:
-        """Give the log-likelihood of every unit of each variable in turn."""
+        """Evaluate the log-likelihood of every unit."""
         terms = self.likelihood.terms_at(position, self.arguments)
         others = {k: tuple(set(range(x.ndim)) - {self.axes[k]}) for k, x in terms.items()}
         return np.concatenate([np.ravel(x.sum(axis=others[k])) for k, x in terms.items()])
 
     def scores(self, best: Maximum) -> Scores:
-        """Give each unit's log-likelihood and its slopes."""
+        """Compute every unit's score at a maximum, by differences. The last result is cached."""
         if not self._latest or self._latest[0] is not best:
             found = Scores(self.terms(best.position), slopes_along(self.terms, *best.differences))
             self._latest[:] = best, found
@@ -111,9 +142,10 @@ class Units:
     def codes(
         self, groups: Any, what: str = "`clusters`", combine: bool = False
     ) -> tuple[np.ndarray, pd.Index | None]:
-        """Give the group of every unit of each variable in turn, and any labels of the codes.
+        """Turn the user's labels into an integer code for every unit, and the label of each code.
 
-        A table of several columns is refused, unless they are to be combined.
+        By default each replicate is its own group. A table of several columns is refused, unless
+        they are to be combined.
         """
         if groups is None and not self.are_replicates:
             raise ValueError(
@@ -133,7 +165,7 @@ class Units:
         return group_codes(columns, what, combine)
 
     def split(self, values: np.ndarray) -> dict[str, np.ndarray]:
-        """Give each variable its own part of values that run over all of them in turn."""
+        """Split values that run over all the units into one array for each variable."""
         ends = np.cumsum(list(self.counts.values()))[:-1]
         return dict(zip(self.counts, np.split(values, ends, axis=-1), strict=True))
 
@@ -148,6 +180,7 @@ class Units:
 
 
 def _are_out_of_step(a: pd.Index, b: pd.Index) -> bool:
+    """Tell whether two variables have the same labels in different rows."""
     if a.equals(b):
         return False
     return same_labels(a, b) if is_serial(a) or is_serial(b) else not set(a).isdisjoint(b)

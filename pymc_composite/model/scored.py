@@ -1,17 +1,22 @@
-"""A random variable whose draws and whose log density are given apart."""
+"""A random variable whose draws and whose log density are separate expressions.
+
+`SuperCompositeEvidence` sums the hypothesis out of its clues, so their log density is not one that
+PyMC could derive from the way they are drawn. A `ScoredRV` takes both as inputs. Its log density
+was built for particular observations, and so it refuses any others.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, graph_inputs
 
+from pymc_composite._pymc.copying import copy_model
 from pymc_composite._pymc.symbolic import as_tensor, current_value, known_value
 from pymc_composite._pymc.upstream import (
     register_logprob,
@@ -107,16 +112,12 @@ def tempered_variables(model: pm.Model) -> list[Variable]:
 
 
 def untempered(model: pm.Model) -> pm.Model:
-    """Give the model with its plain log densities, which a sandwich needs; a copy if it differs."""
-    if not tempered_variables(model):
-        return model
-    new = cloudpickle.loads(cloudpickle.dumps(model))
-    for variable in tempered_variables(new):
+    """Copy the model with its plain log densities, which a sandwich needs, if any is tempered."""
+    definitions = {}
+    for variable in tempered_variables(model):
         draws, _, observed, plain, *_ = variable.owner.inputs
-        node = ScoredRV.rv_op(draws, plain, observed).owner
-        variable.owner = variable.index = None
-        Apply(node.op, node.inputs, [variable])
-    return new
+        definitions[variable] = ScoredRV.rv_op(draws, plain, observed)
+    return copy_model(model, definitions) if definitions else model
 
 
 def has_same_data(value: Variable, fitted: Variable) -> bool:

@@ -5,6 +5,8 @@ single (year, pair) scores, which equals it only if each pair's model is exactly
 Smith model that makes its errors up to 14 times too small, by its own leave-one-year-out refits.
 """
 
+from contextlib import nullcontext
+
 import numpy as np
 import pymc as pm
 import pytest
@@ -73,11 +75,13 @@ MODELS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:J rests on 250")  # a few far points decide the square's slope
 @pytest.mark.parametrize("name", MODELS)
 def test_exact_values(name):
     exact, (model, clusters) = case(name)["exact"], MODELS[name]()
-    fit = pmc.godambe(model, clusters=clusters, small_sample=False, progressbar=False)
+    # In that model a few far points decide the square's slope, which has few degrees of freedom.
+    few_df = pytest.warns(pmc.CompositeWarning, match="J rests on 250")
+    with few_df if name == "poisson_misspecified" else nullcontext():
+        fit = pmc.godambe(model, clusters=clusters, small_sample=False, progressbar=False)
     found = {
         "estimate": fit.estimate,
         "se_sandwich": fit.se,

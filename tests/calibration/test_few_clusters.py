@@ -152,7 +152,7 @@ def test_the_default_is_within_a_percent_or_two_of_cr2_and_t(count, width):
 
 
 def test_the_first_order_correction_of_large_models_is_near_the_exact(monkeypatch):
-    monkeypatch.setattr("pymc_composite.calibration.analysis._AFFORDABLE_CELLS", 0)
+    monkeypatch.setattr("pymc_composite.calibration.sandwich._AFFORDABLE_CELLS", 0)
     rng, clusters = np.random.default_rng(0), np.arange(300) // 2
     x = np.column_stack([np.ones(300), clusters < 12, rng.normal(size=(150, 6))[clusters]])
     y = rng.normal(size=300)

@@ -1,16 +1,21 @@
-"""Which nested effects meet in a term: the pattern of their Hessian, and how to measure it.
+"""The sparsity of the nested effects' Hessian, and the survey weights of their levels.
 
 Effects that are linked through terms form a *block*, such as a school and its pupils. Blocks are
 independent given the global parameters. The finest effects of a block are its *leaves*, such as one
-pupil's intercept and slope, and are independent given the rest of it.
+pupil's intercept and slope, and are independent given the rest of it, the *coarse* effects.
 
 Effects of one *colour* share no term, so one difference of the gradient measures the Hessian's
-columns for all of them at once.
+columns for all of them at once (Curtis, Powell and Reid 1974).
+
+The scale of survey weights must not decide how much an effect is shrunk. So they are scaled to a
+mean of 1 within each leaf, which leaves an effect as much data as it has rows. Their mean there
+weighs the leaf's integral within its block, and their mean in the block weighs the block's. The
+result is the multilevel pseudo-likelihood (Rabe-Hesketh and Skrondal 2006).
 """
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -25,7 +30,10 @@ MAX_GRID_DIMENSION = 3
 
 @dataclass(frozen=True)
 class EffectBlocks:
-    """The effects are in the order of elimination: leaves first, so that no entry fills in."""
+    """The block, leaf and colour of each nested effect, and the pattern of their Hessian.
+
+    The effects are in the order of elimination: leaves first, so that no entry fills in.
+    """
 
     columns: np.ndarray  # the place of each effect in a position
     block: np.ndarray  # of each effect
@@ -39,7 +47,7 @@ class EffectBlocks:
 
     @classmethod
     def of(cls, joint: Joint, point: np.ndarray, roles: Roles) -> Self:
-        """Find them by moving effects, and seeing which terms change."""
+        """Find the structure by moving effects, and seeing which terms change."""
         columns = joint.columns(roles.nested)
         variable = np.repeat(roles.nested, [len(joint.flat.spans[name]) for name in roles.nested])
         reads, colour = _incidence(joint, point, roles)
@@ -68,7 +76,7 @@ class EffectBlocks:
 
 
 def rank_within(groups: np.ndarray) -> np.ndarray:
-    """Give each member its place in its group, from 0."""
+    """Rank the members of each group in their order, from 0."""
     return pd.Series(groups).groupby(groups).cumcount().to_numpy()
 
 
@@ -80,7 +88,7 @@ def sums_within(groups: np.ndarray, values: np.ndarray, count: int) -> np.ndarra
 def _incidence(
     joint: Joint, point: np.ndarray, roles: Roles
 ) -> tuple[sparse.csr_array, np.ndarray]:
-    """Give the matrix of which effects each term reads, and each effect's colour."""
+    """Find the sparse matrix of which effects each term reads, and each effect's colour."""
     counted = joint.weights(1.0, roles.nested) > 0
     index = np.full(len(point), -1)
     index[joint.columns(roles.nested)] = np.arange(len(joint.columns(roles.nested)))
@@ -117,7 +125,11 @@ def _incidence(
 def _member_read(
     joint: Joint, point: np.ndarray, members: np.ndarray, counted: np.ndarray
 ) -> np.ndarray | None:
-    """Find which member each term reads, a binary digit at a time. Give None if one reads two."""
+    """Find which of the `members` each term reads, or -1. Return None if a term reads two.
+
+    Moving all the members whose index has a given binary digit reveals that digit for every term at
+    once, so the number of evaluations grows only with the log of the number of members.
+    """
     before, read = joint.terms(point), np.zeros(joint.size, int)
 
     def changed(moved: np.ndarray) -> np.ndarray:
@@ -143,7 +155,7 @@ def _components(links: sparse.csr_array) -> np.ndarray:
 
 
 def _leaves(links: sparse.csr_array, variable: np.ndarray) -> np.ndarray:
-    """Set the coarsest variables aside, until what is left falls into small parts."""
+    """Find the leaves, by setting the coarsest variables aside until the parts are small."""
     names, sizes = np.unique(variable, return_counts=True)
     is_leaf, leaf = np.ones(len(variable), bool), np.full(len(variable), -1)
     for name in names[np.argsort(sizes, kind="stable")]:
@@ -156,7 +168,11 @@ def _leaves(links: sparse.csr_array, variable: np.ndarray) -> np.ndarray:
 
 
 def _sources(pattern: sparse.csc_array, colour: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """Read each entry from a row in which it is the only one of its colour, if there is one."""
+    """Choose for each Hessian entry the colour to move, and the row of the gradient to read.
+
+    The entry, or its mirror image, must be the only one of its colour in that row. Return None if
+    some entry has no such row.
+    """
     entries = pattern.tocoo()
     low, high = np.sort([entries.row, entries.col], axis=0)
     counts = np.zeros((len(colour), colour.max() + 1), int)
@@ -165,3 +181,34 @@ def _sources(pattern: sparse.csc_array, colour: np.ndarray) -> tuple[np.ndarray,
     if not (in_low | in_high).all():
         return None
     return colour[np.where(in_low, high, low)], np.where(in_low, low, high)
+
+
+class ScaledWeights(NamedTuple):
+    """Factors for the terms of the joint density, which hold the sample weights already."""
+
+    within: np.ndarray  # these leave a mean weight of 1 in each leaf
+    between: np.ndarray  # the weight of each term's leaf, block or unit, with a mean of 1
+    effects: np.ndarray  # the same for each effect
+
+
+def scaled_weights(joint: Joint, blocks: EffectBlocks, sample: np.ndarray) -> ScaledWeights:
+    """Factor each unit's sample weight into its share of its leaf, and the weight of that leaf."""
+    counted = 1.0 * (sample > 0)
+    overall = sample.sum() / counted.sum()
+
+    def means(groups: np.ndarray, count: int) -> np.ndarray:
+        """Average the positive weights in each group, with a last entry for group -1."""
+        total, members = (sums_within(groups[joint.units], x, count) for x in (sample, counted))
+        return np.append(np.where(members > 0, total / np.maximum(members, 1), overall), overall)
+
+    by_leaf = means(blocks.term_leaf, blocks.leaf.max() + 1)
+    by_block = means(blocks.term_block, blocks.block.max() + 1)
+
+    def level(leaf: np.ndarray, block: np.ndarray) -> np.ndarray:
+        return np.where(leaf >= 0, by_leaf[leaf], by_block[block])
+
+    between, within = level(blocks.term_leaf, blocks.term_block), np.ones(joint.size)
+    alone = joint.units.start + np.flatnonzero((blocks.term_block[joint.units] < 0) & (sample > 0))
+    between[alone] = sample[alone - joint.units.start]
+    within[joint.units] = 1 / between[joint.units]
+    return ScaledWeights(within, between / overall, level(blocks.leaf, blocks.block) / overall)

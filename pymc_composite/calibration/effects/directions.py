@@ -1,13 +1,18 @@
-"""J over H in every direction that the parameters of a model with shared effects can move in.
+"""J for a model with shared effects, which may have more parameters than clusters.
 
-- A *full* block holds the direction of each coefficient's own estimate, and the scales such as σ.
-- For the *rest* the clusters are too few to give more than a diagonal, and each entry of that is
-  shrunk toward their common value c by its own noise.
+A full J cannot then be estimated, so it is given a structure. The directions that the data inform
+are made orthonormal under H, so that J along one of them is the ratio of J to H, and are split in
+two:
 
-Shared effects fit part of each cluster's noise, and so shrink its score. If the tempered model is
-right, the design's sum of products of the posterior mean scores has the expectation cH less the
-same sum of products of the scores' posterior deviations. J is the sum over that expectation, which
-does for any design what CR2 does for clusters. The posterior is taken to be normal for this.
+- The *full* block holds the direction of each coefficient's own estimate, and the scales such as σ.
+  It gets a full matrix.
+- The *rest* get only a diagonal. Each entry is shrunk toward their common value c, the more so the
+  noisier it is.
+
+Shared effects fit part of each cluster's noise, and so shrink its score. If the likelihood to the
+power 1 / c is right, the sum of products of the posterior mean scores has the expectation cH, less
+the same sum for the scores' posterior deviations. Dividing by that expectation does for any design
+what CR2 does for clusters. The posterior is taken to be normal for this.
 """
 
 from dataclasses import dataclass
@@ -17,16 +22,19 @@ import numpy as np
 from scipy import linalg, special
 
 from pymc_composite.calibration.dependence import Dependence
-from pymc_composite.calibration.effects.local import AT_EDGE, LocalLikelihood
-from pymc_composite.calibration.effects.matrices import inverse_root, matrix_power
-from pymc_composite.calibration.effects.variability import (
-    checked,
-    leverage_of,
-    lowest_ratio,
-    over_expectation,
+from pymc_composite.calibration.effects.marginal import AT_EDGE, LocalLikelihood
+from pymc_composite.calibration.leverage import (
+    AMPLE_DF,
+    Leverage,
+    blockwise_leverage,
+    checked_contrasts,
+    divide_by_expectation,
+    first_order_df,
+    t_ratio,
+    upper_limit_of_ratio,
 )
-from pymc_composite.calibration.leverage import AMPLE_DF, Leverage, rough_df, t_ratio
-from pymc_composite.calibration.variability import Variability
+from pymc_composite.calibration.matrices import inverse_root, matrix_power
+from pymc_composite.calibration.units import Variability
 
 # The directions of the rest that get an entry of their own, mixtures that stand for the others, and
 # points of the posterior. Each pair of a direction and a point costs two passes over the data.
@@ -36,7 +44,7 @@ _UNFELT = 1e-4  # the data's share of the posterior precision
 _STEP = 0.3  # in posterior standard deviations
 
 
-class Quadratic(NamedTuple):
+class QuadraticPosterior(NamedTuple):
     """The log posterior to second order, along the axes of a `LocalLikelihood`."""
 
     curvature: np.ndarray  # of the likelihood
@@ -51,7 +59,7 @@ class Quadratic(NamedTuple):
 
 
 class _Moments(NamedTuple):
-    """Along some directions, averaged over the posterior."""
+    """Derivatives of the likelihood along some directions, averaged over the posterior."""
 
     scores: np.ndarray  # (cluster or unit, direction)
     shares: np.ndarray  # the curvature of each, likewise
@@ -60,7 +68,7 @@ class _Moments(NamedTuple):
 
 @dataclass(frozen=True)
 class Directions:
-    """Directions are orthonormal under H. J is `common` in all of them but the `special`."""
+    """The directions of the full block and of the rest, as columns, and J along them."""
 
     full: np.ndarray  # (axis, direction)
     rest: np.ndarray
@@ -78,7 +86,7 @@ class Directions:
     def of(
         cls,
         near: LocalLikelihood,
-        posterior: Quadratic,
+        posterior: QuadraticPosterior,
         kinds: np.ndarray,
         dependence: Dependence,
         typical: float,
@@ -93,14 +101,16 @@ class Directions:
         measured = np.hstack([full, sample])
         found = _moments(near, posterior, measured, dependence)
 
-        # A coefficient's prior may be far off, and its pull is no part of the scores' spread.
+        # The full block. A coefficient's prior may be far off, and its pull is taken out of the
+        # scores, since it is no part of their spread.
         curvatures = np.maximum(found.shares.sum(axis=0), 1e-3)
         scores = found.scores + found.shares / curvatures * (posterior.fixed_slopes @ measured)
         scale = np.sqrt(np.outer(curvatures, curvatures))
         expected = np.eye(len(scale)) - found.deviations / scale / posterior.common
         block, raw = np.s_[:size, :size], dependence.variability(scores[:, : max(size, 1)])
-        matrix, unchecked = over_expectation(raw.matrix[block] / scale[block], expected[block])
+        matrix, unchecked = divide_by_expectation(raw.matrix[block] / scale[block], expected[block])
 
+        # The rest. They can be checked only if the effects leave enough of the scores unfitted.
         squares = np.diag(dependence.products(scores) / scale)[size:]
         left = np.diag(expected)[size:]
         if is_checked := bool(weights @ left > 0.1 * weights.sum()):
@@ -110,18 +120,19 @@ class Directions:
         ratios = np.full(len(shares), common)
         if is_checked:
             each = np.where(left > 0.05, squares / np.maximum(left, 0.05), common)[:count]
-            df = np.minimum(rough_df(found.shares[:, size : size + count]), raw.df or np.inf)
+            df = np.minimum(first_order_df(found.shares[:, size : size + count]), raw.df or np.inf)
             trust = (weights * np.maximum(left, 0.01))[:count]
             ratios[:count] = _shrunk(each, df, trust, common)
 
+        # Widen the full block for its degrees of freedom, and keep the scales' skew out of it.
         contrasts = (posterior.root @ posterior.root.T @ posterior.curvature @ full)[
             kinds != "effect"
         ]
         matrix = _with_scales_apart(matrix, contrasts, kinds[kinds != "effect"])
         leverage, widened = None, t_ratio(raw.df or raw.count - 1) ** 2 * matrix
-        if raw.df is None and size and rough_df(found.shares[:, :size]).min() < 5 * AMPLE_DF:
+        if raw.df is None and size and first_order_df(found.shares[:, :size]).min() < 5 * AMPLE_DF:
             leverage = _leverage(near, posterior, full, kinds, dependence)
-            widened = leverage.widened(matrix, checked(contrasts, unchecked))
+            widened = leverage.widened(matrix, checked_contrasts(contrasts, unchecked))
         is_spread = full[kinds == "spread"].any(axis=0)
         matrix, widened = (
             _with_spreads_apart(x + common * unchecked, is_spread, raw.count)
@@ -153,7 +164,10 @@ class Directions:
 
 
 def _sample_of(rest: np.ndarray, shares: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Give the first `count` directions and mixtures of the others, with a weight for each."""
+    """Choose the directions of the rest to measure, with a weight for each.
+
+    They are the first `count`, and a few random mixtures that stand for all the others.
+    """
     if count == len(shares):
         return rest, shares
     signs = np.random.default_rng(0).choice([-1, 1], (len(shares) - count, _MIXTURES))
@@ -164,7 +178,10 @@ def _sample_of(rest: np.ndarray, shares: np.ndarray, count: int) -> tuple[np.nda
 
 
 def _with_scales_apart(matrix: np.ndarray, contrasts: np.ndarray, kinds: np.ndarray) -> np.ndarray:
-    """Keep σ's skew from moving the coefficients, unless their errors depend much on its own."""
+    """Remove J's cross terms between scales and coefficients, so that σ's skew moves no mean.
+
+    They stay if a coefficient's error depends much on the scales.
+    """
     is_scale = np.arange(len(matrix)) < np.count_nonzero(kinds != "coefficient")
     squares = contrasts[kinds == "coefficient"] ** 2
     if (squares @ is_scale > squares.sum(axis=1) / 4).any():
@@ -174,14 +191,18 @@ def _with_scales_apart(matrix: np.ndarray, contrasts: np.ndarray, kinds: np.ndar
 
 def _with_spreads_apart(matrix: np.ndarray, is_spread: np.ndarray, count: float) -> np.ndarray:
     """Stretch each sd of the nested effects by itself, and narrow it only on good evidence."""
-    own = [max(ratio, lowest_ratio(ratio, count)) for ratio in np.diag(matrix)[is_spread]]
+    own = [max(ratio, upper_limit_of_ratio(ratio, count)) for ratio in np.diag(matrix)[is_spread]]
     matrix = matrix * np.outer(~is_spread, ~is_spread)
     matrix[is_spread, is_spread] = own
     return matrix
 
 
-def _directions(posterior: Quadratic, kinds: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Give the full block, the rest, and the data's share of those, which falls along them."""
+def _directions(posterior: QuadraticPosterior, kinds: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Find the directions of the full block and of the rest.
+
+    The third result is the data's share of the posterior precision along each of the rest, which
+    are sorted by it, largest first.
+    """
     root = posterior.root
     shares, turn = np.linalg.eigh(root.T @ posterior.curvature @ root / posterior.common)
     felt = shares > _UNFELT
@@ -200,7 +221,8 @@ def _directions(posterior: Quadratic, kinds: np.ndarray) -> tuple[np.ndarray, ..
     return full, basis @ others @ turn[:, ::-1], shares[::-1]
 
 
-def _steps(posterior: Quadratic, directions: np.ndarray) -> np.ndarray:
+def _steps(posterior: QuadraticPosterior, directions: np.ndarray) -> np.ndarray:
+    """Choose the length of a finite difference along each direction."""
     precision = 1 / posterior.common + abs(
         ((posterior.prior @ directions) * directions).sum(axis=0)
     )
@@ -208,9 +230,15 @@ def _steps(posterior: Quadratic, directions: np.ndarray) -> np.ndarray:
 
 
 def _moments(
-    near: LocalLikelihood, posterior: Quadratic, directions: np.ndarray, dependence: Dependence
+    near: LocalLikelihood,
+    posterior: QuadraticPosterior,
+    directions: np.ndarray,
+    dependence: Dependence,
 ) -> _Moments:
-    """Average over points that have the posterior's mean and, if enough, its covariance."""
+    """Average the scores and curvatures over points that stand for the posterior.
+
+    The points have its mean and, if there are enough of them, its covariance.
+    """
     size, rng = len(directions), np.random.default_rng(0)
     count = min(max(size + 1, 8), _MAX_POINTS // (1 if near.marginal.blocks is None else 2))
     draws = [
@@ -244,7 +272,7 @@ def _moments(
 
 def _leverage(
     near: LocalLikelihood,
-    posterior: Quadratic,
+    posterior: QuadraticPosterior,
     full: np.ndarray,
     kinds: np.ndarray,
     dependence: Dependence,
@@ -254,17 +282,20 @@ def _leverage(
     steps = _steps(posterior, full) * (5 if near.marginal.is_kinked else 1)
     hessians = near.expansion(full, steps, dependence.pooled)[1]
     lengths = np.sqrt(abs(np.diag(hessians.sum(axis=0))))
-    return leverage_of(hessians / np.outer(lengths, lengths), scale_count)[0]
+    return blockwise_leverage(hessians / np.outer(lengths, lengths), scale_count)[0]
 
 
 def _levels_off(
     near: LocalLikelihood,
-    posterior: Quadratic,
+    posterior: QuadraticPosterior,
     full: np.ndarray,
     matrix: np.ndarray,
     typical: float,
 ) -> bool:
-    """Where classes are separated all scores are near 0, which is no sign of precision."""
+    """Tell whether the likelihood has no maximum along some direction in which J is small.
+
+    Where classes are separated all scores are near 0, which is no sign of precision.
+    """
     ratios, turn = np.linalg.eigh(matrix)
     trials = [*(full @ turn[:, ratios < typical / 2]).T]
     if trials and (pull := np.linalg.norm(full.T @ posterior.fixed_slopes)):
@@ -274,7 +305,11 @@ def _levels_off(
 
 
 def _shrunk(raw: np.ndarray, df: np.ndarray, weights: np.ndarray, common: float) -> np.ndarray:
-    """Shrink each estimate toward the common value, in logs, by its own noise."""
+    """Shrink each estimate of J toward the common value, by empirical Bayes on the log scale.
+
+    The log of a variance with ν degrees of freedom has the bias ψ(ν/2) - log(ν/2), and the variance
+    ψ'(ν/2). The spread between the true values is estimated by the method of moments.
+    """
     logs = np.log(np.maximum(raw / common, 1e-6)) - special.digamma(df / 2) + np.log(df / 2)
     noise = special.polygamma(1, df / 2)
     centre = np.average(logs, weights=weights / noise)

@@ -1,11 +1,27 @@
-"""What either route finds for a model with effects."""
+"""The calibration of a model with effects, and the `Godambe` that reports it.
+
+Both routes end in an `EffectsFit`, in unconstrained space. `tabulated_effects` carries it to the
+natural scale by the delta method. Unlike a plain sandwich, its estimate and errors include the
+prior, since such a likelihood may have no maximum without it.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
+import pytensor.tensor as pt
+from pytensor.graph.traversal import ancestors
 
-from pymc_composite.calibration.effects.stretch import EffectsAdjustment
+from pymc_composite._density import FlatModel, element_labels
+from pymc_composite._pymc.bambi import uncentred
+from pymc_composite._pymc.symbolic import interpreted
+from pymc_composite.calibration.adjustment import EffectsAdjustment
 from pymc_composite.calibration.leverage import Leverage
+from pymc_composite.calibration.likelihood import Likelihood
+from pymc_composite.calibration.matrices import pseudo_inverse
+from pymc_composite.calibration.result import DegreesOfFreedom, Godambe
+from pymc_composite.errors import listing
+from pymc_composite.model.same_data import data_digests
 
 
 @dataclass(frozen=True)
@@ -33,3 +49,90 @@ class EffectsFit:
     log_likelihood: float
     source: str
     doubts: tuple[str, ...]
+
+
+_MAX_DERIVED = 50
+
+
+def tabulated_effects(fit: EffectsFit, likelihood: Likelihood) -> tuple[Godambe, pd.Series]:
+    """Label the fit on the natural scale, and find the sds that the posterior should have."""
+    flat, model = likelihood.flat, likelihood.model
+    natural = uncentred(flat.natural, model)
+    names = [*fit.reported, *_derived(flat, fit)]
+    graphs = [natural[name] for name in names]
+    row = pt.concatenate([pt.zeros(0), *(graph.ravel() for graph in graphs)])
+    evaluate = interpreted([flat.position, *flat.data_inputs], [row, *graphs])
+
+    def values(position: np.ndarray) -> list[np.ndarray]:
+        return evaluate(position, *likelihood.data.current)
+
+    estimate, *each = values(fit.position)
+    labels = element_labels(model, {k: x.shape for k, x in zip(names, each, strict=True)})
+    steps = 1e-3 * np.sqrt(np.diag(fit.naive))
+    changes = [
+        values(fit.position + m)[0] - values(fit.position - m)[0] for m in (fit.axes * steps).T
+    ]
+    contrasts = np.transpose(changes) / (2 * steps)
+    owners = np.repeat(names, [x.size for x in each])
+    # A correlation matrix has a fixed diagonal, and each of its other entries twice.
+    is_first = ~pd.DataFrame(np.c_[estimate.round(12), contrasts.round(6)]).duplicated().to_numpy()
+    kept = np.isin(owners, fit.reported) | (
+        is_first & (abs(contrasts * steps).max(axis=1, initial=0) > 1e-12)
+    )
+    labels, estimate, contrasts = labels[kept], estimate[kept], contrasts[kept]
+
+    def variances(covariance: np.ndarray) -> np.ndarray:
+        return ((contrasts @ covariance) * contrasts).sum(axis=1)
+
+    se, covariance = np.sqrt(variances(fit.covariance)), contrasts @ fit.covariance @ contrasts.T
+    is_unchecked = variances(fit.unchecked) > se**2 / 2
+    df, leverage, whitened = np.full(len(se), float(fit.df)), None, contrasts
+    if fit.leverage is not None:
+        leverage, whitened = fit.leverage[0], contrasts @ fit.leverage[1]
+        df = np.minimum(leverage.df(whitened), df)
+    doubts = fit.doubts
+    if is_unchecked.any():
+        doubts += (
+            f"{listing(labels[is_unchecked])} could not be calibrated: one cluster alone informs "
+            "each, or only the prior pins it down. Its error is the model's own. Drop it, make it "
+            "a random effect, or use smaller clusters if they are independent.",
+        )
+    curvature = pseudo_inverse(contrasts @ fit.naive @ contrasts.T)
+    variability = curvature @ covariance @ curvature
+    result = Godambe(
+        pd.Series(estimate, labels),
+        pd.Series(se, labels),
+        pd.Series(np.sqrt(variances(fit.naive)), labels),
+        pd.Series(0.0, labels),
+        pd.DataFrame(covariance, labels, labels),
+        pd.DataFrame(curvature, labels, labels),
+        pd.DataFrame(variability, labels, labels),
+        fit.log_likelihood,
+        float(np.trace(curvature @ covariance)),
+        fit.magnitude,
+        fit.source,
+        doubts,
+        _total_weight=np.nan,
+        _cluster_terms=None,
+        _cluster_labels=None,
+        small_sample=fit.correction,
+        not_calibrated=(*labels[is_unchecked], *fit.uncalibrated),
+        _data=data_digests(model),
+        _degrees=DegreesOfFreedom(np.where(is_unchecked, np.nan, df), leverage, whitened),
+        _has_effects=True,
+    )
+    return result, pd.Series(np.sqrt(variances(fit.widened)), labels)
+
+
+def _derived(flat: FlatModel, fit: EffectsFit) -> list[str]:
+    """Name the deterministics of the nested effects' spread alone, such as their correlations."""
+    free, found = flat.parts.free, []
+    for name, graph in flat.parts.deterministics.items():
+        above = set(ancestors([graph], blockers=free.values()))
+        inputs = {k for k, rv in free.items() if rv in above}
+        size = sum(len(flat.spans[k]) for k in inputs)
+        if name in flat.natural and inputs <= set(fit.spreads) and 0 < size <= _MAX_DERIVED:
+            # One that is spread over the rows of the data is no parameter.
+            shape = graph.type.shape
+            found += [name] if np.prod([n or 1 for n in shape]) <= 2 * size else []
+    return found

@@ -1,4 +1,9 @@
-"""A model's log density term by term, with the gradient of any weighted sum of those terms."""
+"""A model's joint log density term by term, with the gradient of any weighted sum of the terms.
+
+There is a term for each element of each prior, and one for each unit of the data. Choosing the
+weights picks out the likelihood, the prior or one cluster, so these two compiled functions are all
+that the rest of `effects` needs of a model.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +20,7 @@ from pymc_composite._pymc.symbolic import interpreted, unchecked
 
 
 class JointGraphs:
-    """What all the data sets of one model share.
+    """The graphs of the terms and of their gradient, for any data set of one model.
 
     `axes` names the terms that are the likelihood, each with the axis along which its units lie.
     """
@@ -87,11 +92,11 @@ class Joint:
         return slice(self.graphs.prior_count, None)
 
     def terms(self, position: np.ndarray) -> np.ndarray:
-        """Give every term. One whose parameters are invalid is NaN, or meaningless."""
+        """Evaluate every term. One whose parameters are invalid is NaN, or meaningless."""
         return self.graphs.terms.function(self._is_compiled)(position, *self.arguments)[0]
 
     def gradient(self, position: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Give every term, and the gradient of their weighted sum."""
+        """Evaluate every term, and the gradient of their weighted sum."""
         function = self.graphs.gradient.function(self._is_compiled)
         terms, gradient = function(weights, position, *self.arguments)
         return terms, gradient
@@ -101,7 +106,7 @@ class Joint:
         return all(np.isfinite(x).all() for x in self.gradient(position, np.ones(self.size)))
 
     def weights(self, units: np.ndarray | float = 0.0, priors: Sequence[str] = ()) -> np.ndarray:
-        """Give a weight to each term: these to the units, 1 to the named priors, and else 0."""
+        """Make a weight for each term: `units` for the data, 1 for the named priors, and else 0."""
         weights = np.zeros(self.size)
         weights[self.units] = units
         for name in priors:
@@ -109,7 +114,7 @@ class Joint:
         return weights
 
     def columns(self, names: Sequence[str]) -> np.ndarray:
-        """Give the places of these variables in a position."""
+        """List the indices of these variables in a position."""
         return np.concatenate([np.empty(0, int), *(self.flat.spans[name] for name in names)])
 
     @cached_property

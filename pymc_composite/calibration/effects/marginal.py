@@ -1,22 +1,31 @@
-"""The likelihood with the nested effects integrated out, unit by unit.
+"""The likelihood with the nested effects integrated out, unit by unit, and its derivatives.
 
-Each block's integral is Laplace's approximation, which is exact for normal data. Each leaf's part
-of it is then corrected by adaptive Gauss-Hermite quadrature. The coarser effects of a block get
-Laplace's approximation once more, of the density that is left when its leaves are integrated out.
+For a block whose effects u have the joint log density f, Laplace's approximation is
+
+    log ∫ exp f(u) du ≈ f(û) - log det(-f''(û) / 2π) / 2,
+
+at their mode û. It is exact for normal data. For other data each leaf's part is corrected by
+adaptive Gauss-Hermite quadrature (Liu and Pierce 1994). The coarse effects then get Laplace's
+approximation once more, of the density that is left when the leaves are integrated out. `blocks`
+defines these words.
 
 A unit gets its own term at the effects' mode, and an even share of the rest of its block's
 integral. Sums over whole blocks are therefore exact, and in a linear model the slopes of a unit's
 term are those of generalised least squares, as crossed clusters and distances need.
+
+`Marginal` evaluates these terms, and `LocalLikelihood` differentiates them by differences.
 """
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse, special, stats
 
+from pymc_composite._density import slopes_along
 from pymc_composite.calibration.effects.blocks import (
     MAX_GRID_DIMENSION,
     EffectBlocks,
@@ -24,6 +33,7 @@ from pymc_composite.calibration.effects.blocks import (
     sums_within,
 )
 from pymc_composite.calibration.effects.joint import Joint, weighted
+from pymc_composite.calibration.leverage import hessians_from_curvatures
 
 # Differences of the gradient span this many standard deviations. They must reach across any kinks.
 _SMOOTH_SPAN, _KINKED_SPAN = 1e-3, 1.5
@@ -32,6 +42,10 @@ _NODES, _KINKED_NODES, _SOBOL_NODES = (15, 7, 4), (49, 15, 7), 256
 _MAX_NEWTON_STEPS = 40
 # The effects above the leaves of one block that are corrected. Each costs two quadratures more.
 MAX_COARSE = 6
+AT_EDGE = (
+    "The likelihood has an edge near its highest point, as when its support depends on a "
+    "parameter, or a link lets a mean leave its range. Use a link such as the log."
+)
 
 
 class _Curvature(NamedTuple):
@@ -44,7 +58,7 @@ class _Curvature(NamedTuple):
     terms: np.ndarray
 
 
-class Conditional(NamedTuple):
+class ConditionalMode(NamedTuple):
     """A position whose nested effects are at their mode, and their standard deviations there."""
 
     position: np.ndarray
@@ -72,11 +86,11 @@ class Marginal:
         """How many standard deviations a difference of the gradient spans."""
         return _KINKED_SPAN if self.is_kinked else _SMOOTH_SPAN
 
-    def mode(self, position: np.ndarray, scales: np.ndarray | None = None) -> Conditional:
+    def mode(self, position: np.ndarray, scales: np.ndarray | None = None) -> ConditionalMode:
         """Move the effects to their mode by Newton's method, with a step length for each block."""
         blocks, position = self.blocks, position.copy()
         if blocks is None:
-            return Conditional(position, np.empty(0))
+            return ConditionalMode(position, np.empty(0))
         scales = np.ones(len(blocks.columns)) if scales is None else scales
         height = self._by_block(self.joint.gradient(position, self.weights)[0])
         for _ in range(_MAX_NEWTON_STEPS // (8 if self.is_kinked else 1)):
@@ -97,10 +111,10 @@ class Marginal:
             position[blocks.columns] += (lengths * rises)[blocks.block] * step
             height = np.where(rises, there, height)
         is_kept = self.is_kinked and blocks.leaf.min() >= 0
-        return Conditional(position, scales, found if is_kept else None)
+        return ConditionalMode(position, scales, found if is_kept else None)
 
-    def terms(self, near: Conditional, by_quadrature: bool = True) -> np.ndarray:
-        """Give each unit's term, from effects that are within a Newton step of their mode."""
+    def terms(self, near: ConditionalMode, by_quadrature: bool = True) -> np.ndarray:
+        """Evaluate each unit's term, from effects that are within a Newton step of their mode."""
         blocks, units = self.blocks, self.joint.units
         if blocks is None:
             return weighted(self.joint.terms(near.position)[units], self.weights[units])
@@ -119,8 +133,11 @@ class Marginal:
         is_valid = np.isfinite(weighted(found.terms, self.weights).sum())
         return terms[units] + shares[blocks.term_block[units]] + (0 if is_valid else -np.inf)
 
-    def departures(self, mode: Conditional, reach: float = 1) -> np.ndarray:
-        """Give the log of each leaf's integral over Laplace's, with nodes `reach` times as far."""
+    def departures(self, mode: ConditionalMode, reach: float = 1) -> np.ndarray:
+        """Compute the log of each leaf's integral by quadrature over that by Laplace's method.
+
+        `reach` multiplies the spread of the nodes, and changes nothing if the quadrature is sound.
+        """
         if self.blocks is None:
             return np.zeros(1)
         terms = weighted(self.joint.terms(mode.position), self.weights)
@@ -128,17 +145,18 @@ class Marginal:
         volumes = np.bincount(self._leaf_places[0]) * np.log(reach)
         return self._leaf_corrections(mode.position, entries, terms) + volumes
 
-    def is_normal(self, mode: Conditional) -> bool:
+    def is_normal(self, mode: ConditionalMode) -> bool:
         """Tell whether Laplace's approximation is exact."""
         return bool(abs(self.departures(mode)).max() < 1e-6)
 
     def derivatives(
-        self, mode: Conditional, columns: np.ndarray, axes: np.ndarray
+        self, mode: ConditionalMode, columns: np.ndarray, axes: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Give the effects' regression on moves of `columns` along `axes`, and the curvature there.
+        """Measure the effects' regression on moves of `columns` along `axes`, and the curvature.
 
-        The curvature is the Schur complement over the effects. That is the marginal likelihood's
-        for the coefficients of a linear model, and only a rough guide for a variance.
+        The curvature is the Schur complement of the joint Hessian over the effects. That is the
+        marginal likelihood's for the coefficients of a linear model, and only a rough guide for a
+        variance.
         """
         effects = np.empty(0, int) if self.blocks is None else self.blocks.columns
         own, cross = np.empty(axes.shape), np.empty((len(effects), axes.shape[1]))
@@ -153,10 +171,12 @@ class Marginal:
         return regression, (curvature + curvature.T) / 2
 
     def _gradients_across(self, position: np.ndarray, move: np.ndarray) -> tuple[Any, Any]:
+        """Evaluate the terms at one end of ± `move`, and the gradient at both ends."""
         above, below = (self.joint.gradient(position + m, self.weights) for m in (move, -move))
         return above[0], (above[1], below[1])
 
     def _curvature(self, position: np.ndarray, scales: np.ndarray) -> _Curvature:
+        """Measure and factorise the effects' Hessian, by one central difference for each colour."""
         blocks = self.blocks
         assert blocks is not None
         steps, count = self.span * scales, blocks.colour.max() + 1
@@ -184,6 +204,7 @@ class Marginal:
         return _Curvature(gradient, entries, factors, pivots, terms)
 
     def _factorised(self, entries: np.ndarray) -> tuple[Any, np.ndarray]:
+        """Compute sparse LU factors in the order of elimination, and each effect's pivot."""
         assert self.blocks is not None
         matrix = self.blocks.pattern.copy()
         matrix.data = entries.copy()
@@ -195,11 +216,12 @@ class Marginal:
     def _block_corrections(
         self, position: np.ndarray, found: _Curvature, terms: np.ndarray
     ) -> np.ndarray:
-        """Give what each block's integral has beyond Laplace's approximation at the joint mode."""
+        """Compute what each block's log integral has beyond Laplace's approximation."""
         blocks, heads, weights = self.blocks, self._leaf_heads, self.effect_weights
         assert blocks is not None
 
         def height(there: np.ndarray, own: np.ndarray) -> np.ndarray:
+            """Evaluate each block's log density, with its leaves integrated by quadrature."""
             leaves = weights[heads] * self._leaf_corrections(there, found.entries, own)
             count = len(self._unit_counts)
             return sums_within(blocks.block[heads], leaves, count) + sums_within(
@@ -227,6 +249,11 @@ class Marginal:
     def _leaf_corrections(
         self, position: np.ndarray, entries: np.ndarray, terms: np.ndarray
     ) -> np.ndarray:
+        """Compute the log of each leaf's integral by quadrature over that by Laplace's method.
+
+        The nodes are placed by the Hessian's `entries`. All the leaves move to a node together, so
+        each node costs one evaluation of the terms.
+        """
         blocks, (inside, cells), (leaf, rank) = self.blocks, self._leaf_entries, self._leaf_places
         assert blocks is not None
         count, size = leaf.max() + 1, rank.max() + 1
@@ -327,3 +354,77 @@ def is_piecewise_linear(joint: Joint, point: np.ndarray, columns: np.ndarray) ->
         move *= 1e-3 / change
     is_straight = abs(above + below - 2 * here) < 1e-14 * (1 + abs(here))
     return bool(is_moved.any() and is_straight[is_moved].mean() > 0.9)
+
+
+@dataclass(frozen=True)
+class LocalLikelihood:
+    """The marginal likelihood near one position, its `centre`.
+
+    A *move* is a vector of steps along the `axes`, which are directions of the parameters at the
+    `columns` of a position. The nested effects follow a move by their linear `regression`.
+    """
+
+    marginal: Marginal
+    centre: ConditionalMode
+    columns: np.ndarray
+    axes: np.ndarray  # (column, axis)
+    regression: np.ndarray  # (nested effect, axis)
+    curvature: np.ndarray  # see `Marginal.derivatives`
+
+    @classmethod
+    def of(
+        cls, marginal: Marginal, centre: ConditionalMode, columns: np.ndarray, axes: np.ndarray
+    ) -> Self:
+        """Measure the regression and the curvature at `centre`."""
+        return cls(marginal, centre, columns, axes, *marginal.derivatives(centre, columns, axes))
+
+    def offset(self, move: np.ndarray) -> np.ndarray:
+        """Convert a move to a change of the whole position, nested effects included."""
+        offset = np.zeros(len(self.centre.position))
+        offset[self.columns] = self.axes @ move
+        if self.marginal.blocks is not None:
+            offset[self.marginal.blocks.columns] = self.regression @ move
+        return offset
+
+    def moved(self, move: np.ndarray) -> ConditionalMode:
+        """Make a short move, after which the effects are still near their mode."""
+        return self.centre._replace(position=self.centre.position + self.offset(move))
+
+    def settled(self, move: np.ndarray) -> ConditionalMode:
+        """Make a long move, and find the effects' mode again."""
+        return self.marginal.mode(*self.moved(move)[:2])
+
+    def terms(self, near: ConditionalMode) -> np.ndarray:
+        """Evaluate each unit's term, with quadrature only if the effects are not normal."""
+        return self.marginal.terms(near, self._needs_quadrature)
+
+    def has_peak(self, move: np.ndarray) -> bool:
+        """Tell whether the likelihood is still falling, both ways, at three and six such moves."""
+        heights = [self.terms(self.settled(k * move)).sum() for k in (3, 6, -3, -6)]
+        return not (heights[1] > heights[0] - 1 or heights[3] > heights[2] - 1)
+
+    def expansion(
+        self, directions: np.ndarray, steps: np.ndarray, pool: Callable[[np.ndarray], np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Measure the slopes and minus the Hessian of pooled terms, along each direction.
+
+        `directions` are columns, and `pool` sums the units' terms, as within clusters.
+        """
+        top, size = 2 * pool(self.terms(self.centre)), len(steps)
+
+        def terms(multiples: np.ndarray) -> np.ndarray:
+            return pool(self.terms(self.moved((directions * steps) @ multiples)))
+
+        def falls(rows: np.ndarray) -> np.ndarray:
+            return np.transpose([top - terms(row) - terms(-row) for row in rows])
+
+        for _ in range(8):
+            if np.isfinite(hessians := hessians_from_curvatures(falls, size)).all():
+                slopes = slopes_along(terms, np.zeros(size), np.eye(size), 1)
+                return slopes / steps, hessians / np.outer(steps, steps)
+            steps = steps / 4  # they left the range that the family allows
+        raise ValueError(AT_EDGE)
+
+    @cached_property
+    def _needs_quadrature(self) -> bool:
+        return not self.marginal.is_normal(self.centre)

@@ -1,11 +1,14 @@
-"""The peak of a marginal likelihood, and the posterior around it.
+"""The mode of the marginal posterior, and a normal approximation of the posterior around it.
 
-The mode is found with the prior, which keeps an sd off 0, and a Newton step takes the prior off
-again. The posterior of a coefficient is wider than H says, since it averages over τ. A sum over a
-few values of each scale gives that width, as in INLA.
+The likelihood's own maximum may put an sd at 0, so the search is made with the prior, which keeps
+it off 0. BFGS on Laplace's approximation gets near the mode, and Newton's method with quadrature
+finishes. One more Newton step, without the prior, estimates the likelihood's own maximum.
+
+The posterior of a coefficient is wider than H⁻¹, since it averages over τ. A sum over a few values
+of each scale gives that width, as in INLA (Rue, Martino and Chopin 2009).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -13,24 +16,105 @@ import numpy as np
 from scipy import linalg, special
 
 from pymc_composite._data.memory import require_memory
+from pymc_composite._density import bfgs, slopes_along
+from pymc_composite._pymc.symbolic import is_log
 from pymc_composite.calibration.dependence import Dependence
-from pymc_composite.calibration.effects.local import LocalLikelihood
-from pymc_composite.calibration.effects.marginal import Marginal
-from pymc_composite.calibration.effects.matrices import matrix_power
+from pymc_composite.calibration.effects.joint import weighted
+from pymc_composite.calibration.effects.marginal import ConditionalMode, LocalLikelihood, Marginal
 from pymc_composite.calibration.effects.problem import EffectsProblem
-from pymc_composite.calibration.effects.search import climbed
+from pymc_composite.calibration.effects.roles import sets_width
+from pymc_composite.calibration.matrices import inverse_root, matrix_power
 
 # Second differences span these many errors. A fit sits on kinks, which a short step would take for
 # curvature.
 _COEFFICIENT_STEP, _SCALE_STEP, _KINKED_STEP = 1.0, 0.25, 3.0
 # With less of the posterior's curvature from the likelihood, the prior alone decides a direction.
 _LEAST_SHARE = 0.02
-_MAX_ROUNDS = 8
+_MAX_CLIMBS, _MAX_ROUNDS = 8, 8  # runs of BFGS, and Newton steps after them
 _NO_PEAK = (
     "With the nested effects integrated out, the posterior has no single peak that the search "
     "could reach. Parameters may trade off, or an sd may have an improper prior: check that the "
     "plain model samples well, or give `initvals`."
 )
+
+
+@dataclass
+class _LaplacePosterior:
+    """The log marginal posterior by Laplace's approximation, in the form that `bfgs` takes."""
+
+    problem: EffectsProblem
+    near: LocalLikelihood  # of the highest point so far, from which the effects are predicted
+    highest: float = -np.inf
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        return np.apply_along_axis(lambda point: self._height(self.at(point)), -1, points)
+
+    def at(self, point: np.ndarray) -> ConditionalMode:
+        near = self.near
+        return near.settled(np.linalg.solve(near.axes, point - near.centre.position[near.columns]))
+
+    def with_gradient(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        marginal, columns, axes = self.near.marginal, self.near.columns, self.near.axes
+        if not np.isfinite(height := self._height(centre := self.at(point))):
+            return -np.inf, np.zeros(len(point))
+        near, origin = LocalLikelihood.of(marginal, centre, columns, axes), np.zeros(len(point))
+        slopes = slopes_along(
+            lambda move: np.array(self._height(near.moved(move))),
+            origin,
+            np.eye(len(point)),
+            min(marginal.span, 0.5),
+        )
+        if height > self.highest:
+            self.near, self.highest = near, height
+        return height, np.linalg.solve(axes.T, slopes)
+
+    def _height(self, near: ConditionalMode) -> float:
+        terms = self.near.marginal.terms(near, by_quadrature=False)
+        return terms.sum() + self.problem.log_prior(near.position)
+
+
+def tight_start(problem: EffectsProblem) -> np.ndarray:
+    """Choose a start with small spreads. Under a wide prior, effects can run to a false mode."""
+    joint, roles, marginal, point = problem.joint, problem.roles, problem.target, problem.point
+
+    def fit_at(position: np.ndarray) -> float:
+        terms = weighted(joint.terms(marginal.mode(position).position), marginal.weights)
+        return np.nan_to_num(terms[joint.units].sum(), nan=np.inf, neginf=np.inf)
+
+    for name in roles.spreads:
+        is_positive = is_log(joint.flat.parts.transforms[name])
+        if is_positive and (
+            name in roles.multiplied or sets_width(joint, point, name, roles.nested)
+        ):
+            move = 2.0 * np.isin(np.arange(len(point)), joint.flat.spans[name])
+            point = min(point - move, point + move, key=fit_at)  # it may be an sd or a precision
+    return point
+
+
+def approach_mode(
+    problem: EffectsProblem, marginal: Marginal, columns: np.ndarray, count: int, start: np.ndarray
+) -> tuple[ConditionalMode, np.ndarray]:
+    """Find a point near the mode by BFGS, and lower triangular axes that about whiten it.
+
+    The first `count` columns are scales.
+    """
+    centre, weights = marginal.mode(start), marginal.weights + problem.prior_weights
+    for _ in range(_MAX_CLIMBS):
+        point = centre.position[columns]
+        lengths = problem.step_lengths(centre.position, columns, np.ones(len(columns)), weights)
+        lengths[:count] = np.minimum(lengths[:count], 0.5)
+        near = LocalLikelihood.of(marginal, centre, columns, np.diag(lengths))
+        prior = problem.prior_derivatives(centre.position, columns, near.axes)[1]
+        # The scales keep their lengths, since the joint density says little of their marginal.
+        root = inverse_root(np.nan_to_num(near.curvature + prior)[count:, count:])
+        turn = linalg.block_diag(np.eye(count), root)
+        near = replace(near, axes=near.axes @ turn, regression=near.regression @ turn)
+        surface = _LaplacePosterior(problem, near)
+        top = bfgs(surface, point, near.axes, 1e-3)
+        centre = surface.at(top.position)
+        if np.linalg.norm(np.linalg.solve(top.basis, top.position - point)) < 3:
+            break
+    return centre, near.axes
 
 
 @dataclass(frozen=True)
@@ -43,7 +127,7 @@ class _Averaged:
 
 
 @dataclass(frozen=True)
-class Peak:
+class MarginalMode:
     """The marginal posterior's mode, with derivatives along axes that about whiten it."""
 
     problem: EffectsProblem
@@ -65,7 +149,7 @@ class Peak:
         dependence: Dependence,
         start: np.ndarray,
     ) -> Self:
-        """Climb by Laplace's approximation, and finish by Newton's method with quadrature."""
+        """Find the mode of the parameters `names`, among which the scales come first."""
         columns = problem.joint.columns(names)
         count = len(problem.joint.columns([name for name in names if problem.is_scale(name)]))
         shape = (
@@ -80,7 +164,7 @@ class Peak:
         if marginal.is_kinked:
             is_spread = np.isin(columns, problem.joint.columns(problem.roles.spreads))
             steps = np.where(is_spread, 2 * _SCALE_STEP, _KINKED_STEP)
-        centre, axes = climbed(problem, marginal, columns, count, start)
+        centre, axes = approach_mode(problem, marginal, columns, count, start)
         for done in range(_MAX_ROUNDS):
             near = LocalLikelihood.of(marginal, centre, columns, axes)
             scores, hessians = near.expansion(np.eye(len(columns)), steps, dependence.pooled)
@@ -93,6 +177,7 @@ class Peak:
             # The search is given more room as it goes, for kinks leave its differences noisy.
             room = 1.5**done
             if length < 0.1 * room and values[0] > 0.5 / room and values[-1] < 2 * room:
+                # Converged. Where the data say almost nothing, count the prior as likelihood.
                 shares, turn = linalg.eigh(hessians.sum(axis=0), hessians.sum(axis=0) + prior)
                 is_weak = shares < _LEAST_SHARE
                 weak, duals = turn[:, is_weak], np.linalg.inv(turn)[is_weak].T
@@ -125,22 +210,22 @@ class Peak:
 
     @cached_property
     def _step(self) -> np.ndarray:
-        """To the likelihood's own peak, in the basis."""
+        """The Newton step from the mode to the likelihood's own maximum, in the basis."""
         return self.scores.sum(axis=0) @ self._root
 
     @property
     def maximum(self) -> np.ndarray:
-        """The parameters at that peak."""
+        """The parameters at the likelihood's own maximum."""
         return self._mode + self.basis @ self._step
 
     @property
     def rise(self) -> float:
-        """How much higher the likelihood is there."""
+        """How much higher the log-likelihood is at its maximum than at the mode."""
         return float(self._step @ self._step / 2)
 
     @property
     def whitened(self) -> tuple[np.ndarray, np.ndarray]:
-        """The scores at that peak, and the Hessians, in the basis."""
+        """The clusters' scores at the likelihood's maximum, and their Hessians, in the basis."""
         hessians = self._root.T @ self.hessians @ self._root
         # A scale's Hessians are too noisy to share the step out by. Their diagonals are not.
         shares = np.maximum(np.einsum("gii->gi", hessians)[:, : self.scale_count], 0)
@@ -159,6 +244,7 @@ class Peak:
         prior, borrowed = (x[count:, count:] for x in (self.prior_curvature, self.borrowed))
 
         def height_and_covariance(move: np.ndarray) -> tuple[float, np.ndarray]:
+            """Evaluate the scales' log marginal posterior, and the coefficients' H⁻¹ there."""
             there = near.settled(move)
             curvature = near.marginal.derivatives(there, near.columns, others)[1] + borrowed
             height = near.terms(there).sum() + self.problem.log_prior(there.position)
@@ -193,9 +279,13 @@ class Peak:
         )
 
     def posterior(
-        self, sampled: "Peak", stretch: np.ndarray, centre: np.ndarray
+        self, sampled: "MarginalMode", stretch: np.ndarray, centre: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Give the mean and covariance with the `sampled` likelihood stretched about `centre`."""
+        """Approximate the posterior's mean and covariance under an adjusted likelihood.
+
+        That is the `sampled` one, with its maximum moved to `centre` and its spread multiplied by
+        `stretch`.
+        """
         plain, whiten = sampled.averaged, np.linalg.inv(self.near.axes)
         root = whiten @ stretch
         precision = np.linalg.inv(root @ plain.covariance @ root.T)
@@ -209,7 +299,7 @@ class Peak:
         )
 
     def shrunk(self, covariance: np.ndarray) -> np.ndarray:
-        """Give what a part of the likelihood's covariance comes to, under the prior."""
+        """Compute what a part of the likelihood's covariance comes to, once the prior is added."""
         axes, own = self.near.axes, self._curvature
         pull = axes @ np.linalg.solve(own + self.prior_curvature, own) @ np.linalg.inv(axes)
         return (pull @ covariance + covariance @ pull.T) / 2

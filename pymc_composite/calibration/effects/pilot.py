@@ -1,30 +1,128 @@
-"""The log posterior to second order, about the mean of a pilot's draws."""
+"""A quadratic approximation of the log posterior, about the mean of a short run of NUTS.
 
-from collections.abc import Iterator
+With shared effects the joint mode is no guide, since it can put their scale at 0. The mean of a
+*pilot* run serves instead, and `Pilot` measures the curvature of the likelihood and of the prior
+there.
+
+The scales of non-centred effects are held at their means for this, so that z stands for the product
+τz, which is what the adjustment reads. `Coordinates` finds those products in the model's graph, and
+maps moves of z to moves of τz.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import pytensor.tensor as pt
 from arviz_stats.base import array_stats
+from pytensor.graph.traversal import ancestors
+from scipy import sparse
 
-from pymc_composite._density import Chains
-from pymc_composite._pymc.symbolic import is_discrete
+from pymc_composite._density import Chains, Kernel, in_place_of
+from pymc_composite._pymc.symbolic import is_discrete, lowered, substitute
+from pymc_composite.calibration.adjustment import AdjustedNames
 from pymc_composite.calibration.dependence import Dependence
-from pymc_composite.calibration.effects.coordinates import Coordinates
-from pymc_composite.calibration.effects.directions import Quadratic
-from pymc_composite.calibration.effects.local import LocalLikelihood
-from pymc_composite.calibration.effects.marginal import Marginal
-from pymc_composite.calibration.effects.matrices import inverse_root, matrix_power, pseudo_inverse
+from pymc_composite.calibration.effects.directions import QuadraticPosterior
+from pymc_composite.calibration.effects.joint import Joint
+from pymc_composite.calibration.effects.marginal import LocalLikelihood, Marginal
 from pymc_composite.calibration.effects.problem import EffectsProblem
+from pymc_composite.calibration.effects.roles import Roles
+from pymc_composite.calibration.matrices import inverse_root, matrix_power, pseudo_inverse
 
 _MAX_R_HAT, _MAX_WITHOUT_EVENTS = 1.3, 0.15
 _MAX_FULL = 60  # coefficients and scales that get a full J
 
 
 @dataclass(frozen=True)
+class Coordinates:
+    """The coordinates that an `EffectsAdjustment` reads, as a function of the position."""
+
+    layout: AdjustedNames
+    function: Callable  # of a position and the data
+
+    @classmethod
+    def of(cls, joint: Joint, point: np.ndarray, roles: Roles) -> Self:
+        """Find the non-centred effects, whose products with their scales become coordinates.
+
+        A parameter counts as such a scale only if the data see it through the product alone, and
+        the effects could make any change that it makes. Candidates that fail are dropped in turn.
+        """
+        parts, unit_axes = joint.flat.parts, tuple(joint.graphs.axes.items())
+        variables = parts.free | parts.observed | parts.potentials
+        scales = {
+            name: effects
+            for name, effects in roles.multiplied.items()
+            if effects and set(effects).isdisjoint(roles.nested)
+        }
+        while True:
+            scaled = [k for k in roles.parameters if any(k in each for each in scales.values())]
+            plain = [k for k in roles.parameters if k not in scales and k not in scaled]
+            layout = AdjustedNames(
+                unit_axes, tuple(plain), tuple(roles.nested), tuple(scales), tuple(scaled)
+            )
+            products = layout.products(variables)
+            found = cls(layout, _function(joint, layout, products))
+            read = set(ancestors(products, blockers=parts.free.values()))
+            if any(variables[name] in read for name in (*plain, *roles.nested)):
+                unfit = set(scales)
+            else:
+                unfit = layout.bypasses(variables) | found._unmatched(joint, point)
+            if not unfit:
+                return found
+            scales = {k: v for k, v in scales.items() if unfit.isdisjoint([k, *v])}
+
+    @property
+    def names(self) -> list[str]:
+        """The variables whose values the sandwich is worked out in."""
+        return [*self.layout.parameters, *self.layout.scaled]
+
+    def at(self, joint: Joint, position: np.ndarray) -> np.ndarray:
+        """Evaluate the coordinates, as one vector."""
+        return self.function(position, *joint.arguments)[0]
+
+    def slopes(self, joint: Joint, position: np.ndarray, columns: np.ndarray) -> sparse.csc_array:
+        """Differentiate along each of `columns`, and keep only the entries that move."""
+        values, entries, here = [], [], self.at(joint, position)
+        for column in columns:
+            there = position.copy()
+            there[column] += 1e-4
+            change = self.at(joint, there) - here
+            entries.append(np.flatnonzero(change))
+            values.append(change[entries[-1]] / (there[column] - position[column]))
+        starts = np.cumsum([0, *map(len, entries)])
+        shape = len(here), len(columns)
+        return sparse.csc_array((np.concatenate(values), np.concatenate(entries), starts), shape)
+
+    def _unmatched(self, joint: Joint, point: np.ndarray) -> set[str]:
+        """Name the scales that change the products in a way that the effects cannot."""
+        if not self.layout.scales:
+            return set()
+        slopes = self.slopes(joint, point, joint.columns(self.layout.scaled))
+        inverse, found = pseudo_inverse((slopes.T @ slopes).toarray()), set()
+        for name in self.layout.scales:
+            there, span = point.copy(), joint.flat.spans[name]
+            there[span] += np.linspace(1e-3, 2e-3, len(span))
+            change = self.at(joint, there) - self.at(joint, point)
+            miss = change - slopes @ (inverse @ (slopes.T @ change))
+            if np.linalg.norm(miss) > 0.01 * np.linalg.norm(change):
+                found.add(name)
+        return found
+
+
+def _function(joint: Joint, layout: AdjustedNames, products: list) -> Callable:
+    """Compile the function from a position and the data to the coordinates."""
+    flat = joint.flat
+    natural = {rv: in_place_of(rv, flat.natural[name]) for name, rv in flat.parts.free.items()}
+    parts = [flat.position[joint.columns(layout.parameters)]]
+    parts += [product.ravel() for product in lowered(substitute(products, natural))]
+    return Kernel([flat.position, *flat.data_inputs], [pt.concatenate(parts)]).function()
+
+
+@dataclass(frozen=True)
 class Pilot:
-    """Draws of the model, with J taken to be `assumed` times H."""
+    """The draws of one pilot run, in which J was taken to be `assumed` times H."""
 
     problem: EffectsProblem
     coordinates: Coordinates
@@ -49,10 +147,10 @@ class Pilot:
         return self._with_marginal_variances(near)
 
     @cached_property
-    def posterior(self) -> Quadratic:
-        """The target, and the prior."""
+    def posterior(self) -> QuadraticPosterior:
+        """The target likelihood and the prior, to second order."""
         slopes, prior = self.prior(self.target.axes)
-        return Quadratic(
+        return QuadraticPosterior(
             self.target.curvature, prior, slopes * (self.kinds != "effect"), self.assumed
         )
 
@@ -70,7 +168,11 @@ class Pilot:
 
     @cached_property
     def kinds(self) -> np.ndarray:
-        """Put as many variables in the full block as the clusters have room for, smallest first."""
+        """For each of the `columns`: "spread", "scale", "coefficient" or "effect".
+
+        The first three get a full block of J. It takes as many variables as the number of clusters
+        allows, smallest first, and the others count as effects.
+        """
         problem, spans = self.problem, self.problem.joint.flat.spans
         kinds = dict.fromkeys(self.coordinates.names, "effect")
         room = min(max(int(self.dependence.count(problem.joint.unit_count)) // 2, 2), _MAX_FULL)
@@ -84,7 +186,7 @@ class Pilot:
 
     @cached_property
     def slopes(self) -> Any:
-        """Those of the coordinates in the `columns`, as a sparse matrix."""
+        """The sparse Jacobian of the coordinates with respect to the `columns`."""
         return self.coordinates.slopes(self.problem.joint, self.chains.rows.mean(0), self.columns)
 
     @cached_property
@@ -104,7 +206,11 @@ class Pilot:
         return mean
 
     def prior(self, axes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Give its slopes and its curvature, across whole sds so as to feel a Laplace prior."""
+        """Measure the prior's slopes and curvature along `axes`.
+
+        The differences span whole posterior sds, so that a kinked prior such as Laplace's has a
+        curvature too.
+        """
         spread = self.chains.rows[:, self.columns].std(axis=0)
         slopes, curvature = self.problem.prior_derivatives(
             self._mean, self.columns, np.diag(spread)
@@ -179,7 +285,7 @@ class Pilot:
             )
 
     def _share_without_events(self) -> float:
-        """Give the share of shared effects whose discrete data all pull one way."""
+        """Compute the share of shared effects whose discrete data all pull one way."""
         joint, position = self.problem.joint, self.target.centre.position
         if not (self.effects and all(map(is_discrete, joint.flat.parts.observed.values()))):
             return 0.0

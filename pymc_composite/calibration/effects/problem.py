@@ -1,4 +1,13 @@
-"""One data set of a model with effects, made ready for either route."""
+"""One data set of a model with effects: its marginal likelihood, and the prior that is left.
+
+The joint density is split in two. The data and the nested effects' prior make up the likelihood,
+and everything else is the prior.
+
+Survey weights give two versions of that likelihood. The *target* weighs each leaf's integral, and
+its maximum and sandwich are the ones wanted. A sampler cannot raise an integral to a power, so in
+the *sampled* one each leaf counts once, and the adjustment maps it to the target. If the leaves'
+weights are equal, the two are the same object.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,24 +16,23 @@ import numpy as np
 
 from pymc_composite._density import step_lengths
 from pymc_composite.calibration.dependence import Dependence
-from pymc_composite.calibration.effects.blocks import EffectBlocks
+from pymc_composite.calibration.effects.blocks import EffectBlocks, ScaledWeights, scaled_weights
 from pymc_composite.calibration.effects.joint import Joint, weighted
 from pymc_composite.calibration.effects.marginal import (
     MAX_COARSE,
-    Conditional,
+    ConditionalMode,
     Marginal,
     is_piecewise_linear,
 )
 from pymc_composite.calibration.effects.roles import Roles
-from pymc_composite.calibration.effects.weights import ScaledWeights, scaled_weights
-from pymc_composite.calibration.unit_weights import UnitWeights, kish
+from pymc_composite.calibration.likelihood import UnitWeights, kish
 
 _MAX_DEPARTURE, _MAX_DEPARTING = 0.2, 0.1  # in logs; and the share of leaves that may exceed it
 
 
 @dataclass(frozen=True)
 class EffectsProblem:
-    """`point` is any position that has a density."""
+    """The joint density of one data set, with its variables sorted at `point`."""
 
     joint: Joint
     point: np.ndarray
@@ -60,7 +68,7 @@ class EffectsProblem:
         return scaled_weights(self.joint, self.blocks, self.unit_weights.sample)
 
     def pooled_weights(self, dependence: Dependence) -> np.ndarray:
-        """Give the typical survey weight of each unit, or of each plain cluster."""
+        """Compute the typical survey weight, Σw² / Σw, of each unit or of each plain cluster."""
         weights = self.scaled.between[self.joint.units] * (self.unit_weights.sample > 0)
         return dependence.pooled(weights**2) / np.maximum(dependence.pooled(weights), 1e-300)
 
@@ -98,13 +106,13 @@ class EffectsProblem:
         return self.joint.weights(0.0, [*roles.parameters, *roles.hyperparameters, *others])
 
     def log_prior(self, position: np.ndarray) -> float:
-        """Give that prior's log density."""
+        """Evaluate the log prior of all but the nested effects."""
         return float(weighted(self.joint.terms(position), self.prior_weights).sum())
 
     def prior_derivatives(
         self, position: np.ndarray, columns: np.ndarray, axes: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Give its slopes along `axes`, and its curvature across their whole length."""
+        """Measure that prior's slopes along `axes`, and its curvature across their length."""
         ends = np.empty((2, *axes.shape))
         for k, axis in enumerate(axes.T):
             for side, sign in enumerate((1, -1)):
@@ -118,7 +126,7 @@ class EffectsProblem:
     def step_lengths(
         self, position: np.ndarray, columns: np.ndarray, lengths: np.ndarray, weights: np.ndarray
     ) -> np.ndarray:
-        """Give about the error of each of `columns` given all else, from guessed `lengths`."""
+        """Estimate the error of each of `columns` given all else, from guessed `lengths`."""
 
         def heights(points: np.ndarray) -> np.ndarray:
             there, found = position.copy(), []
@@ -136,7 +144,7 @@ class EffectsProblem:
         places = np.searchsorted(self.blocks.columns[order], self.joint.columns(self.roles.nested))
         return regression[order[places]]
 
-    def doubts(self, mode: Conditional) -> list[str]:
+    def doubts(self, mode: ConditionalMode) -> list[str]:
         """Check that the quadrature of the nested effects holds when its nodes are spread out."""
         near, wide = (self.sampled.departures(mode, reach) for reach in (1, 1.3))
         share = np.mean(~(abs(wide - near) < _MAX_DEPARTURE))

@@ -1,7 +1,9 @@
 """Sort a model's free variables into nested effects, shared effects and global parameters.
 
-Which cluster an effect belongs to is read from the gradient, so that the form of the model does not
-matter: indices, design matrices, centred and non-centred effects all look alike.
+An effect is nested if the terms of only one cluster depend on it. That is read from the gradient of
+the log density, and not from the graph, so the form of the model does not matter: indices, design
+matrices, centred and non-centred effects all look alike. The other roles are likewise found by
+changing a variable and seeing which terms change.
 """
 
 from collections.abc import Sequence
@@ -46,7 +48,10 @@ class Roles:
 
 
 def sort_variables(joint: Joint, point: np.ndarray, groupings: Sequence[np.ndarray]) -> Roles:
-    """Sort them at a `point` of no special values, under the grouping that nests most effects."""
+    """Sort the variables, under whichever of the `groupings` of the units nests most effects.
+
+    `point` must have no special values: see `ordinary_point`.
+    """
     flat = joint.flat
     parents = {name: _free_in(rv.owner.inputs, flat) for name, rv in flat.parts.free.items()}
     seen = set(flat.parameters_of(list(joint.graphs.axes)))
@@ -84,7 +89,7 @@ def sort_variables(joint: Joint, point: np.ndarray, groupings: Sequence[np.ndarr
 
 
 def ordinary_point(joint: Joint, start: np.ndarray) -> np.ndarray:
-    """Give a point near `start` where no coefficient is 0, which would hide what it multiplies."""
+    """Find a point near `start` where no coefficient is 0, which would hide what it multiplies."""
     rng = np.random.default_rng(0)
     before = joint.terms(start)[joint.units]
     for reach in 1e-2, 1e-4, 1e-6, 1e-8, 1e-10, 1e-12:
@@ -152,7 +157,10 @@ def refuse_tied(names: Sequence[str]) -> None:
 
 
 def _moves_alone(joint: Joint, point: np.ndarray, name: str, is_inside: np.ndarray) -> float:
-    """Give how much of a change to one cluster the variable can make, with no other changed."""
+    """Measure what share of a change to one cluster the variable can make, leaving the others.
+
+    This is the R² of a least-squares fit of that change by the Jacobian of the units' terms.
+    """
     span = joint.flat.spans[name]
 
     def slopes(direction: np.ndarray) -> np.ndarray:
@@ -174,7 +182,11 @@ def _moves_alone(joint: Joint, point: np.ndarray, name: str, is_inside: np.ndarr
 def _nested_in(
     joint: Joint, point: np.ndarray, clusters: np.ndarray, children: dict[str, set[str]]
 ) -> tuple[list[str], np.ndarray]:
-    """Work upward from the data: the prior of a nested effect is part of its cluster too."""
+    """Find the variables that are nested in `clusters`, and the owner of each coordinate.
+
+    It works upward from the data. The prior of a nested effect is part of its cluster too, so that
+    a school's effect is found to be nested once its pupils' effects have been.
+    """
     flat, nested = joint.flat, list[str]()
     codes = np.full(joint.size, UNSEEN)
     codes[joint.units] = clusters
@@ -199,7 +211,10 @@ def _nested_in(
 def _multiplied(
     joint: Joint, point: np.ndarray, parameters: list[str], nested: list[str]
 ) -> dict[str, list[str]]:
-    """Find each parameter that has no effect on the likelihood once some vectors are 0."""
+    """Find each parameter that only multiplies some vectors, as τ does z, and name those.
+
+    Such a parameter has no effect on the likelihood once the vectors are 0.
+    """
     spans, transforms = joint.flat.spans, joint.flat.parts.transforms
     vectors = [
         name
@@ -228,14 +243,14 @@ def _multiplied(
 
 def sets_width(joint: Joint, point: np.ndarray, name: str, nested: list[str]) -> bool:
     """Tell whether a parameter sets the curvature of the nested effects' prior, as log τ does."""
-    weights, move, bends = joint.weights(0.0, nested), np.zeros(len(point)), []
+    weights, move, curvatures = joint.weights(0.0, nested), np.zeros(len(point)), []
     move[joint.columns(nested)] = 0.1
     for step in 2, -2:
         there = point.copy()
         there[joint.flat.spans[name]] += step
         heights = [weighted(joint.terms(there + k * move), weights).sum() for k in (-1, 0, 1)]
-        bends.append(abs(np.diff(heights, 2)[0]))
-    return max(bends) > 5 * min(bends) + 1e-9
+        curvatures.append(abs(np.diff(heights, 2)[0]))
+    return max(curvatures) > 5 * min(curvatures) + 1e-9
 
 
 def _free_in(graphs: Sequence[Variable], flat: FlatModel) -> set[str]:

@@ -18,15 +18,14 @@ from scipy import linalg
 
 from pymc_composite._density import Density, Sampling, sample_from
 from pymc_composite._pymc.progress import Report, relabelled
+from pymc_composite.calibration.adjustment import EffectsAdjustment
 from pymc_composite.calibration.dependence import Dependence
-from pymc_composite.calibration.effects.coordinates import Coordinates
 from pymc_composite.calibration.effects.directions import Directions
 from pymc_composite.calibration.effects.fit import EffectsFit
-from pymc_composite.calibration.effects.local import LocalLikelihood
-from pymc_composite.calibration.effects.matrices import inverse_root, matrix_power
-from pymc_composite.calibration.effects.pilot import Pilot
+from pymc_composite.calibration.effects.marginal import LocalLikelihood
+from pymc_composite.calibration.effects.pilot import Coordinates, Pilot
 from pymc_composite.calibration.effects.problem import EffectsProblem
-from pymc_composite.calibration.effects.stretch import EffectsAdjustment
+from pymc_composite.calibration.matrices import inverse_root, matrix_power
 
 _PILOT = Sampling(draws=100, tune=150, chains=2, seed=0)
 _MAX_PILOTS = 5
@@ -43,7 +42,7 @@ def calibrate_shared(
     seed: int,
     report: Report,
 ) -> EffectsFit:
-    """Give the adjustment, and the errors that it aims at."""
+    """Run pilots until c settles, and find the adjustment and the errors that it aims at."""
     is_tempered = problem.blocks is None
     # Weights far from 1, as a survey's are, would make the first pilot overfit or learn nothing.
     common = problem.typical_weight if is_tempered else 1.0
@@ -57,7 +56,7 @@ def calibrate_shared(
         centre, scales = chains.rows.mean(axis=0), np.maximum(chains.rows.std(axis=0), 1e-12) / 2
         report(f"Scores {done}", 0.0)
         pilot = Pilot(problem, coordinates, dependence, chains, common)
-        stretch = _Stretch(pilot)
+        stretch = _PilotAdjustment(pilot)
         gap = abs(np.log(stretch.common / common))
         is_unweighted = done == 1 and problem.sampled is not problem.target
         if not is_unweighted and (
@@ -77,13 +76,14 @@ def calibrate_shared(
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _PilotAdjustment:
     """The adjustment that one pilot calls for."""
 
     pilot: Pilot
 
     @cached_property
     def found(self) -> Directions:
+        """The estimate of J at the pilot's mean."""
         typical = self.pilot.problem.typical_weight
         return Directions.of(
             self.pilot.target,
@@ -100,7 +100,10 @@ class _Stretch:
         return 1.0 if self.pilot.problem.blocks and abs(np.log(common)) < _SETTLED else common
 
     def adjustment(self, is_final: bool = True) -> EffectsAdjustment:
-        """Give every direction the curvature 1 / J, about the likelihood's own peak."""
+        """Build the map that turns the curvature H into HJ⁻¹H, about the likelihood's maximum.
+
+        For the next pilot, J is taken to be c times H. Only the final map uses all of its estimate.
+        """
         problem, joint, near, found = (
             self.pilot.problem,
             self.pilot.problem.joint,
@@ -145,7 +148,7 @@ class _Stretch:
         roles, curvature, prior = problem.roles, near.curvature, self.pilot.posterior.prior
 
         def under(full: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            """Give the posterior's covariance, and the adjusted likelihood's slopes."""
+            """Compute the posterior's covariance, and the adjusted likelihood's slopes."""
             basis, variability = self._variability(full)
             read = curvature @ basis
             gains = read @ matrix_power(variability, -1, lowest=1e-3 * self.common)
@@ -186,7 +189,7 @@ class _Stretch:
         )
 
     def _variability(self, full: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """Give all the directions, and J in them: with no `full` block, c alone."""
+        """Assemble all the directions, and J in them. With no `full` block, J is c alone."""
         found = self.found
         basis, ratios = np.hstack([found.full, found.rest]), np.full(len(found.ratios), self.common)
         if full is None:  # a pilot leaves the nested effects' sds as they are
@@ -197,7 +200,10 @@ class _Stretch:
         return basis, linalg.block_diag(full, np.diag(ratios))
 
     def _peak(self, basis: np.ndarray) -> np.ndarray:
-        """Give how far the target's peak lies along all the directions, which is its slope."""
+        """Find how far the target's maximum lies along each direction.
+
+        H is the identity in these directions, so that distance is the slope.
+        """
         slopes = self._gradient(self.pilot.target) @ basis
         slopes[: len(self.found.slopes)] = self.found.slopes
         return slopes
@@ -205,7 +211,7 @@ class _Stretch:
     def _sampled_peak(
         self, basis: np.ndarray, inverse: np.ndarray, stretch: np.ndarray
     ) -> np.ndarray:
-        """Do so for the likelihood that is sampled, whose curvature has this `inverse`."""
+        """Find the maximum of the sampled likelihood, whose curvature has this `inverse`."""
         sampled, target, peak = self.pilot.sampled, self.pilot.target, self._peak(basis)
 
         def slope(near: LocalLikelihood, k: int, at: np.ndarray) -> float:

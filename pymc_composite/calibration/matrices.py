@@ -1,4 +1,8 @@
-"""Powers of symmetric matrices that may be singular, or that noise has left indefinite."""
+"""Powers and inverses of symmetric matrices that are singular, or indefinite through noise.
+
+Hessians that are measured by differences are often a little of both, so a Cholesky factor would
+fail. These functions work on the eigenvalues instead.
+"""
 
 import numpy as np
 
@@ -6,13 +10,13 @@ import numpy as np
 def matrix_power(
     matrix: np.ndarray, power: float, lowest: float = 0.0, highest: float = np.inf
 ) -> np.ndarray:
-    """Raise a matrix to a power, with its eigenvalues kept within limits."""
+    """Raise a matrix, or each of a stack, to a power, after clipping its eigenvalues."""
     values, axes = np.linalg.eigh(matrix)
-    return (axes * np.clip(values, lowest, highest) ** power) @ axes.T
+    return (axes * np.clip(values, lowest, highest)[..., None, :] ** power) @ axes.mT
 
 
 def inverse_root(matrix: np.ndarray) -> np.ndarray:
-    """Give a triangular square root of the inverse, taking each eigenvalue to be positive."""
+    """Compute a lower triangular square root of the inverse, with each eigenvalue made positive."""
     lengths = np.sqrt(np.maximum(abs(np.diag(matrix)), 1e-8))
     values, axes = np.linalg.eigh(matrix / np.outer(lengths, lengths))
     root = axes / np.sqrt(np.maximum(abs(values), 1e-12)) / lengths[:, None]
