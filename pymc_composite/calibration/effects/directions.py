@@ -48,7 +48,7 @@ class QuadraticPosterior(NamedTuple):
     """The log posterior to second order, along the axes of a `LocalLikelihood`."""
 
     curvature: np.ndarray  # of the likelihood
-    prior: np.ndarray
+    prior: np.ndarray  # its curvature
     fixed_slopes: np.ndarray  # of the prior of the full block's parameters
     common: float  # the likelihood is tempered by one over this
 
@@ -71,16 +71,16 @@ class Directions:
     """The directions of the full block and of the rest, as columns, and J along them."""
 
     full: np.ndarray  # (axis, direction)
-    rest: np.ndarray
+    rest: np.ndarray  # (axis, direction)
     slopes: np.ndarray  # of the likelihood, along the first directions: all that were measured
     matrix: np.ndarray  # J in the full block
-    widened: np.ndarray
+    widened: np.ndarray  # that J, enlarged for its degrees of freedom
     unchecked: np.ndarray  # the projection on what one cluster alone informs, in that block
     ratios: np.ndarray  # J along each direction of the rest
-    common: float
-    is_rest_checked: bool
-    leverage: Leverage | None
-    raw: Variability
+    common: float  # c
+    is_rest_checked: bool  # False if the effects fit all of the scores, so that c is assumed
+    leverage: Leverage | None  # in the full block
+    raw: Variability  # before any correction
 
     @classmethod
     def of(
@@ -144,17 +144,17 @@ class Directions:
             common, ratios = max(common, typical), np.maximum(ratios, typical)
         slopes = (found.scores.sum(axis=0) / curvatures)[: size + count]
         return cls(
-            full,
-            rest,
-            slopes,
-            matrix,
-            widened,
-            unchecked,
-            ratios,
-            common,
-            is_checked,
-            leverage,
-            raw,
+            full=full,
+            rest=rest,
+            slopes=slopes,
+            matrix=matrix,
+            widened=widened,
+            unchecked=unchecked,
+            ratios=ratios,
+            common=common,
+            is_rest_checked=is_checked,
+            leverage=leverage,
+            raw=raw,
         )
 
     @property

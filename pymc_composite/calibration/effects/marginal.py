@@ -53,9 +53,9 @@ class _Curvature(NamedTuple):
 
     gradient: np.ndarray
     entries: np.ndarray  # in the order of the blocks' pattern
-    factors: Any
-    pivots: np.ndarray
-    terms: np.ndarray
+    factors: Any  # SciPy's `SuperLU`
+    pivots: np.ndarray  # of each effect; their product is the determinant
+    terms: np.ndarray  # of the joint density, to tell whether the position is valid
 
 
 class ConditionalMode(NamedTuple):
@@ -63,7 +63,8 @@ class ConditionalMode(NamedTuple):
 
     position: np.ndarray
     scales: np.ndarray
-    # Across kinks a measured curvature jumps. Where quadrature makes up for it, one serves nearby.
+    # With kinks the measured Hessian jumps as the position moves, so this one is reused for nearby
+    # positions. The quadrature makes up for its error.
     kept: _Curvature | None = None
 
 
@@ -123,6 +124,7 @@ class Marginal:
             position[blocks.columns] += found.factors.solve(found.gradient)
         terms = weighted(self.joint.terms(position), self.weights)
         weights = self.effect_weights
+        # Laplace's term, -log det(Hessian / 2π) / 2, effect by effect.
         volumes = -weights * np.log(found.pivots / weights / (2 * np.pi)) / 2
         priors, count = slice(units.start), len(self._unit_counts)
         rest = np.bincount(blocks.block, volumes)

@@ -134,7 +134,7 @@ class MarginalMode:
     near: LocalLikelihood
     scale_count: int
     scores: np.ndarray  # (cluster or unit, axis)
-    hessians: np.ndarray
+    hessians: np.ndarray  # (cluster or unit, axis, axis), with a minus sign
     prior_slopes: np.ndarray
     prior_curvature: np.ndarray
     # The prior's curvature where it alone decides. It counts as part of H, and not of the prior.
@@ -184,7 +184,14 @@ class MarginalMode:
                 borrowed = (duals * (1 - shares[is_weak])) @ duals.T
                 scores, slopes = scores - scores @ weak @ duals.T, slopes - slopes @ weak @ duals.T
                 return cls(
-                    problem, near, count, scores, hessians, slopes, prior - borrowed, borrowed
+                    problem=problem,
+                    near=near,
+                    scale_count=count,
+                    scores=scores,
+                    hessians=hessians,
+                    prior_slopes=slopes,
+                    prior_curvature=prior - borrowed,
+                    borrowed=borrowed,
                 )
             centre = near.settled(step / max(length / 2, 1) / (1 + done / 4))
             axes = axes @ np.linalg.cholesky(covariance)

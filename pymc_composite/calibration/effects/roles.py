@@ -77,14 +77,14 @@ def sort_variables(joint: Joint, point: np.ndarray, groupings: Sequence[np.ndarr
         return name in above and (is_bounded or sets_width(joint, point, name, nested))
 
     return Roles(
-        nested,
-        parameters,
-        [name for name in flat.shapes if name in relevant - seen - set(nested)],
-        [name for name in parameters if parents[name]],
-        multiplied,
-        list(filter(is_spread, parameters)),
-        owners,
-        clusters,
+        nested=nested,
+        parameters=parameters,
+        hyperparameters=[name for name in flat.shapes if name in relevant - seen - set(nested)],
+        hierarchical=[name for name in parameters if parents[name]],
+        multiplied=multiplied,
+        spreads=list(filter(is_spread, parameters)),
+        owners=owners,
+        clusters=clusters,
     )
 
 

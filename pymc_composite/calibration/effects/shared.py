@@ -5,8 +5,8 @@ there. A pilot of the plain model overfits, so it is run again with the likeliho
 common value c of that ratio, until c settles. The likelihood is then raised to the power 1 / c, and
 stretched along the few directions whose ratio is not c.
 
-A joint density to a power is no power of its marginal. So beside nested effects there is no power,
-and the stretch does all the work.
+If the model has nested effects too, a power of the joint density would not be that power of the
+marginal likelihood. So there is then no power, and the stretch does all the work.
 """
 
 from collections.abc import Callable
@@ -104,12 +104,7 @@ class _PilotAdjustment:
 
         For the next pilot, J is taken to be c times H. Only the final map uses all of its estimate.
         """
-        problem, joint, near, found = (
-            self.pilot.problem,
-            self.pilot.problem.joint,
-            self.pilot.target,
-            self.found,
-        )
+        problem, near, found = self.pilot.problem, self.pilot.target, self.found
         power = 1.0 if problem.blocks else 1 / self.common
         adjustment = EffectsAdjustment(
             self.pilot.coordinates.layout, np.array(power), problem.multipliers
@@ -123,6 +118,7 @@ class _PilotAdjustment:
             stretch = matrix_power(own, -0.5, lowest=1e-2) @ stretch
             source = self._sampled_peak(basis, matrix_power(own, -1, lowest=1e-2), stretch)
         shift, change = source - stretch @ peak, stretch - np.eye(len(stretch))
+        # Only the few directions that the map changes go into the model, as `read` and `write`.
         is_moved = (abs(change) > 1e-6).any(axis=0) | (abs(shift) > 1e-6)
         basis, change, shift = basis[:, is_moved], change[is_moved][:, is_moved], shift[is_moved]
         if not basis.size:
@@ -136,7 +132,7 @@ class _PilotAdjustment:
                 [write, problem.in_model_order(self.pilot.sampled.regression @ basis)]
             )
         return adjustment._replace(
-            centre=self.pilot.coordinates.at(joint, position),
+            centre=self.pilot.coordinates.at(problem.joint, position),
             read=slopes @ (self.pilot.inverse_gram @ read) @ change.T,
             write=np.ascontiguousarray(write.T),
             shift=write @ shift,
