@@ -10,7 +10,7 @@ chooses the *stretch* C so that CᵀHC = HJ⁻¹H (Ribatet, Cooley and Davison 2
 draws are left alone. `adjusted_model` applies either of two descriptions of this map.
 
 An `Adjustment` holds C as a small dense matrix. It is written out variable by variable, which
-nearly halves the cost of a small model's gradient.
+takes about a third off the cost of a small model's gradient.
 
 An `EffectsAdjustment` holds C - I as a product of low rank, for models with random effects. Its
 *coordinates* are the unconstrained parameters, except that non-centred shared effects z and their

@@ -8,11 +8,21 @@ import json
 import resource
 import subprocess
 import sys
+import time
+import timeit
+from functools import partial
 
 import numpy as np
 import pymc as pm
 
 import pymc_composite as pmc
+from pymc_composite.calibration.adjustment import (
+    AdjustedNames,
+    Adjustment,
+    EffectsAdjustment,
+    adjusted_model,
+)
+from pymc_composite.calibration.likelihood import Likelihood
 from tests.benchmarks.timing import once
 
 
@@ -75,9 +85,34 @@ def many():
     show(*(job := ("calibrate", "nested", 500_000, 50_000)), measure(*job))
 
 
+def maps():
+    """One gradient of a small regression, under the same map in each of its two forms."""
+    x, noise = np.random.default_rng(0).normal(size=(2, 200))
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("a") + pm.Normal("b") * x, pm.HalfNormal("s"), observed=x + noise)
+    likelihood, one, identity = Likelihood(model, None, None), np.array(1.0), np.eye(3)
+    centre, stretch = np.array([0.0, 1.0, 0.0]), identity / 2 + 0.05
+    names = AdjustedNames((("y", 0),), tuple(likelihood.names))
+    forms = {
+        "dense": Adjustment(one, centre, stretch),
+        "low rank": EffectsAdjustment(
+            names, one, None, centre, stretch.T - identity, identity, np.zeros(3)
+        ),
+    }
+    gradients = {}
+    for name, form in forms.items():
+        function = adjusted_model(likelihood, form).logp_dlogp_function(ravel_inputs=True)
+        # As nutpie calls it, without the microseconds that PyTensor's wrapper adds.
+        gradients[name] = partial(function._pytensor_function.vm.jit_fn, centre + 0.1)
+    timers = [timeit.Timer(gradient, timer=time.process_time) for gradient in gradients.values()]
+    rounds = [[timer.timeit(10_000) / 10_000 for timer in timers] for _ in range(21)]
+    for name, seconds in zip(gradients, np.median(rounds, axis=0), strict=True):
+        print(f"{name:10}{1e6 * seconds:6.1f} µs")
+
+
 if __name__ == "__main__":
     if sys.argv[1:2] == ["run"]:
         print(json.dumps(run(*sys.argv[2:4], *map(int, sys.argv[4:]))))
     else:
-        for name in sys.argv[1:] or ["effects", "rows", "many"]:
+        for name in sys.argv[1:] or ["effects", "rows", "many", "maps"]:
             globals()[name]()
