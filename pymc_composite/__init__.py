@@ -15,9 +15,9 @@ from pymc_composite.analysis.maximum_likelihood import MaximumLikelihood, maximu
 from pymc_composite.analysis.simulation_study import simulation_study
 from pymc_composite.calibration.calibrate import calibrate
 from pymc_composite.calibration.comparison import compare_clic
+from pymc_composite.calibration.dependence import Crossed
 from pymc_composite.calibration.draws import check_calibration, open_faced_sandwich
 from pymc_composite.calibration.godambe import godambe
-from pymc_composite.calibration.groupings import Crossed
 from pymc_composite.calibration.inference import HypothesisTest
 from pymc_composite.calibration.result import Godambe
 from pymc_composite.errors import CompositeWarning

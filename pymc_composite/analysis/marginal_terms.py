@@ -30,9 +30,9 @@ from pymc_composite.calibration.effects.roles import (
     sort_variables,
     tied_effects,
 )
+from pymc_composite.calibration.likelihood import weight_reader
 from pymc_composite.calibration.own_record import OwnRecord, uncalibrated
 from pymc_composite.calibration.record import Calibration, read_calibration
-from pymc_composite.calibration.unit_weights import weight_reader
 from pymc_composite.errors import listing, warn
 from pymc_composite.model.axes import replicate_axis
 from pymc_composite.model.same_data import positions_of

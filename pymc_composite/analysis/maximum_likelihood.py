@@ -12,9 +12,8 @@ import pymc as pm
 
 from pymc_composite._density import Maximum
 from pymc_composite._pymc.types import Initvals, Potentials
-from pymc_composite.calibration.analysis import maximum_of
-from pymc_composite.calibration.bambi import read_model
-from pymc_composite.calibration.likelihood import Likelihood
+from pymc_composite.calibration.curvature import maximum_of
+from pymc_composite.calibration.likelihood import Likelihood, read_model
 from pymc_composite.errors import warn
 from pymc_composite.model.same_data import data_digests
 

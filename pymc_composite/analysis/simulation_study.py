@@ -36,10 +36,11 @@ from pymc_composite._density import (
 from pymc_composite._pymc.progress import interruptible, staged_progress
 from pymc_composite._pymc.types import Initvals, Potentials, Seed
 from pymc_composite.calibration.adjustment import METHODS
-from pymc_composite.calibration.analysis import analyse, maximum_of
-from pymc_composite.calibration.calibrator import Calibrator
+from pymc_composite.calibration.calibrate import Calibrator
+from pymc_composite.calibration.curvature import maximum_of
 from pymc_composite.calibration.dependence import Dependence, SmallSample, read_dependence
 from pymc_composite.calibration.likelihood import Likelihood
+from pymc_composite.calibration.sandwich import analyse
 from pymc_composite.calibration.units import Units
 from pymc_composite.errors import listing, require_count, warn
 
