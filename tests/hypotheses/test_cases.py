@@ -10,7 +10,7 @@ import xarray as xr
 from scipy import stats
 
 import pymc_composite as pmc
-from pymc_composite.hypotheses import sides
+from pymc_composite.hypotheses import weighted
 from tests.helpers import assert_within_errors
 
 RNG = np.random.default_rng(0)
@@ -62,8 +62,8 @@ def test_one_set_of_draws_serves_cases_with_different_gaps(found):
 
 @pytest.mark.parametrize("stacked", [False, True])
 def test_without_training_each_case_has_its_integrals_from_one_graph(stacked, monkeypatch):
-    derived, flatten = [], sides.flatten
-    monkeypatch.setattr(sides, "flatten", lambda *given: derived.append(1) or flatten(*given))
+    derived, flatten = [], weighted.flatten
+    monkeypatch.setattr(weighted, "flatten", lambda *given: derived.append(1) or flatten(*given))
     with ThreadPoolExecutor(2) as executor:
         found = odds(lambda j, case: clues(j, case, False, stacked), executor=executor)
     assert_within_errors(found.log_bayes_factor, found.mcse, exact(CASES, trained=False))

@@ -11,7 +11,7 @@ from scipy import special, stats
 
 import pymc_composite as pmc
 from pymc_composite._density import program
-from pymc_composite.hypotheses import sides
+from pymc_composite.hypotheses import weighted
 from tests.conjugate import HYPOTHESES, W, Z, clues, log_bayes_factors, log_evidence
 from tests.helpers import assert_moments, assert_within_errors
 
@@ -247,8 +247,8 @@ def test_theta_in_a_prior_shares_one_derivation_and_weights_may_be_data(monkeypa
         return pmc.Clue("z", pm.Normal.dist(pm.Normal("m", theta), 1), [1.0, 2.0], clue_axis=0)
 
     derived = []
-    flatten = sides.flatten
-    monkeypatch.setattr(sides, "flatten", lambda *args: derived.append(1) or flatten(*args))
+    flatten = weighted.flatten
+    monkeypatch.setattr(weighted, "flatten", lambda *args: derived.append(1) or flatten(*args))
     with pm.Model():
         weights = pm.Data("weights", np.array([0.5, 0.5]))
         odds = pmc.hypothesis_odds(

@@ -17,7 +17,7 @@ from numpy.testing import assert_array_equal
 import pymc_composite as pmc
 from pymc_composite._density import Density
 from pymc_composite._pymc.interrupts import interruptible
-from pymc_composite.hypotheses.odds import execution, plan, workers
+from pymc_composite.hypotheses.odds import execution, plan
 from tests.hypotheses.test_odds_execution import assert_same, run
 
 
@@ -141,7 +141,7 @@ def killing_task(folder, always):
 def test_only_a_task_that_keeps_killing_its_worker_fails(always, tmp_path):
     chunks = [[0, 1], [2, 3], [4, 5], [6, 7]]
     found = []
-    for chunk, results in workers.on_processes(2, killing_task(tmp_path, always), chunks):
+    for chunk, results in execution.on_processes(2, killing_task(tmp_path, always), chunks):
         dead = isinstance(results, str) and "kept dying" in results
         found += zip(chunk, [None] * len(chunk) if dead else results, strict=True)
     assert sorted(found) == [(i, None if i in always else 10 * i) for i in range(8)]

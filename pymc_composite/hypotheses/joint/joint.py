@@ -21,7 +21,14 @@ from pymc_composite._pymc.upstream import print_with_priors
 from pymc_composite.errors import listing, warn
 from pymc_composite.evidence.estimate import Estimate
 from pymc_composite.hypotheses.joint.additions import Additions
-from pymc_composite.hypotheses.joint.coordinates import FORWARD, QuantileRV, WhitenedRV
+from pymc_composite.hypotheses.joint.coordinates import (
+    FORWARD,
+    MAX_DISTANCE,
+    Maps,
+    QuantileRV,
+    WhitenedRV,
+    fit_maps,
+)
 from pymc_composite.hypotheses.joint.forward import (
     among,
     chosen,
@@ -31,11 +38,8 @@ from pymc_composite.hypotheses.joint.forward import (
     templates_of,
     training_data,
 )
-from pymc_composite.hypotheses.joint.maps import MAX_DISTANCE, Maps, fit_maps
-from pymc_composite.hypotheses.joint.stacking import Stack
-from pymc_composite.hypotheses.labels import under
-from pymc_composite.hypotheses.problem import Problem
-from pymc_composite.hypotheses.sides import WeightedSubModel, compile_sides
+from pymc_composite.hypotheses.problem import Problem, under
+from pymc_composite.hypotheses.weighted import Stack, WeightedSubModel, compile_sides
 from pymc_composite.model.record import JOINTLY_SCORED
 from pymc_composite.model.scored import ScoredRV
 from pymc_composite.pooling.arrays import log_posterior

@@ -17,14 +17,17 @@ from pymc_composite._pymc.types import Hypotheses, Initvals, Seed
 from pymc_composite.errors import listing, warn
 from pymc_composite.evidence.estimate import Settings
 from pymc_composite.evidence.methods import posterior_draws
-from pymc_composite.hypotheses.labels import label_cases, read_hypotheses
 from pymc_composite.hypotheses.odds.execution import Failure
 from pymc_composite.hypotheses.odds.plan import Key, Plan, make_plan, prepared
-from pymc_composite.hypotheses.odds.ratios import Ratio, estimate_ratios
+from pymc_composite.hypotheses.odds.ratios import Ratio, estimate_ratios, shared_ratios
 from pymc_composite.hypotheses.odds.result import HypothesisOdds, Sides, describe
-from pymc_composite.hypotheses.odds.shared_draws import shared_ratios
 from pymc_composite.hypotheses.odds.table import tabulate
-from pymc_composite.hypotheses.problem import read_problem, read_problems
+from pymc_composite.hypotheses.problem import (
+    label_cases,
+    read_hypotheses,
+    read_problem,
+    read_problems,
+)
 from pymc_composite.hypotheses.submodels import SubModels
 from pymc_composite.pooling.class_prior import prior_or_learned
 from pymc_composite.pooling.matrix import Weights

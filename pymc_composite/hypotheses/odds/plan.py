@@ -13,8 +13,8 @@ from pymc_composite._density import Chains, Density, digest, label_draws
 from pymc_composite._pymc.interrupts import interruptible
 from pymc_composite.evidence.methods import Prepare, prepare
 from pymc_composite.hypotheses.problem import Problem
-from pymc_composite.hypotheses.sides import WeightedSubModel, compile_sides, flatten_sides
 from pymc_composite.hypotheses.submodels import SubModel
+from pymc_composite.hypotheses.weighted import WeightedSubModel, compile_sides, flatten_sides
 from pymc_composite.pooling.index import ClueIndex
 
 # The position of a case, and the label of a rival of the null.

@@ -6,13 +6,19 @@ from itertools import zip_longest
 
 import numpy as np
 import pymc as pm
+from pymc.distributions.censored import CensoredRV
+from pymc.distributions.custom import CustomSymbolicDistRV
+from pymc.distributions.distribution import DiracDeltaRV
+from pymc.distributions.mixture import MixtureRV
 from pymc.pytensorf import replace_vars_in_graphs
+from pytensor import scalar
+from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pymc_composite._density import GraphStructure, ModelParts
-from pymc_composite._pymc.symbolic import current_value
+from pymc_composite._pymc.symbolic import current_value, is_discrete, random_ancestors
+from pymc_composite._pymc.upstream import HurdleRV
 from pymc_composite.errors import listing
-from pymc_composite.hypotheses.masses import point_masses
 from pymc_composite.model.binding import BoundClue
 
 
@@ -100,3 +106,29 @@ def _as_logp(parts: ModelParts, name: str) -> Hashable:
     (dist,) = replace_vars_in_graphs([own], {rv: x for rv, x in inputs.items() if rv is not own})
     named = {inputs[rv]: key for key, rv in variables.items()}
     return GraphStructure([pm.logp(dist, parts.data.get(name, inputs[own]))], named).content
+
+
+_ROUNDING = scalar.Floor | scalar.Ceil | scalar.RoundHalfToEven | scalar.RoundHalfAwayFromZero
+
+
+def point_masses(dist: Variable, values: np.ndarray) -> np.ndarray:
+    """Flag the `values` at which `dist` has a point mass."""
+    op, inputs = dist.owner.op, dist.owner.inputs
+    if is_discrete(dist) or isinstance(op, DiracDeltaRV) or _is_rounded(dist):
+        return np.ones(values.shape, dtype=bool)
+    if isinstance(op, HurdleRV):
+        return values == 0
+    if isinstance(op, CensoredRV):
+        inner, *limits = inputs[:3]
+        known = [current_value(limit) for limit in limits if not random_ancestors([limit])]
+        return np.any([point_masses(inner, values), *(values == limit for limit in known)], axis=0)
+    if isinstance(op, MixtureRV) and len(inputs) > 3:  # a list of components
+        return np.any([point_masses(part, values) for part in inputs[2:]], axis=0)
+    return np.zeros(values.shape, dtype=bool)
+
+
+def _is_rounded(dist: Variable) -> bool:
+    if not isinstance(dist.owner.op, CustomSymbolicDistRV):
+        return False
+    last = dist.owner.op.inner_outputs[dist.index].owner
+    return last is not None and isinstance(getattr(last.op, "scalar_op", None), _ROUNDING)
