@@ -1,29 +1,37 @@
-"""`hypothesis_odds` beside a loop over `pm.sample_smc`, on one core, compilation included.
+"""`hypothesis_odds` beside three loops that a careful user might write, on one core.
 
-Each contender runs in a fresh process, and its best of several interleaved rounds counts. The first
-round also warms Numba's disk cache.
+Run as ``python -m tests.benchmarks.odds [hypotheses] [rounds]``.
+
+Every loop builds one model and passes θ and the weights as data. Times are CPU seconds, and include
+compilation but not imports. Each contender runs in a new process, and the median of interleaved
+rounds counts, which sets aside a first round that has to fill Numba's disk cache.
 """
 
-import json
-import os
-import subprocess
+import multiprocessing
 import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import numpy as np
+import nutpie
 import pymc as pm
-from scipy import stats
+import pytensor.tensor as pt
+from scipy import optimize, stats
 from scipy.special import logsumexp
 
 import pymc_composite as pmc
-from tests.benchmarks.timing import once
 
-CLUES, REPLICATES, HYPOTHESES, LOOPED, ROUNDS = 6, 40, 200, 10, 4
+CLUES, REPLICATES, HYPOTHESES, ROUNDS = 6, 40, 200, 5
+# SMC is too slow to run on every hypothesis. Its start-up counts once, and the rest is scaled.
+SMC_HYPOTHESES = 4
 
 rng = np.random.default_rng(0)
 THETA = np.vstack([np.zeros(CLUES), rng.normal(0, 0.6, (HYPOTHESES, CLUES))])
 WEIGHTS = rng.dirichlet(np.ones(CLUES), HYPOTHESES).T
 Z = THETA[1] + rng.normal(0, 0.3, CLUES)
 Z = Z + rng.lognormal(0, 0.5, CLUES) * rng.standard_t(4, (REPLICATES, CLUES))
+PRIOR_SD = np.repeat([0.3, 0.5], CLUES)  # of b, and of log s
 
 
 def clues(theta):
@@ -56,31 +64,105 @@ def truth(count):
     )
 
 
-def by_hand(count):
+def log_likelihood(x, theta, w):
+    """The weighted log-likelihood at x = (b, log s), which may have leading axes."""
+    b, log_s = x[..., None, :CLUES], x[..., None, CLUES:]
+    logp = pm.logp(pm.StudentT.dist(4, mu=theta + b, sigma=pt.exp(log_s)), Z)
+    return (w * logp).sum(axis=(-2, -1))
+
+
+def one_model():
+    with pm.Model() as model:
+        theta, w = pm.Data("theta", THETA[0]), pm.Data("w", WEIGHTS[:, 0])
+        pm.Potential("pool", log_likelihood(pm.Normal("x", 0, PRIOR_SD), theta, w))
+    return model
+
+
+def compiled_density(gradient=False):
+    """The log density at many points, or else minus it and its gradient at one."""
+    x = pt.tensor(shape=(2 * CLUES,) if gradient else (None, 2 * CLUES))
+    theta, w = pt.vector(shape=(CLUES,)), pt.vector(shape=(CLUES,))
+    logp = pm.logp(pm.Normal.dist(0, PRIOR_SD), x).sum(axis=-1) + log_likelihood(x, theta, w)
+    return pm.compile([x, theta, w], [-logp, -pt.grad(logp, x)] if gradient else logp)
+
+
+def smc_by_hand():
+    model = one_model()
+
     def evidence(theta, w, seed):
-        with pm.Model():
-            b = pm.Normal("b", 0, 0.3, shape=CLUES)
-            s = pm.LogNormal("s", 0, 0.5, shape=CLUES)
-            logp = pm.logp(pm.StudentT.dist(4, mu=theta + b, sigma=s), Z)
-            pm.Potential("pool", (w * logp).sum())
-            fit = pm.sample_smc(
-                2000,
-                chains=2,
-                cores=1,
-                random_seed=seed,
-                progressbar=False,
-                compute_convergence_checks=False,
-            )
+        pm.set_data({"theta": theta, "w": w}, model)
+        fit = pm.sample_smc(
+            2000,
+            chains=2,
+            cores=1,
+            model=model,
+            random_seed=seed,
+            progressbar=False,
+            compute_convergence_checks=False,
+        )
         stages = fit["sample_stats"]["log_marginal_likelihood"].values
         return np.mean([[x for x in np.hstack(chain) if np.isfinite(x)][-1] for chain in stages])
 
-    return [
-        evidence(THETA[j + 1], WEIGHTS[:, j], j) - evidence(THETA[0], WEIGHTS[:, j], j)
-        for j in range(count)
-    ]
+    return evidence
+
+
+def bridge_by_hand():
+    """NUTS, and then Meng and Wong's iteration with a normal fitted to half of the draws."""
+    sampler, density = nutpie.compile_pymc_model(one_model()), compiled_density()
+
+    def evidence(theta, w, seed):
+        fit = nutpie.sample(
+            sampler.with_data(theta=theta, w=w),
+            draws=320,
+            tune=100,
+            chains=2,
+            cores=1,
+            seed=seed,
+            save_warmup=False,
+            progress_bar=False,
+        )
+        fitted, held_out = fit["posterior"]["x"].values
+        proposal = stats.multivariate_normal(fitted.mean(axis=0), np.cov(fitted.T), seed=seed)
+        points = np.vstack([held_out, proposal.rvs(len(held_out))])
+        logs = density(points, theta, w) - proposal.logpdf(points)
+        shift, ratio = np.median(logs), 1.0
+        posterior, proposed = np.split(np.exp(logs - shift), 2)
+        for _ in range(20):
+            ratio = np.mean(proposed / (proposed + ratio)) / np.mean(1 / (posterior + ratio))
+        return shift + np.log(ratio)
+
+    return evidence
+
+
+def importance_by_hand():
+    """Importance sampling from a Student t with the posterior's mode and curvature."""
+    loss, density = compiled_density(gradient=True), compiled_density()
+
+    def evidence(theta, w, seed):
+        start = np.zeros(2 * CLUES)
+        mode = optimize.minimize(loss, start, (theta, w), "L-BFGS-B", jac=True).x
+        hessian = optimize.approx_fprime(mode, lambda x: loss(x, theta, w)[1], 1e-6)
+        scale = np.linalg.inv((hessian + hessian.T) / 2)
+        proposal = stats.multivariate_t(mode, scale, df=20, seed=seed)
+        points = proposal.rvs(2000)
+        return logsumexp(density(points, theta, w) - proposal.logpdf(points)) - np.log(len(points))
+
+    return evidence
+
+
+def loop(set_up, count, limit=None):
+    """The log odds of up to `limit` hypotheses, and the seconds that all `count` would take."""
+    began, values, ends = time.process_time(), [], []
+    evidence = set_up()
+    for j, w in enumerate(WEIGHTS.T[:count][:limit]):
+        # Both sides share a seed, so that some of their error cancels.
+        values.append(evidence(THETA[j + 1], w, j) - evidence(THETA[0], w, j))
+        ends.append(time.process_time() - began)
+    return np.array(values), ends[0] + (count - 1) * np.diff(ends).mean()
 
 
 def ours(method, count):
+    began = time.process_time()
     odds = pmc.hypothesis_odds(
         clues,
         dict(enumerate(THETA[: count + 1])),
@@ -90,33 +172,36 @@ def ours(method, count):
         random_seed=0,
         progressbar=False,
     )
-    return odds.log_bayes_factor.values[1:].tolist()
+    return odds.log_bayes_factor.values[1:], time.process_time() - began
 
 
-def in_fresh_process(method, count):
-    command = [sys.executable, "-m", __spec__.name, method, str(count)]
-    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    return json.loads(output.splitlines()[-1])
+CONTENDERS = {
+    "by hand: pm.sample_smc": partial(loop, smc_by_hand, limit=SMC_HYPOTHESES),
+    "by hand: nutpie and a bridge": partial(loop, bridge_by_hand),
+    "by hand: importance sampling": partial(loop, importance_by_hand),
+    'method="bridge"': partial(ours, "bridge"),
+    'method="importance"': partial(ours, "importance"),
+}
 
 
-def main():
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    exact = truth(HYPOTHESES)
-    baseline = None
-    print(f"{'':22}{'seconds':>9}{'speed-up':>10}{'RMSE':>9}")
-    counts = {"loop": LOOPED, "bridge": HYPOTHESES, "importance": HYPOTHESES}
-    rounds = [{k: in_fresh_process(k, n) for k, n in counts.items()} for _ in range(ROUNDS)]
-    for method, count in counts.items():
-        values, seconds = min((runs[method] for runs in rounds), key=lambda run: run[1])
-        seconds *= HYPOTHESES / count
-        baseline = baseline or seconds
-        rmse = np.sqrt(np.mean((values - exact[:count]) ** 2))
-        print(f"{method:22}{seconds:9.1f}{baseline / seconds:10.1f}{rmse:9.4f}", flush=True)
+def in_new_process(contender, count):
+    # This process has compiled nothing, so a fork inherits only its imports.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(contender, count).result()
+
+
+def main(count=HYPOTHESES, rounds=ROUNDS):
+    runs = {name: [] for name in CONTENDERS}
+    for _ in range(rounds):
+        for name, contender in CONTENDERS.items():
+            runs[name].append(in_new_process(contender, count))
+    exact = truth(count)
+    print(f"{f'{count} hypotheses':30}{'seconds':>9}{'RMSE':>9}  each round")
+    for name, results in runs.items():
+        values, seconds = results[0][0], [result[1] for result in results]
+        rmse = np.sqrt(np.mean((values - exact[: len(values)]) ** 2))
+        print(f"{name:30}{np.median(seconds):9.1f}{rmse:9.4f}  {np.round(seconds, 1)}")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 1:
-        main()
-    else:
-        method, count = sys.argv[1], int(sys.argv[2])
-        print(json.dumps(once(lambda: by_hand(count) if method == "loop" else ours(method, count))))
+    main(*map(int, sys.argv[1:]))
