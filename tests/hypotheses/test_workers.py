@@ -147,6 +147,13 @@ def test_only_a_task_that_keeps_killing_its_worker_fails(always, tmp_path):
     assert sorted(found) == [(i, None if i in always else 10 * i) for i in range(8)]
 
 
+def test_neighbours_that_kill_their_workers_do_not_stop_the_tasks_behind_them(tmp_path):
+    task, chunks = killing_task(tmp_path, {0, 1, 2}), [[i] for i in range(5)]
+    found = {chunk[0]: results for chunk, results in execution.on_processes(2, task, chunks)}
+    assert [i for i in range(5) if "kept dying" in found[i]] == [0, 1, 2]
+    assert (found[3], found[4]) == ([30], [40])
+
+
 @pytest.mark.slow
 def test_a_killed_local_worker_changes_no_number(serial, monkeypatch, tmp_path):
     mark = tmp_path / "killed"

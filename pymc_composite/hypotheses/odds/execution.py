@@ -1,9 +1,17 @@
-"""Estimate many integrals, here or on workers, keeping whatever finishes."""
+"""Run many integrals, in this process or on a `concurrent.futures` executor.
+
+Every integral takes its random numbers from the seed in its settings, and runs with one BLAS
+thread. So the results do not depend on the number of workers, or on the order in which they
+finish. An integral that fails is reported as a `Failure`, and the others go on.
+
+Local workers are a loky process pool. Unlike the standard library's, it does not run the user's
+script again, and it can send functions that were defined in a notebook.
+"""
 
 import math
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Generator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future
 from contextlib import closing
 from dataclasses import dataclass
@@ -24,6 +32,10 @@ from pymc_composite.evidence.methods import estimate
 _SECONDS_WORTH_SHARING = 30
 # Compiled code travels with each task, so a long run is cut into no more than this many.
 _MAX_TASKS = 256
+# How often an integral may kill a worker that runs nothing else, before it is given up.
+_MAX_DEATHS = 2
+# After this many deaths for each core with nothing finished, it seems that no worker can live.
+_MAX_DEATHS_IN_A_ROW = 3
 
 
 @dataclass(frozen=True)
@@ -39,8 +51,14 @@ class Failure:
 
 
 type Outcome = Estimate | Failure
-# A density, and what an earlier try has left to SMC, if anything.
+# A density, or its value if it has no ψ; and a `Referral` if the bridge has passed it on to SMC.
 type Job = tuple[Density | float, Referral | None]
+# The positions of the jobs that go to a worker together.
+type Chunk = list[int]
+# Makes the call that runs one chunk.
+type Task = Callable[[Chunk], partial]
+# A chunk with its results, or else with the reason why there are none.
+type Finished = tuple[Chunk, list | str]
 
 
 def run_all(
@@ -51,7 +69,11 @@ def run_all(
     cores: int | None,
     keep_draws: bool,
 ) -> Generator[tuple[int, Outcome | Referral]]:
-    """Yield each position and its outcome, in the order in which they finish."""
+    """Yield the position and the outcome of each job, in the order in which they finish.
+
+    With neither `executor` nor `cores`, jobs run in this process until their times show that
+    starting workers would pay.
+    """
     pending = []
     for i, (density, _) in enumerate(jobs):
         if isinstance(density, float):
@@ -73,13 +95,13 @@ def run_all(
     if not pending:
         return
 
-    def task(chunk: list[int]) -> partial:
+    def task(chunk: Chunk) -> partial:
         return partial(_run_task, [jobs[i] for i in chunk], settings, keep_draws)
 
     size = math.ceil(len(pending) / _MAX_TASKS)
     chunks = [pending[at : at + size] for at in range(0, len(pending), size)]
     finished = (
-        on_processes(min(workers, len(chunks)), task, chunks)
+        on_processes(workers, task, chunks)
         if executor is None
         else on_executor(executor, task, chunks)
     )
@@ -92,6 +114,7 @@ def run_all(
 def _run_task(
     jobs: Sequence[Job], settings: Settings, keep_draws: bool
 ) -> list[Outcome | Referral]:
+    """Estimate some integrals one after another. This is what a worker runs."""
     outcomes: list[Outcome | Referral] = []
     # Threaded linear algebra rounds differently from one machine, or worker, to the next.
     with _thread_pools().limit(limits=1):
@@ -110,80 +133,84 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-# Gives the call that does the work at some positions.
-type Task = Callable[[list[int]], partial]
-# Some positions, with their results or else the reason why there are none.
-type Finished = tuple[list[int], list | str]
-
-MAX_ATTEMPTS = 3
-
-
-def on_executor(executor: Executor, task: Task, chunks: list[list[int]]) -> Generator[Finished]:
-    """Yield each chunk as it ends, in whatever way."""
-    # `as_completed` never hears of a future that `shutdown` cancels. Its callbacks do.
-    ended: SimpleQueue[Future] = SimpleQueue()
-    running: dict[Future, list[int]] = {}
+def on_executor(executor: Executor, task: Task, chunks: list[Chunk]) -> Generator[Finished]:
+    """Submit all the chunks to the user's executor, and yield each as it ends."""
+    futures: dict[Future, Chunk] = {}
     try:
-        for chunk in chunks:
-            running[_submit(executor, task(chunk), ended)] = chunk
-        while running:
-            future = ended.get()
-            yield running.pop(future), _results(future)
+        for chunk in chunks:  # one by one, so that Ctrl-C here cancels those already submitted
+            futures[_submit(executor, task(chunk))] = chunk
+        for future in _as_ended(futures):
+            yield futures.pop(future), _results(future)
     finally:
+        # loky raises in its own thread if it is later shut down with cancelled futures.
         if not isinstance(executor, loky.ProcessPoolExecutor):
-            for future in running:
+            for future in futures:
                 future.cancel()
 
 
-def on_processes(count: int, task: Task, chunks: list[list[int]]) -> Generator[Finished]:
-    """Yield each chunk as it ends, and try again whatever a worker held when it died.
+def on_processes(count: int, task: Task, chunks: list[Chunk]) -> Generator[Finished]:
+    """Run the chunks on `count` local processes, and start a new pool if one of them dies.
 
-    Each worker is a pool of its own, for a death breaks a whole pool and hides which task it hit.
+    A death breaks the whole pool, and does not tell which task caused it. But a pool starts its
+    tasks in order, so it was one of the first `count` that were lost. Those are run again on a
+    single worker, where the first one to be lost is the cause, and the rest on a full pool.
     """
-    ended: SimpleQueue[Future] = SimpleQueue()
-    waiting, deaths, deaths_in_a_row = deque(chunks), Counter[int](), 0
-    # Unlike the standard library's, these workers do not run the user's script again.
-    pools = [loky.ProcessPoolExecutor(1) for _ in range(count)]
-    idle = list(range(count))
-    running: dict[Future, tuple[int, list[int]]] = {}
+    deaths, deaths_in_a_row = Counter[int](), 0
+    while chunks:
+        lost = yield from _on_new_pool(count, task, chunks)
+        if len(lost) < len(chunks):
+            deaths_in_a_row = 0
+        suspects = [[i] for chunk, _ in lost[:count] for i in chunk]
+        chunks = [chunk for chunk, _ in lost[count:]]
+        while suspects and (lost := (yield from _on_new_pool(1, task, suspects))):
+            deaths_in_a_row = deaths_in_a_row + 1 if len(lost) == len(suspects) else 1
+            suspects, (cause, error) = [chunk for chunk, _ in lost], lost[0]
+            deaths.update(cause)
+            if deaths_in_a_row > _MAX_DEATHS_IN_A_ROW * count:
+                yield from ((chunk, _kept_dying(error)) for chunk in suspects + chunks)
+                return
+            if deaths[cause[0]] >= _MAX_DEATHS:
+                yield suspects.pop(0), _kept_dying(error)
+        if not lost:
+            deaths_in_a_row = 0
+
+
+def _on_new_pool(
+    count: int, task: Task, chunks: list[Chunk]
+) -> Generator[Finished, None, list[tuple[Chunk, BrokenExecutor]]]:
+    """Yield the chunks that end, and return in order those that were lost when a worker died."""
+    pool = loky.ProcessPoolExecutor(min(count, len(chunks)))
     try:
-        while waiting or running:
-            while waiting and idle:
-                data_input, chunk = idle.pop(), waiting.popleft()
-                running[_submit(pools[data_input], task(chunk), ended)] = data_input, chunk
-            future = ended.get()
-            data_input, chunk = running.pop(future)
-            idle.append(data_input)
-            if not isinstance(error := future.exception(), BrokenExecutor):
-                deaths_in_a_row = 0
-                yield chunk, _results(future)
-                continue
-            pools[data_input].shutdown(kill_workers=True)
-            pools[data_input] = loky.ProcessPoolExecutor(1)
-            deaths.update(chunk)
-            deaths_in_a_row += 1
-            waiting += ([i] for i in chunk)
-            # Where no worker can live at all, trying every task in turn would only waste time.
-            hopeless = deaths_in_a_row > MAX_ATTEMPTS * count
-            for lost in [c for c in waiting if hopeless or deaths[c[0]] >= MAX_ATTEMPTS]:
-                waiting.remove(lost)
-                yield lost, _kept_dying(error)
+        futures = {_submit(pool, task(chunk)): chunk for chunk in chunks}
+        for future in _as_ended(futures):
+            if not isinstance(future.exception(), BrokenExecutor):
+                yield futures[future], _results(future)
     finally:
-        for pool in pools:
-            pool.shutdown(kill_workers=True)
+        pool.shutdown(kill_workers=True)
+    errors = ((chunk, future.exception()) for future, chunk in futures.items())
+    return [(chunk, error) for chunk, error in errors if isinstance(error, BrokenExecutor)]
 
 
-def _submit(executor: Executor, call: partial, ended: SimpleQueue[Future]) -> Future:
+def _submit(executor: Executor, call: partial) -> Future:
+    """Submit a call. If the executor has broken or been shut down, the future holds that error."""
     try:
-        future = executor.submit(call.func, *call.args)
-    except RuntimeError as error:  # the pool broke, or was shut down
-        future = Future()
+        return executor.submit(call.func, *call.args)
+    except RuntimeError as error:
+        future: Future = Future()
         future.set_exception(error)
-    future.add_done_callback(ended.put)
-    return future
+        return future
+
+
+def _as_ended(futures: Collection[Future]) -> Iterator[Future]:
+    """Do as `as_completed`, which would wait for ever on a future that `shutdown` cancels."""
+    ended: SimpleQueue[Future] = SimpleQueue()
+    for future in futures:
+        future.add_done_callback(ended.put)
+    return (ended.get() for _ in range(len(futures)))
 
 
 def _results(future: Future) -> list | str:
+    """Return what a future computed, or else the reason why it did not."""
     try:
         return future.result()
     except CancelledError:
