@@ -1,4 +1,13 @@
-"""Both sides of a ratio must score the same data alike, and learn from the same training data."""
+"""Checks that the ratio of a rival's likelihood to the null's has a meaning.
+
+- Both must score the same observations.
+- Each observation must be scored by a probability under both, or by a density under both. A density
+  has units and a probability has none, so their ratio would change with the units.
+- Training data, the ordinary observed variables in the user's function, are part of the prior of ψ.
+  They have weight 1, so they must not carry information about θ.
+
+Breaking any of these raises no error in PyMC, and gives odds that look plausible.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -21,17 +30,19 @@ from pymc_composite._pymc.upstream import HurdleRV
 from pymc_composite.errors import listing
 from pymc_composite.model.binding import BoundClue
 
+_ROUNDING = scalar.Floor | scalar.Ceil | scalar.RoundHalfToEven | scalar.RoundHalfAwayFromZero
+
 
 @dataclass(frozen=True)
-class Scored:
-    """The observations of one clue."""
+class ClueObservations:
+    """The observations of one clue, with a row for each member along its clue axis."""
 
     values: np.ndarray  # (member, everything else), with NaN for gaps
-    layout: Hashable
+    layout: Hashable  # the shape of the observations, and the labels of the members
     masses: np.ndarray  # whether each value is scored by a probability, and not by a density
 
     @classmethod
-    def of(cls, clue: BoundClue) -> "Scored":
+    def of(cls, clue: BoundClue) -> "ClueObservations":
         """Read a clue's observations."""
         values = current_value(clue.value).astype(float)
         values[~clue.present] = np.nan
@@ -41,14 +52,14 @@ class Scored:
         by_member, masses = both.reshape(2, both.shape[1], -1)
         return cls(by_member, layout, masses > 0)
 
-    def matches(self, other: "Scored | None") -> np.ndarray:
+    def matches(self, other: "ClueObservations | None") -> np.ndarray:
         """Flag the members that have the same observations in `other`."""
         if other is None or other.layout != self.layout:
             return np.zeros(len(self.values), dtype=bool)
         both_missing = np.isnan(self.values) & np.isnan(other.values)
         return ((self.values == other.values) | both_missing).all(axis=1)
 
-    def same_measure(self, other: "Scored | None") -> np.ndarray:
+    def same_measure(self, other: "ClueObservations | None") -> np.ndarray:
         """Flag the members whose every value is a mass in both, or a density in both."""
         if other is None or other.layout != self.layout:
             return np.zeros(len(self.values), dtype=bool)
@@ -58,7 +69,7 @@ class Scored:
 def require_same_training(ours: ModelParts, null: ModelParts, labels: tuple) -> None:
     """Refuse ordinary observed variables whose data, likelihood or prior change with θ."""
     changed = set(ours.observed) ^ set(null.observed)
-    changed |= {k for k in ours.observed if k in null.observed and not _alike(ours, null, k)}
+    changed |= {k for k in ours.observed if k in null.observed and not _same_in_both(ours, null, k)}
     if changed:
         raise ValueError(
             f"The training data {listing(sorted(changed))} or their likelihood differ between "
@@ -67,7 +78,7 @@ def require_same_training(ours: ModelParts, null: ModelParts, labels: tuple) -> 
         )
     reached = set(ancestors(ours.observed.values()))
     trained = [name for name, rv in ours.free.items() if rv in reached]
-    if changed := {k for k in trained if k not in null.free or not _alike(ours, null, k)}:
+    if changed := {k for k in trained if k not in null.free or not _same_in_both(ours, null, k)}:
         raise ValueError(
             f"The prior of {listing(sorted(changed))} differs between hypotheses "
             f"{listing(labels)}, so the training data that depend on it would bear on θ at full "
@@ -77,9 +88,9 @@ def require_same_training(ours: ModelParts, null: ModelParts, labels: tuple) -> 
 
 
 def require_same_priors(ours: ModelParts, null: ModelParts) -> None:
-    """Refuse free variables and potentials that are not as the null has them, in its order."""
+    """Refuse free variables or potentials that differ from the null's, if only in their order."""
     names = zip_longest(ours.free | ours.potentials, null.free | null.potentials)
-    if changed := [a or b for a, b in names if a != b or not _alike(ours, null, a)]:
+    if changed := [a or b for a, b in names if a != b or not _same_in_both(ours, null, a)]:
         raise ValueError(
             f"The prior of {listing(dict.fromkeys(changed))} is not the null's, but with "
             "`per_replicate=True` one ψ serves every hypothesis. Declare every class's parameters "
@@ -87,28 +98,28 @@ def require_same_priors(ours: ModelParts, null: ModelParts) -> None:
         )
 
 
-def _alike(ours: ModelParts, null: ModelParts, name: str) -> bool:
+def _same_in_both(ours: ModelParts, null: ModelParts, name: str) -> bool:
+    """Tell whether a variable or potential is defined identically in two sub-models."""
     # Each `CustomDist` is a class of its own, so only log densities can show two to be alike.
     forms = [_as_written] if name in ours.potentials else [_as_written, _as_logp]
     return any(form(ours, name) == form(null, name) for form in forms)
 
 
 def _as_written(parts: ModelParts, name: str) -> Hashable:
+    """Describe the graph of one variable, in which the other variables appear only by name."""
     variables = parts.free | parts.observed
     graphs = [group[name] for group in (variables, parts.potentials, parts.data) if name in group]
     return GraphStructure(graphs, {rv: key for key, rv in variables.items() if key != name}).content
 
 
 def _as_logp(parts: ModelParts, name: str) -> Hashable:
+    """Describe the graph of its log density in the same way."""
     variables = parts.free | parts.observed
     inputs = {rv: rv.type() for rv in variables.values()}
     own = variables[name]
     (dist,) = replace_vars_in_graphs([own], {rv: x for rv, x in inputs.items() if rv is not own})
     named = {inputs[rv]: key for key, rv in variables.items()}
     return GraphStructure([pm.logp(dist, parts.data.get(name, inputs[own]))], named).content
-
-
-_ROUNDING = scalar.Floor | scalar.Ceil | scalar.RoundHalfToEven | scalar.RoundHalfAwayFromZero
 
 
 def point_masses(dist: Variable, values: np.ndarray) -> np.ndarray:

@@ -1,4 +1,10 @@
-"""The user's hypotheses, read and checked once for the odds and for `SuperCompositeEvidence`."""
+"""Read the hypotheses, the null and the weights into a `Problem`.
+
+A problem has m hypotheses θ_j. One of them is the null, and the others are its rivals. The user's
+function builds a sub-model for each. The weights are one vector for all hypotheses, or a matrix
+with a column for each rival. `hypothesis_odds` and `SuperCompositeEvidence` both start here, so
+they accept the same input and refuse it with the same messages.
+"""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
@@ -18,8 +24,9 @@ from pymc_composite._data.labels import require_unique
 from pymc_composite._data.tables import as_list, as_pandas, table_axes
 from pymc_composite._pymc.interrupts import interruptible
 from pymc_composite._pymc.progress import Report, silent
+from pymc_composite._pymc.symbolic import current_shape
 from pymc_composite.errors import listing
-from pymc_composite.hypotheses.submodels import Outside, SubModel, SubModels
+from pymc_composite.hypotheses.submodels import OuterVariables, SubModel, SubModels
 from pymc_composite.model.clue import Clue
 from pymc_composite.model.pool_weights import PoolWeights, pool_weights
 from pymc_composite.pooling.index import ClueIndex
@@ -28,7 +35,7 @@ from pymc_composite.pooling.matrix import implied_null, resolve_weights
 
 
 def read_hypotheses(hypotheses: Any) -> dict[Hashable, Any]:
-    """Give θ by label, from a mapping or from values that label themselves."""
+    """Map each label to its θ. The values in a plain sequence serve as their own labels."""
     if isinstance(hypotheses, Mapping | pd.Series):
         pairs = [(_label(label), theta) for label, theta in hypotheses.items()]
     elif (
@@ -54,7 +61,7 @@ def read_hypotheses(hypotheses: Any) -> dict[Hashable, Any]:
 
 
 def label_cases(cases: Any) -> dict[Hashable, Any]:
-    """Give each case by its label, from a table's rows, a mapping or a sequence."""
+    """Map each label to its case: a table's rows by index, or a sequence's items by position."""
     cases = as_pandas(cases)
     if isinstance(cases, str | Set) or not isinstance(cases, Iterable):
         raise TypeError("`cases` must be a DataFrame with a row for each, a mapping or a sequence.")
@@ -69,6 +76,7 @@ def label_cases(cases: Any) -> dict[Hashable, Any]:
 
 
 def _label(theta: Any) -> Hashable:
+    """Make a hashable label from a value: arrays and lists become tuples."""
     if isinstance(theta, np.ndarray | np.number | np.str_ | np.bool_):
         theta = theta.tolist()
     if isinstance(theta, list | tuple):
@@ -77,8 +85,8 @@ def _label(theta: Any) -> Hashable:
 
 
 @contextmanager
-def under(label: Hashable) -> Iterator[None]:
-    """Add the hypothesis to any error, but let Ctrl-C through."""
+def naming_hypothesis(label: Hashable) -> Iterator[None]:
+    """Add a note that names the hypothesis to any error raised in the block."""
     try:
         with interruptible():
             yield
@@ -89,41 +97,47 @@ def under(label: Hashable) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Problem:
-    """Hypotheses are known by their position in `labels`."""
+    """The sub-model of every hypothesis, and the weights of the clues.
+
+    A hypothesis is referred to by its position in `labels`.
+    """
 
     labels: list[Hashable]
-    null: int
+    null: int  # a position in `labels`
     submodels: SubModels
     clues: ClueIndex
     weights: PoolWeights  # a vector, or a column per rival
-    failures: dict[Hashable, Exception]  # of the user's function, where those were tolerated
+    failures: dict[Hashable, Exception]  # by label, the rivals that could not be built
 
     @property
     def rivals(self) -> list[int]:
-        """The hypotheses other than the null."""
+        """The positions of the hypotheses other than the null."""
         return [j for j in range(len(self.labels)) if j != self.null]
 
     @property
-    def outside(self) -> Outside:
-        """The variables of the enclosing model that take part."""
+    def outside(self) -> OuterVariables:
+        """The variables of the enclosing model that the sub-models use."""
         return self.submodels.outside
 
     @property
     def has_matrix(self) -> bool:
-        """Whether each rival has its own weights."""
+        """Whether each rival has its own column of weights."""
         return self.weights.current.ndim == 2
 
     def submodel(self, position: int) -> SubModel:
-        """Give the model under one hypothesis."""
+        """Look up the sub-model of one hypothesis."""
         return self.submodels.by_label[self.labels[position]]
 
     def nuisance(self, position: int) -> dict[str, Variable]:
-        """Give the free variables that the function declares under one hypothesis."""
+        """Return ψ by name: the free variables that the function declares under one hypothesis."""
         free = self.submodel(position).template.parts.free
         return {name: rv for name, rv in free.items() if rv not in self.outside.free}
 
     def live_weights(self) -> pt.TensorVariable:
-        """Give the weights as a tensor, which follows `pm.set_data`."""
+        """Return the weights as a tensor that follows `pm.set_data`.
+
+        A clue of weight 0 was left out of the graph, so the tensor checks that such weights stay 0.
+        """
         weights, dropped = pt.as_tensor(self.weights.values), self.weights.current == 0
         if isinstance(self.weights.values, np.ndarray) or not dropped.any():
             return weights
@@ -144,17 +158,18 @@ def read_problem(
 ) -> Problem:
     """Run the user's function under every hypothesis, the null first, and resolve the weights.
 
-    Hypotheses that live `inside` a model may use its variables, as may the graphs given with it,
-    and must all be built. Otherwise each stands alone, and a rival may fail without the others.
+    `inside` is the enclosing model, if there is one, with any further graphs that use its
+    variables, such as the prior of θ. The sub-models may then use those variables too, and all of
+    them must build. Without it, the error of a rival that fails to build is kept in `failures`.
     """
     labels = list(thetas)
     null_at = _null_position(null, labels, weights)
-    failures = _add_all(submodels, thetas, null_at, report, inside)
+    failures = _build_submodels(submodels, thetas, null_at, report, inside)
     if len(failures) == len(labels) - 1:
         raise next(iter(failures.values()))
     if not failures:
         submodels.require_known_names()
-    resolved = _resolved(
+    resolved = _resolve_weights(
         submodels, labels, null_at, null is None, weights, normalize, allow_negative
     )
     return Problem(labels, null_at, submodels, *resolved, failures)
@@ -163,7 +178,7 @@ def read_problem(
 def read_problems(
     submodels: SubModels,
     thetas: dict[Hashable, Any],
-    cases: dict[Hashable, Any],
+    cases: dict[Hashable, Any] | None,
     report: Report,
     *,
     null: Hashable,
@@ -171,7 +186,22 @@ def read_problems(
     normalize: bool | None,
     allow_negative: bool,
 ) -> list[Problem]:
-    """Do so for each case, of which any may fail without the others."""
+    """Read one `Problem` for each case, or a single one if there are no cases.
+
+    A case that fails to build does not stop the others.
+    """
+    if cases is None:
+        return [
+            read_problem(
+                submodels,
+                thetas,
+                report,
+                null=null,
+                weights=weights,
+                normalize=normalize,
+                allow_negative=allow_negative,
+            )
+        ]
     labels = list(thetas)
     null_at = _null_position(null, labels, weights)
     built = []
@@ -179,7 +209,7 @@ def read_problems(
         report("Building", i / len(cases))
         own = submodels.for_case(case)
         try:
-            failures = _add_all(own, thetas, null_at, silent, None)
+            failures = _build_submodels(own, thetas, null_at, silent, None)
         except Exception as error:
             own.by_label.clear()
             failures = dict.fromkeys(labels, error.with_traceback(None) if i else error)
@@ -188,25 +218,42 @@ def read_problems(
         raise next(iter(built[0][1].values()))
     if not any(failures for _, failures in built):
         submodels.require_known_names()
-    resolved = _resolved(
+    resolved = _resolve_weights(
         submodels, labels, null_at, null is None, weights, normalize, allow_negative
     )
     return [Problem(labels, null_at, own, *resolved, failures) for own, failures in built]
 
 
+def require_same_nuisance(problem: Problem) -> None:
+    """Refuse hypotheses whose ψ differ in names or shapes, and so cannot share one model."""
+
+    def shapes(position: int) -> dict[str, tuple[int, ...]]:
+        return {name: current_shape(rv) for name, rv in problem.nuisance(position).items()}
+
+    under_null = shapes(problem.null)
+    for j in {problem.submodel(j).template: j for j in problem.rivals}.values():
+        if shapes(j) != under_null:
+            raise ValueError(
+                f"Hypothesis {listing([problem.labels[j]])} declares the nuisance parameters "
+                f"{shapes(j)}, but the null declares {under_null}. They must have the same names "
+                "and shapes here. `hypothesis_odds` lets them differ."
+            )
+
+
 def _null_position(null: Hashable, labels: list[Hashable], weights: Any) -> int:
+    """Find the null: the one named, the one that the weights imply, or else the first."""
     implied = implied_null(weights, labels) if null is None else None
     return choose_null(null, labels, weights) if implied is None else implied
 
 
-def _add_all(
+def _build_submodels(
     submodels: SubModels,
     thetas: dict[Hashable, Any],
     null: int,
     report: Report,
     inside: tuple[pm.Model, list[Variable]] | None,
 ) -> dict[Hashable, Exception]:
-    """Build each sub-model, and give the errors of the rivals that could not be built."""
+    """Fill `submodels`, and return the errors of the rivals that could not be built."""
     labels = list(thetas)
     failures: dict[Hashable, Exception] = {}
 
@@ -214,27 +261,30 @@ def _add_all(
         for i, label in enumerate(dict.fromkeys([labels[null], *labels])):
             report("Building", i / len(labels))
             try:
-                with under(label):
+                with naming_hypothesis(label):
                     built = submodels.build(thetas[label])
             except Exception as error:
                 if inside or not i:
                     raise
+                # A traceback keeps its model alive, and only the first is ever shown.
                 failures[label] = error.with_traceback(None) if failures else error
             else:
                 yield label, *built
 
+    # Each model is dropped as soon as it is added, unless all of them must first be searched for
+    # variables of the enclosing model.
     each: Iterable[tuple[Hashable, pm.Model, list[Clue]]] = build_each()
     if inside:
         each = list(each)
         graphs = [graph for _, model, clues in each for graph in _graphs(model, clues)]
-        submodels.outside = Outside.reached_by(graphs + inside[1], inside[0])
+        submodels.outside = OuterVariables.reached_by(graphs + inside[1], inside[0])
     for label, model, clues in each:
-        with under(label):
+        with naming_hypothesis(label):
             submodels.add(label, model, clues)
     return failures
 
 
-def _resolved(
+def _resolve_weights(
     submodels: SubModels,
     labels: list[Hashable],
     null: int,
@@ -243,6 +293,7 @@ def _resolved(
     normalize: bool | None,
     allow_negative: bool,
 ) -> tuple[ClueIndex, PoolWeights]:
+    """Index the clues of all the sub-models, and line the weights up with that index."""
     index, enclosing = submodels.clue_index(), pm.Model.get_context(error_if_none=False)
     resolve = partial(
         resolve_weights,

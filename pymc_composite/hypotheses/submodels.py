@@ -1,4 +1,13 @@
-"""Run the user's function for each θ, and keep only what sets each sub-model apart."""
+"""Run the user's function for each θ, and group the resulting PyMC models by structure.
+
+The model that the function builds under one θ is a sub-model. Deriving and compiling a log density
+takes seconds, and the sub-models of a problem usually differ only in their constants. So the first
+sub-model with a given graph is kept whole, as a `Template`. Each `SubModel` is then stored as its
+template and the constants in which it differs, and hundreds of hypotheses can share one compiled
+function.
+
+As each sub-model is added it is compared with the null's, by the checks in `comparability`.
+"""
 
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
@@ -38,7 +47,7 @@ from pymc_composite._pymc.symbolic import (
 from pymc_composite.errors import CompositeWarning, listing
 from pymc_composite.evidence.custom_priors import require_normalised
 from pymc_composite.hypotheses.comparability import (
-    Scored,
+    ClueObservations,
     require_same_priors,
     require_same_training,
 )
@@ -52,8 +61,12 @@ _RECORDS = ("rvs_to_values", "rvs_to_transforms", "rvs_to_initial_values")
 
 
 @dataclass(frozen=True)
-class Outside:
-    """By default there are none, and any random variable from outside is refused."""
+class OuterVariables:
+    """The variables of an enclosing model that the user's function refers to.
+
+    Only `SuperCompositeEvidence` has an enclosing model. By default there are no such variables,
+    and a random variable from outside the function is refused.
+    """
 
     model: pm.Model | None = None
     free: list[Variable] = field(default_factory=list)
@@ -75,11 +88,15 @@ class Outside:
 
     @property
     def variables(self) -> list[Variable]:
-        """The random variables."""
+        """The free and then the observed random variables."""
         return self.free + self.observed
 
-    def lend_to(self, submodel: pm.Model) -> None:
-        """Make the variables part of `submodel`, ahead of its own, without changing them."""
+    def add_to(self, submodel: pm.Model) -> None:
+        """List the variables in `submodel` ahead of its own, so that its density includes theirs.
+
+        `Model.register_rv` would make new value variables and rename the originals, so this copies
+        the enclosing model's entries instead.
+        """
         if clash := [rv.name for rv in self.variables if rv.name in submodel.named_vars]:
             raise ValueError(
                 f"The name {listing(clash)} is used both inside the function and outside it. "
@@ -93,14 +110,14 @@ class Outside:
             submodel.values_to_rvs[submodel.rvs_to_values[rv]] = rv
 
     def given(self, graph: Variable, values: Mapping[str, Variable]) -> Variable:
-        """Put `values` in place of the free variables, and their data in place of the observed."""
+        """Rewrite `graph` with the free variables at `values`, and the observed at their data."""
         assert self.model is not None
         known = {rv: in_place_of(rv, values[rv.name]) for rv in self.free}
         known |= {rv: self.model.rvs_to_values[rv] for rv in self.observed}
         return lowered(substitute([graph], known))[0]
 
     def as_data_inputs(self) -> Parameterised:
-        """Give a stand-in for each of the `variables`, with a valid value for it."""
+        """Make a symbolic input to replace each random variable, with a valid example value."""
         if self.model is None or not self.variables:
             return Parameterised({}, [], [[]])
         values = [self.model.rvs_to_values[rv] for rv in self.observed]
@@ -123,7 +140,7 @@ def _initial_values(model: pm.Model, free: list[Variable]) -> list[np.ndarray]:
 
 @dataclass(frozen=True, eq=False)
 class Template:
-    """Sub-models that differ only in constants, as the first of them has it."""
+    """The graph that a group of sub-models shares, with the constants of the first of them."""
 
     parts: ModelParts  # the clues are among the observed variables, unweighted
     structure: GraphStructure
@@ -133,35 +150,42 @@ class Template:
 
 @dataclass(frozen=True, eq=False)
 class SubModel:
-    """The model under one hypothesis."""
+    """The model under one hypothesis: a template, and its own values of the constants.
+
+    A vectorised clue has several members along its clue axis, each with a weight of its own; any
+    other clue has one. `agrees`, `same_measure` and `has_data` hold a flag for each member, by the
+    name of the clue.
+    """
 
     template: Template
-    variant: Variant
+    variant: Variant  # the constants that differ from the template's
     coords: dict[str, Any]
     dims: dict[str, Any]
-    agrees: dict[str, np.ndarray]  # whether each member has the null's observations
-    same_measure: dict[str, np.ndarray]  # whether it has the null's point masses among them
-    has_data: dict[str, np.ndarray]  # whether it has any
-    base: int  # sub-models with one number have the same priors and training data
+    agrees: dict[str, np.ndarray]  # it has the same observations as under the null
+    same_measure: dict[str, np.ndarray]  # the same ones among them are point masses
+    has_data: dict[str, np.ndarray]  # at least one observation is not missing
+    base: int  # equal for sub-models that have the same priors and training data
 
 
 @dataclass
 class SubModels:
-    """The sub-models of one problem. The null must be added first."""
+    """The sub-models of one problem, by label. The null must be added first."""
 
-    declare: Callable[..., Any]
+    declare: Callable[..., Any]  # the user's function
     coords: Mapping[str, Any] | None
     allow_improper: Collection[str] | None  # None where the priors play no part
     initvals: Mapping[str, Any]
     one_prior: bool = False  # whether the prior of ψ must be the same under every θ
     # Whether observations and their gaps are inputs, so that many cases share one template.
     data_vary: bool = False
-    outside: Outside = field(default_factory=Outside)
+    outside: OuterVariables = field(default_factory=OuterVariables)
     by_label: dict[Hashable, SubModel] = field(default_factory=dict)
     _templates: dict[Hashable, Template] = field(default_factory=dict)
     _value_names: set[str] = field(default_factory=set)
+    # For each distinct set of priors and training data, its number and its log normaliser.
     _bases: dict[Hashable, tuple[int, float]] = field(default_factory=dict)
-    _null: tuple[Hashable, ModelParts, dict[str, Scored], int] | None = None
+    # The null's label, its model without the clues, its observations, and its `base`.
+    _null: tuple[Hashable, ModelParts, dict[str, ClueObservations], int] | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.declare):
@@ -170,7 +194,7 @@ class SubModels:
             )
 
     def for_case(self, case: Any) -> "SubModels":
-        """Give those of one case, which share what is known of the structures with all others."""
+        """Start an empty collection for one case, which shares its templates with this one."""
         return replace(
             self, declare=lambda theta: self.declare(theta, case), by_label={}, _null=None
         )
@@ -184,8 +208,8 @@ class SubModels:
             return model, clue_list(clues)
 
     def add(self, label: Hashable, model: pm.Model, declared: list[Clue]) -> None:
-        """Check what `build` gave against the null, and file it under its structure."""
-        self.outside.lend_to(model)
+        """Compare a model from `build` with the null's, and store it under its template."""
+        self.outside.add_to(model)
         with building_many(), warnings.catch_warnings():
             if self._null is not None:
                 # Gaps were reported under the null. Any others are refused where they count.
@@ -193,8 +217,10 @@ class SubModels:
             clues = bind_clues(declared, model)
         require_free_names(model, clues, ())
         _refuse_outside_variables(model)
-        lent = {rv.name for rv in self.outside.variables}
-        allowed = None if self.allow_improper is None else {*self.allow_improper, *lent}
+        outer_names = {rv.name for rv in self.outside.variables}
+        allowed = None if self.allow_improper is None else {*self.allow_improper, *outer_names}
+
+        # The priors and the training data: everything but the clues.
         own = ModelParts.of(model, initvals=self.initvals)
         named = {data: id(data) for data in self.outside.data}
         content = GraphStructure(own.graphs, named).content, own.key
@@ -204,22 +230,29 @@ class SubModels:
         base, normaliser = self._bases[content]
         own = replace(own, log_normaliser=normaliser)
         self._value_names |= {value.name for value in model.value_vars}
-        scored = {clue.name: Scored.of(clue) for clue in clues}
-        self._null = self._null or (label, own, scored, base)
-        null_label, null_parts, null_scored, null_base = self._null
+
+        observations = {clue.name: ClueObservations.of(clue) for clue in clues}
+        self._null = self._null or (label, own, observations, base)
+        null_label, null_parts, null_observations, null_base = self._null
         if base != null_base:
             require_same_training(own, null_parts, (null_label, label))
             if self.one_prior:
                 require_same_priors(own, null_parts)
 
+        # The whole sub-model, with the clues as further observed variables.
         dists, values = {c.name: c.dist for c in clues}, {c.name: c.value for c in clues}
         for clue in clues if self.data_vary else ():
             dists[clue.name], values[clue.name] = _with_gaps_as_weights(clue)
         parts = replace(own, observed=own.observed | dists, data=own.data | values)
         structure = GraphStructure(parts.graphs, named)
-        # Otherwise observations stay constants, for their gaps decide which terms exist.
+        # Unless the data vary by case, other observations need another template, because their
+        # missing values decide which terms the density has.
         data = tuple(
-            (c.clue_axis, scored[c.name].layout, self.data_vary or digest(scored[c.name].values))
+            (
+                c.clue_axis,
+                observations[c.name].layout,
+                self.data_vary or digest(observations[c.name].values),
+            )
             for c in clues
         )
         key = structure.key, parts.key, data
@@ -231,7 +264,7 @@ class SubModels:
                 parts,
                 structure,
                 {clue.name: clue for clue in clues},
-                {} if allowed is None else _reach_of_improper_priors(own, clues, lent),
+                {} if allowed is None else _reach_of_improper_priors(own, clues, outer_names),
             )
         template = self._templates[key]
         variant = template.structure.variant(structure)
@@ -240,23 +273,29 @@ class SubModels:
             variant,
             model.coords,
             model.named_vars_to_dims,
-            {name: ours.matches(null_scored.get(name)) for name, ours in scored.items()},
-            {name: ours.same_measure(null_scored.get(name)) for name, ours in scored.items()},
-            {name: ~np.isnan(ours.values).all(axis=1) for name, ours in scored.items()},
+            {
+                name: ours.matches(null_observations.get(name))
+                for name, ours in observations.items()
+            },
+            {
+                name: ours.same_measure(null_observations.get(name))
+                for name, ours in observations.items()
+            },
+            {name: ~np.isnan(ours.values).all(axis=1) for name, ours in observations.items()},
             base,
         )
 
     def clue_index(self) -> ClueIndex:
         """Index every clue, in the order of the sub-model that has the most."""
         members: dict[str, Any] = {}
-        for template in sorted(self._templates.values(), key=lambda f: -len(f.clues)):
+        for template in sorted(self._templates.values(), key=lambda t: -len(t.clues)):
             for name, clue in template.clues.items():
                 members.setdefault(name, clue.members)
         return ClueIndex(members.items())
 
     @property
     def free_names(self) -> list[str]:
-        """The free variables of any sub-model."""
+        """The names of the free variables of all the sub-models."""
         return list(
             {name: 0 for template in self._templates.values() for name in template.parts.free}
         )
@@ -271,7 +310,11 @@ class SubModels:
             )
 
     def require_comparable(self, label: Hashable, weights: dict[str, np.ndarray]) -> None:
-        """Refuse a ratio to the null that these weights would make meaningless."""
+        """Refuse a hypothesis whose ratio to the null would be meaningless under these weights.
+
+        Every clue with a weight must have the same observations under both, and score each by a
+        probability under both or by a density under both. An improper prior must cancel.
+        """
         assert self._null is not None
         pair = listing([label, self._null[0]])
         submodel, bottom = self.by_label[label], self.by_label[self._null[0]].template
@@ -306,8 +349,8 @@ class SubModels:
                 "Check the data and the weights."
             )
         for name in top.improper | bottom.improper:
-            reaches = all(f.improper.get(name, set()) & set(seen) for f in (top, bottom))
-            if not reaches or len({current_shape(f.parts.free[name]) for f in (top, bottom)}) > 1:
+            reaches = all(t.improper.get(name, set()) & set(seen) for t in (top, bottom))
+            if not reaches or len({current_shape(t.parts.free[name]) for t in (top, bottom)}) > 1:
                 raise ValueError(
                     f"The improper prior of {name!r} must have one shape, and reach a clue with a "
                     f"positive weight, under both hypotheses {pair}. Otherwise its arbitrary "
@@ -316,19 +359,24 @@ class SubModels:
 
 
 def _with_gaps_as_weights(clue: BoundClue) -> tuple[Variable, Variable]:
-    """Give a clue's distribution with weight 0 at its gaps, and its data with those filled."""
+    """Return a clue's distribution with weight 0 at its missing values, and its data filled in.
+
+    The pattern of missing values is then a constant like any other, so that cases with different
+    patterns share a template.
+    """
     values = np.array(current_value(clue.value))
     values[~clue.present] = values[clue.present][0] if clue.present.any() else 0
     dist = clue.dist
     if dist.type.shape != values.shape:
         dist = change_dist_size(dist, clue.present.shape)
-    return _weighted(dist.type, clue.present.shape, dist.owner.op.ndim_supp)(
+    return _weighting_op(dist.type, clue.present.shape, dist.owner.op.ndim_supp)(
         dist, 1.0 * clue.present
     ), pt.constant(values)
 
 
 @cache
-def _weighted(kind: pt.TensorType, shape: tuple[int, ...], ndim_supp: int) -> WeightedRV:
+def _weighting_op(kind: pt.TensorType, shape: tuple[int, ...], ndim_supp: int) -> WeightedRV:
+    """Make one op for each type and shape, since graphs match only if their ops do."""
     inner = kind()
     return WeightedRV(
         [inner, pt.tensor(shape=shape, dtype="float64")], [inner.copy()], ndim_supp=ndim_supp
@@ -336,12 +384,13 @@ def _weighted(kind: pt.TensorType, shape: tuple[int, ...], ndim_supp: int) -> We
 
 
 def _reach_of_improper_priors(
-    parts: ModelParts, clues: list[BoundClue], lent: set[str]
+    parts: ModelParts, clues: list[BoundClue], outer_names: set[str]
 ) -> dict[str, set[str]]:
+    """List the clues that depend on each variable with an improper prior."""
     return {
         name: {clue.name for clue in clues if parts.free[name] in ancestors([clue.dist])}
         for name in improper_priors(parts.free)
-        if name not in lent
+        if name not in outer_names
     }
 
 

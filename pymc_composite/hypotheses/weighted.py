@@ -1,4 +1,19 @@
-"""The two sides of each ratio, as objectives with θ and the weights as inputs."""
+"""The log density of a sub-model under one column of weights.
+
+For a hypothesis θ and weights w, that is
+
+    log p(ψ | θ) + log p(training data | ψ) + Σ_i w_i log p(z_i | θ, ψ),
+
+as a function of ψ in unconstrained space. Its exponential integrates to the composite evidence
+(equation 12). The odds of a rival are a ratio of two such integrals, its own and the null's, both
+under the rival's weights. The code calls the numerator and the denominator the two *sides* of the
+ratio, and each is a `WeightedSubModel`.
+
+Sides that share a template share one graph. Its inputs are ψ, the constants that differ between the
+sub-models, and the weights, so it is derived and compiled once. `hypothesis_odds` calls that
+function for one side at a time. `SuperCompositeEvidence` needs all the sides in a single graph,
+which a `Stack` builds.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -12,6 +27,7 @@ from pymc.distributions.shape_utils import change_dist_size
 
 from pymc_composite._density import (
     FlatModel,
+    ModelParts,
     Objective,
     Parameterised,
     Program,
@@ -21,36 +37,38 @@ from pymc_composite._density import (
 from pymc_composite._pymc.interrupts import interruptible
 from pymc_composite._pymc.symbolic import as_tensor, building_many, substitute, vectorized
 from pymc_composite._pymc.upstream import stop_gradient
-from pymc_composite.hypotheses.problem import Problem, under
+from pymc_composite.hypotheses.problem import Problem, naming_hypothesis
 from pymc_composite.hypotheses.submodels import SubModel, Template
 from pymc_composite.model.axes import along_clue_axis, by_replicate_and_clue
 from pymc_composite.model.weighted import WeightedRV
 
 # A sub-model, and the weights of each clue's members.
-type Request = tuple[SubModel, Mapping[str, np.ndarray]]
+type WeightingRequest = tuple[SubModel, Mapping[str, np.ndarray]]
 
 
 @dataclass(frozen=True)
 class WeightedSubModel:
-    """One sub-model under one column of weights."""
+    """One sub-model under one column of weights: a shared graph, and this side's inputs to it."""
 
-    flat: FlatModel
-    objective: Objective
-    start: np.ndarray
-    arguments: list[np.ndarray]
-    clue_terms: pt.TensorVariable  # the weighted clues' part of the objective
-    clues: list[str]  # whose weights fill the objective's data_inputs after those of `flat`
+    flat: FlatModel  # the sub-model's terms, as graphs of the unconstrained position
+    objective: Objective  # their weighted sum
+    start: np.ndarray  # PyMC's initial point, as a position
+    arguments: list[np.ndarray]  # a value for each of `flat.data_inputs`, and then the weights
+    clue_terms: pt.TensorVariable  # Σ_i w_i log p(z_i | θ, ψ) alone
+    clues: list[str]  # the clues whose weights end `arguments`, in that order
 
 
-def flatten_sides(
-    requests: Mapping[Any, Request],
+def weight_submodels(
+    requests: Mapping[Any, WeightingRequest],
     *,
     likelihood_only: bool = False,
     given: Parameterised | None = None,
 ) -> dict[Any, WeightedSubModel | Exception]:
-    """Derive each template's log density once. A side that cannot be derived gives its error.
+    """Derive the weighted log density of each request, or return the error that prevented it.
 
-    The random variables that are `given` become the last data_inputs of each flat model.
+    With `likelihood_only` the prior of ψ is left out, for maximum likelihood. `given` replaces
+    random variables of an enclosing model by inputs, which come last among each flat model's
+    `data_inputs`; the density is then conditional on them.
     """
     keys_of: dict[Template, list[Hashable]] = defaultdict(list)
     for key, (submodel, _) in requests.items():
@@ -62,12 +80,13 @@ def flatten_sides(
             keys = groups.pop(0)
             try:
                 with interruptible():
-                    together = _flatten_together(
+                    together = _weight_together(
                         [requests[key] for key in keys], likelihood_only, given
                     )
                 sides.update(zip(keys, together, strict=True))
             except Exception as error:
-                # PyMC needs some values, such as a power's exponent, to be constants.
+                # PyMC needs some values, such as a power's exponent, to be constants. A request
+                # that is derived alone keeps all its constants, so try them one by one.
                 if len(keys) > 1:
                     groups += [[key] for key in keys]
                 else:
@@ -75,17 +94,18 @@ def flatten_sides(
     return sides
 
 
-def compile_sides(sides: Sequence[WeightedSubModel]) -> list[tuple[Program, list[np.ndarray]]]:
-    """Give each side a program, shared wherever that is possible, and all its arguments."""
+def compile_weighted(sides: Sequence[WeightedSubModel]) -> list[tuple[Program, list[np.ndarray]]]:
+    """Compile the sides, once for each distinct graph, and pair each with all its arguments."""
     objectives = {id(side.objective): side.objective for side in sides}
     programs = dict(zip(objectives, compile_all(list(objectives.values())), strict=True))
     pairs = (programs[id(side.objective)] for side in sides)
     return [(p, side.arguments + more) for side, (p, more) in zip(sides, pairs, strict=True)]
 
 
-def _flatten_together(
-    requests: Sequence[Request], likelihood_only: bool, given: Parameterised | None
+def _weight_together(
+    requests: Sequence[WeightingRequest], likelihood_only: bool, given: Parameterised | None
 ) -> list[WeightedSubModel]:
+    """Derive one graph for requests that share a template, and the inputs' values for each."""
     template = requests[0][0].template
     parameterised = template.structure.parameterise([submodel.variant for submodel, _ in requests])
     if given is not None:
@@ -94,88 +114,125 @@ def _flatten_together(
             parameterised.data_inputs + given.data_inputs,
             [arguments + given.arguments[0] for arguments in parameterised.arguments],
         )
+    tables = _weight_tables(template, [weights for _, weights in requests])
+    weight_inputs = {
+        name: pt.vector(shape=table.shape[1:], dtype="float64") for name, table in tables.items()
+    }
     parts = template.parts.replaced(parameterised.replacements)
-    observed, data = dict(parts.observed), dict(parts.data)
-    tables, data_inputs = {}, {}
-    for name, clue in template.clues.items():
-        size = len(clue.members or [0])
-        table = np.array([w[name] if w[name].any() else np.zeros(size) for _, w in requests])
-        if not table.any():
-            del observed[name], data[name]
-            continue
-        tables[name], data_inputs[name] = table, pt.vector(shape=(size,), dtype="float64")
-        # Masking single members slows the density, so it is done only where some side needs it.
-        masked = (table.any(axis=1) != table.all(axis=1)).any()
-        mask = pt.neq(data_inputs[name], 0).astype("float64") if masked else np.ones(size)
-        observed[name] = WeightedRV.rv_op(
-            change_dist_size(observed[name], clue.present.shape),
-            along_clue_axis(mask, clue.present.ndim, clue.clue_axis),
-        )
+    parts = _without_unweighted_terms(parts, template, tables, weight_inputs)
+    flat = flatten(parts, parameterised.data_inputs, parameterised.arguments[0])
 
-    flat = flatten(
-        replace(parts, observed=observed, data=data),
-        parameterised.data_inputs,
-        parameterised.arguments[0],
-    )
     log_likelihood = clue_terms = pt.zeros((), dtype="float64")
     for name, term in flat.terms.items():
-        if name in data_inputs:
-            sums = by_replicate_and_clue(term, template.clues[name].clue_axis).sum(axis=0)
-            term = (data_inputs[name] * sums).sum()
-            if not tables[name].any(axis=1).all():
-                term = _only_if(pt.neq(data_inputs[name], 0).any(), term, flat.position)
+        if name in weight_inputs:  # a clue; training data and potentials keep weight 1
+            by_member = by_replicate_and_clue(term, template.clues[name].clue_axis).sum(axis=0)
+            term = (weight_inputs[name] * by_member).sum()
+            if not tables[name].any(axis=1).all():  # some request gives the whole clue weight 0
+                term = _zero_unless(pt.neq(weight_inputs[name], 0).any(), term, flat.position)
             clue_terms = clue_terms + term
         log_likelihood = log_likelihood + term.sum()
     objective = Objective.of(
-        flat, log_likelihood, list(data_inputs.values()), likelihood_only=likelihood_only
+        flat, log_likelihood, list(weight_inputs.values()), likelihood_only=likelihood_only
     )
     return [
-        # Finding the start also refuses sub-models that differ in shape.
         WeightedSubModel(
-            flat,
-            objective,
-            flat.start(arguments),
-            [*arguments, *(table[i] for table in tables.values())],
-            clue_terms,
-            list(tables),
+            flat=flat,
+            objective=objective,
+            start=flat.start(arguments),  # this raises if the sub-models differ in shape
+            arguments=[*arguments, *(table[i] for table in tables.values())],
+            clue_terms=clue_terms,
+            clues=list(tables),
         )
         for i, arguments in enumerate(parameterised.arguments)
     ]
 
 
-def _only_if(
+def _weight_tables(
+    template: Template, weights: Sequence[Mapping[str, np.ndarray]]
+) -> dict[str, np.ndarray]:
+    """Arrange the weights as (request, member), for each clue to which some request gives any."""
+    tables = {}
+    for name, clue in template.clues.items():
+        # A clue of weight 0 may have other members here than in the sub-model that indexed it.
+        zeros = np.zeros(len(clue.members or [0]))
+        table = np.array([w[name] if w[name].any() else zeros for w in weights])
+        if table.any():
+            tables[name] = table
+    return tables
+
+
+def _without_unweighted_terms(
+    parts: ModelParts,
+    template: Template,
+    tables: Mapping[str, np.ndarray],
+    weight_inputs: Mapping[str, pt.TensorVariable],
+) -> ModelParts:
+    """Drop the clues that never have a weight, and mask the members whose weight is 0.
+
+    Multiplying by 0 would not do: such a term may be NaN or -inf. `WeightedRV` masks it safely,
+    and it leaves out missing observations too.
+    """
+    observed, data = dict(parts.observed), dict(parts.data)
+    for name, clue in template.clues.items():
+        if name not in tables:
+            del observed[name], data[name]
+            continue
+        table = tables[name]
+        # Masking single members slows the density, so it is done only if some request needs it.
+        is_needed = (table.any(axis=1) != table.all(axis=1)).any()
+        has_weight = pt.neq(weight_inputs[name], 0).astype("float64")
+        mask = has_weight if is_needed else np.ones(table.shape[1])
+        observed[name] = WeightedRV.rv_op(
+            change_dist_size(observed[name], clue.present.shape),
+            along_clue_axis(mask, clue.present.ndim, clue.clue_axis),
+        )
+    return replace(parts, observed=observed, data=data)
+
+
+def _zero_unless(
     wanted: pt.TensorVariable, term: pt.TensorVariable, position: pt.TensorVariable
 ) -> pt.TensorVariable:
-    """Give `term` or else 0, keeping the NaN of an unwanted term out of the gradient too."""
+    """Return `term` if it is `wanted` and 0 otherwise, with a gradient that is then 0 too.
+
+    A switch on the value alone would still multiply the term's gradient by 0, and that may be NaN.
+    The second switch, on the position, cuts the gradient off before it gets there.
+    """
     gate = pt.switch(wanted, position, stop_gradient(position))
     return pt.switch(wanted, substitute([term], {position: gate})[0], 0.0)
 
 
 @dataclass(frozen=True)
 class Stack:
-    """Sides in order. Any variables from outside are either integrated too, or given."""
+    """A list of sides, to be evaluated together in one graph.
+
+    Sides that share a template are vectorised over their inputs, so the size of the graph does not
+    grow with the number of hypotheses.
+    """
 
     problem: Problem
     sides: list[WeightedSubModel]
-    given: dict[
-        pt.TensorVariable, pt.TensorVariable
-    ]  # the outside variable of each such data_input
+    # For each input that replaces a variable of the enclosing model, that variable.
+    given: dict[pt.TensorVariable, pt.TensorVariable]
 
     @classmethod
     def of(
         cls, problem: Problem, hypotheses: Sequence[int], columns: np.ndarray, *, given: bool
     ) -> Self:
-        """Derive one side for each hypothesis, under the matching row of `columns`."""
+        """Derive one side for each of `hypotheses`, under the matching row of `columns`.
+
+        If `given`, the densities are conditional on the variables of the enclosing model. Otherwise
+        those variables come first in each position, and their priors count.
+        """
         requests = {
             i: (problem.submodel(j), problem.clues.split(column))
             for i, (j, column) in enumerate(zip(hypotheses, columns, strict=True))
         }
         parameterised = problem.outside.as_data_inputs() if given else None
-        flattened, sides = flatten_sides(requests, given=parameterised), []
+        flattened, sides = weight_submodels(requests, given=parameterised), []
         for i, j in enumerate(hypotheses):
             side = flattened[i]
             if isinstance(side, Exception):
-                with under(problem.labels[j]):
+                with naming_hypothesis(problem.labels[j]):
                     raise side
             sides.append(side)
         if len({side.flat.position.type.shape for side in sides}) > 1:
@@ -189,7 +246,7 @@ class Stack:
 
     @property
     def size(self) -> int:
-        """The length of a position."""
+        """The length of a position, the unconstrained vector of free variables."""
         return self.sides[0].flat.position.type.shape[0]
 
     @cached_property
@@ -205,7 +262,7 @@ class Stack:
     def evaluate_one(
         self, outputs: Callable[[WeightedSubModel], list], position: pt.TensorVariable, index: int
     ) -> list[pt.TensorVariable]:
-        """Give the `outputs` of one side, which may not depend on its weights."""
+        """Evaluate the `outputs` of one side at `position`. They may not depend on its weights."""
         side = self.sides[index]
         inputs = dict(zip(side.flat.data_inputs, map(pt.constant, side.arguments), strict=False))
         return substitute(outputs(side), inputs | self.given | {side.flat.position: position})
@@ -216,9 +273,10 @@ class Stack:
         positions: pt.TensorVariable,
         weights: pt.TensorVariable | None = None,
     ) -> list[pt.TensorVariable]:
-        """Give the `outputs` of each side along a new first axis.
+        """Evaluate the `outputs` of every side, stacked along a new first axis.
 
-        `positions` is one vector for all the sides, or a row for each, as `weights` is.
+        `outputs` picks graphs from a side. `positions` is one vector for all the sides, or has a
+        row for each. `weights` has a row for each, and is needed if the outputs depend on them.
         """
         groups = defaultdict(list)
         for i, side in enumerate(self.sides):
@@ -235,11 +293,11 @@ class Stack:
             inputs[side.flat.position] = positions[rows] if positions.ndim == 2 else positions
             if weights is not None:
                 by_clue = self.problem.clues.split(weights[rows].T)
-                data_inputs = side.objective.data_inputs[len(side.flat.data_inputs) :]
-                inputs |= {
-                    s: by_clue[name].T for s, name in zip(data_inputs, side.clues, strict=True)
-                }
+                weight_inputs = side.objective.data_inputs[len(side.flat.data_inputs) :]
+                for weight_input, name in zip(weight_inputs, side.clues, strict=True):
+                    inputs[weight_input] = by_clue[name].T
             blocks.append(vectorized(outputs(side), inputs, len(members)))
+        # Join the groups, and put the sides back in their order.
         order = np.argsort(np.concatenate(list(groups.values())))
         joined = [
             parts[0] if len(parts) == 1 else pt.concatenate(parts)[order]

@@ -1,4 +1,9 @@
-"""What is to be added to the user's model, held back until all of it is known to fit."""
+"""Add the variables of a `SuperCompositeEvidence` to the user's model, all of them or none.
+
+PyMC cannot take a variable out of a model again, and a problem may be refused late, after ψ has
+been fitted. So `Additions` collects the coords and variables, checks their names, and only then
+registers them. A refused call leaves the model as it was.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +19,6 @@ from pymc_composite._data.literals import to_literal
 from pymc_composite._pymc.symbolic import current_shape, current_value
 from pymc_composite._pymc.upstream import print_as_distribution
 from pymc_composite.errors import listing
-from pymc_composite.hypotheses.problem import Problem
 from pymc_composite.hypotheses.submodels import SubModel
 from pymc_composite.model.binding import BoundClue
 from pymc_composite.model.potential import register_clue, taken_names
@@ -22,16 +26,19 @@ from pymc_composite.model.potential import register_clue, taken_names
 
 @dataclass
 class Additions:
-    """Names are given without the model's prefix, and dims in full."""
+    """The coords and variables that are waiting to be registered with `model`.
+
+    Methods take the names of variables without the model's prefix, and those of dims in full.
+    """
 
     model: pm.Model
     name: str
     coords: dict[str, tuple[Sequence | None, int]] = field(default_factory=dict)
-    steps: list[Callable[[], Any]] = field(default_factory=list)
-    reserved: list[str] = field(default_factory=list)
+    steps: list[Callable[[], Any]] = field(default_factory=list)  # each registers a variable
+    reserved: list[str] = field(default_factory=list)  # the full names that they will take
 
     def dim(self, suffix: str, labels: Sequence) -> str:
-        """Add a dim of this variable's own, and give its name."""
+        """Add the dim ``{name}_{suffix}``, and return its full name."""
         dim = self.model.name_for(f"{self.name}_{suffix}")
         self.reserved.append(dim)
         self.coords[dim] = storable_labels(labels), len(labels)
@@ -42,7 +49,7 @@ class Additions:
         return dim
 
     def dims_of(self, name: str, submodel: SubModel, shape: Sequence[int]) -> tuple[str, ...]:
-        """Give the dims that the function gave a variable, or else those that ArviZ would."""
+        """Return the dims that the function declared for a variable, or else ArviZ's defaults."""
         given = submodel.dims.get(name) or [None] * len(shape)
         dims = tuple(dim or f"{self.model.name_for(name)}_dim_{i}" for i, dim in enumerate(given))
         for dim, length in zip(dims, shape, strict=True):
@@ -65,7 +72,7 @@ class Additions:
         return rv
 
     def observed(self, clue: BoundClue, submodel: SubModel) -> str:
-        """Add `clue.dist` as an observed variable, and give the name that it takes."""
+        """Add `clue.dist` as an observed variable. Return its name, prefixed if that was taken."""
         name = clue.name
         if self.model.name_for(name) in (*self.model.root.named_vars, *self.reserved):
             name = f"{self.name}_{name}"
@@ -84,7 +91,11 @@ class Additions:
         self._add(name, lambda: pm.Potential(name, value.copy(), self.model))
 
     def deterministic(self, name: str, value: Variable, dims: Sequence[str]) -> Variable:
-        """Add a value to the posterior, and give it as the model will know it."""
+        """Add a deterministic, and return the variable that the model will hold.
+
+        Later graphs are built on it before it is registered, which `pm.Deterministic` does not
+        allow, since it registers a copy.
+        """
         named = value.copy()
 
         def step() -> None:
@@ -102,7 +113,7 @@ class Additions:
         self._add(name, lambda: self.model.register_data_var(constant, dims=dims or None))
 
     def register(self) -> None:
-        """Change the model, or else refuse and leave it as it was."""
+        """Register everything with the model, unless one of the names is taken."""
         require_unique(self.reserved, f"The names that {self.name!r} adds to the model")
         if taken := taken_names(self.model, [*self.reserved, *self.coords]):
             raise ValueError(
@@ -120,24 +131,8 @@ class Additions:
 
 
 def coords_of(model: pm.Model) -> dict[str, Any]:
-    """Give the coords for a sub-model, numbering any dim that has only a length."""
+    """Collect the model's coords for a sub-model, numbering any dim that has only a length."""
     return {
         dim: range(int(current_value(model.dim_lengths[dim]))) if labels is None else labels
         for dim, labels in model.coords.items()
     }
-
-
-def require_same_nuisance(problem: Problem) -> None:
-    """Refuse hypotheses that declare different nuisance parameters."""
-
-    def shapes(position: int) -> dict[str, tuple[int, ...]]:
-        return {name: current_shape(rv) for name, rv in problem.nuisance(position).items()}
-
-    under_null = shapes(problem.null)
-    for j in {problem.submodel(j).template: j for j in problem.rivals}.values():
-        if shapes(j) != under_null:
-            raise ValueError(
-                f"Hypothesis {listing([problem.labels[j]])} declares the nuisance parameters "
-                f"{shapes(j)}, but the null declares {under_null}. They must have the same names "
-                "and shapes here. `hypothesis_odds` lets them differ."
-            )

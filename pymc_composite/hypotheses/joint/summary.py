@@ -1,4 +1,10 @@
-"""The probabilities of the hypotheses, from the draws of a `SuperCompositeEvidence`."""
+"""Summaries of θ and ψ, from the draws of a `SuperCompositeEvidence`.
+
+Each draw holds p(θ | ψ, data) for every hypothesis. The mean of these over the draws estimates the
+posterior probability, with less noise than counting draws of θ would (Rao-Blackwellisation). The
+mean is taken in log space, so that a very improbable hypothesis still has finite odds. The same
+numbers are the weights under which the draws of ψ describe its posterior given one hypothesis.
+"""
 
 from typing import Any
 
@@ -15,12 +21,15 @@ from pymc_composite._density import MAX_PARETO_K, MAX_R_HAT, MIN_ESS, pareto_k, 
 from pymc_composite.errors import listing, warn
 from pymc_composite.model.record import constants_of
 
+# With a θ for each replicate, a doubt about a probability below this raises no warning.
 _NEGLIGIBLE = 1e-3
+# The suffixes of the variables that a `SuperCompositeEvidence` adds beside ψ.
+_INTERNAL = ("probability", "log_probability", "whitened", "quantile", "placeholder", "weights")
 
 
 @with_chains
 def hypothesis_summary(idata: xr.DataTree | xr.DataArray, name: str | None = None) -> pd.DataFrame:
-    """Give each hypothesis's probability and log odds, with Monte Carlo errors and a verdict.
+    """Tabulate each hypothesis's probability and log odds, with errors and a verdict.
 
     Parameters
     ----------
@@ -94,6 +103,7 @@ def hypothesis_summary(idata: xr.DataTree | xr.DataArray, name: str | None = Non
 
 
 def _as_draws(prediction: xr.DataArray) -> xr.DataTree:
+    """Wrap the result of `predict` as a fit, so that it can be summarised like one."""
     name = str(prediction.name).removesuffix("_probability")
     if not {"chain", "draw", f"{name}_hypothesis"} <= set(prediction.dims):
         raise ValueError("Pass what `pmc.predict` gave, with its chains, draws and hypotheses.")
@@ -104,7 +114,7 @@ def _as_draws(prediction: xr.DataArray) -> xr.DataTree:
 
 
 def locate(idata: xr.DataTree, name: str | None) -> str:
-    """Give the name of the `SuperCompositeEvidence` that is meant."""
+    """Find the `SuperCompositeEvidence` called `name` in a fit or, if None, its only one."""
     if not isinstance(idata, xr.DataTree) or "posterior" not in idata:
         raise TypeError("`idata` must be the DataTree that `pm.sample` returns, with its groups.")
     keys = [str(key) for key in constants_of(idata).data_vars if str(key).endswith("_null")]
@@ -118,7 +128,7 @@ def locate(idata: xr.DataTree, name: str | None) -> str:
 
 
 def own_labels(idata: xr.DataTree, coord: Any) -> pd.Index:
-    """Give the labels of a dim, with None and times with a zone in place of their text."""
+    """Restore the labels of a dim: None and times with a zone are stored as text."""
     literals = constants_of(idata).indexes.get(f"{coord.name}_literal")
     if literals is None:
         return coord.to_index()
@@ -129,7 +139,7 @@ def own_labels(idata: xr.DataTree, coord: Any) -> pd.Index:
 
 
 def log_probabilities(idata: xr.DataTree, name: str) -> Any:
-    """Give their draws, with the hypotheses last."""
+    """Extract the draws of the log probabilities, with the hypotheses on the last axis."""
     posterior = (
         idata["posterior"].to_dataset().transpose("chain", "draw", ..., f"{name}_hypothesis")
     )
@@ -140,7 +150,7 @@ def log_probabilities(idata: xr.DataTree, name: str) -> Any:
 
 
 def log_mean_and_scaled(log_draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Give the log of the mean over chains and draws, and the draws as multiples of that mean."""
+    """Compute the log of the mean over chains and draws, and the draws divided by that mean."""
     log_mean = logsumexp(log_draws, axis=(0, 1)) - np.log(np.prod(log_draws.shape[:2]))
     with np.errstate(invalid="ignore"):
         return log_mean, np.where(np.isneginf(log_mean), 1.0, np.exp(log_draws - log_mean))
@@ -149,7 +159,10 @@ def log_mean_and_scaled(log_draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def where_varying(
     statistic: Any, draws: np.ndarray, otherwise: float, **options: Any
 ) -> np.ndarray:
-    """Apply an ArviZ statistic, which would be NaN or noise for a series that is constant."""
+    """Apply an ArviZ statistic to each series of draws, and use `otherwise` for constant ones.
+
+    ArviZ would give NaN or noise for those. A single chain is split in two.
+    """
     varies = np.ptp(draws, axis=(0, 1)) > 1e-9
     result = np.full(varies.shape, otherwise)
     if varies.any():
@@ -163,7 +176,7 @@ def where_varying(
 def _doubts(
     idata: xr.DataTree, name: str, scaled: np.ndarray, r_hat: np.ndarray, per_replicate: bool
 ) -> dict[str, np.ndarray]:
-    """Give each reason for doubt, with the rows that it bears on."""
+    """Map the message of each failed check to a mask of the rows that it bears on."""
     everywhere = np.ones(r_hat.shape, dtype=bool)
     ess = where_varying(array_stats.ess, scaled, np.inf, method="mean")
     stats = idata.children.get("sample_stats")
@@ -184,9 +197,6 @@ def _doubts(
         trap = "Chains may not cross between hypotheses, as was found when the model was built."
         doubts[trap] = everywhere & bool(constants[f"{name}_may_not_cross"].item())
     return {message: rows for message, rows in doubts.items() if rows.any()}
-
-
-_INTERNAL = ("probability", "log_probability", "whitened", "quantile", "placeholder", "weights")
 
 
 def nuisance_summary(
@@ -250,7 +260,7 @@ def nuisance_summary(
                 ]
                 label = f"{variable}[{', '.join(map(str, cell))}]" if cell else variable
                 series = values.to_numpy()[(..., *at)]
-                rows[labels[sides[side]], label] = _weighted(
+                rows[labels[sides[side]], label] = _weighted_statistics(
                     series, weights[..., sides[side]], tail
                 )
     table = pd.DataFrame(list(rows.values()))
@@ -258,7 +268,7 @@ def nuisance_summary(
 
 
 def nuisance_draws(idata: xr.DataTree, name: str | None = None) -> xr.DataTree:
-    """Give the fit without the variables that a `SuperCompositeEvidence` adds beside ψ.
+    """Copy the fit without the variables that a `SuperCompositeEvidence` adds beside ψ.
 
     What is left is ψ and the rest of your model, for `az.summary` and ArviZ's plots. With one θ for
     all the data, ψ is its value under the θ of each draw.
@@ -292,7 +302,8 @@ def nuisance_draws(idata: xr.DataTree, name: str | None = None) -> xr.DataTree:
     return kept
 
 
-def _weighted(draws: np.ndarray, weights: np.ndarray, tail: float) -> dict[str, float]:
+def _weighted_statistics(draws: np.ndarray, weights: np.ndarray, tail: float) -> dict[str, float]:
+    """Compute the weighted mean, standard deviation and interval, and the error of the mean."""
     mean = np.average(draws, weights=weights)
     lower, upper = np.quantile(
         draws.ravel(), [tail, 1 - tail], weights=weights.ravel(), method="inverted_cdf"

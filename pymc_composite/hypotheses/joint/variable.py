@@ -12,9 +12,9 @@ from pymc_composite._density import name_set, read_initvals
 from pymc_composite._pymc.interrupts import interruptible
 from pymc_composite._pymc.progress import staged_progress
 from pymc_composite._pymc.types import Hypotheses, Initvals, TensorLike
-from pymc_composite.hypotheses.joint.additions import Additions, coords_of, require_same_nuisance
+from pymc_composite.hypotheses.joint.additions import Additions, coords_of
 from pymc_composite.hypotheses.joint.joint import add_joint
-from pymc_composite.hypotheses.problem import read_hypotheses, read_problem
+from pymc_composite.hypotheses.problem import read_hypotheses, read_problem, require_same_nuisance
 from pymc_composite.hypotheses.replicates.per_replicate import (
     add_per_replicate,
     read_prior,

@@ -1,6 +1,14 @@
-"""The odds of each hypothesis against the null (equation 13)."""
+"""`hypothesis_odds`: the odds of each hypothesis against the null, with ψ integrated out.
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+The Bayes factor of rival j, with weights w_ij on the clues z_i, is (equation 13)
+
+    ∫ p(ψ | θ_j) Π_i p(z_i | θ_j, ψ)^w_ij dψ  /  ∫ p(ψ | θ_0) Π_i p(z_i | θ_0, ψ)^w_ij dψ.
+
+This module checks the arguments, runs the steps in order, keeps the finished odds if the run is
+interrupted, and gathers all failures and doubts into one warning.
+"""
+
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
 from concurrent.futures import Executor
 from contextlib import closing
 from functools import partial
@@ -17,15 +25,14 @@ from pymc_composite._pymc.types import Hypotheses, Initvals, Seed
 from pymc_composite.errors import listing, warn
 from pymc_composite.evidence.estimate import Settings
 from pymc_composite.evidence.methods import posterior_draws
-from pymc_composite.hypotheses.odds.execution import Failure
-from pymc_composite.hypotheses.odds.plan import Key, Plan, make_plan, prepared
-from pymc_composite.hypotheses.odds.ratios import Ratio, estimate_ratios, shared_ratios
+from pymc_composite.hypotheses.odds.execution import Failure, run_all
+from pymc_composite.hypotheses.odds.plan import Key, Plan, make_plan, prepare_remaining
+from pymc_composite.hypotheses.odds.ratios import Ratio, Run, estimate_ratios, shared_ratios
 from pymc_composite.hypotheses.odds.result import HypothesisOdds, Sides, describe
 from pymc_composite.hypotheses.odds.table import tabulate
 from pymc_composite.hypotheses.problem import (
     label_cases,
     read_hypotheses,
-    read_problem,
     read_problems,
 )
 from pymc_composite.hypotheses.submodels import SubModels
@@ -107,7 +114,7 @@ def hypothesis_odds(
         Keep every side's draws, so that they are saved with the result.
     cores : int, optional
         Local processes. By default all cores are used, once the run proves long enough to pay.
-        One that dies is replaced, and its work is tried again.
+        If one dies, the unfinished work is tried again on new ones.
     executor : concurrent.futures.Executor, optional
         Runs the integrals instead, such as Dask's ``client.get_executor()``.
     initvals : mapping, optional
@@ -168,27 +175,25 @@ def hypothesis_odds(
     submodels = SubModels(
         clues, coords, allowed, read_initvals(initvals), data_vary=cases is not None
     )
-    options: dict[str, Any] = {
-        "null": null,
-        "weights": weights,
-        "normalize": normalize,
-        "allow_negative": allow_negative,
-    }
     with staged_progress(progressbar) as report:
         with interruptible():
-            problems = (
-                [read_problem(submodels, thetas, report, **options)]
-                if named is None
-                else read_problems(submodels, thetas, named, report, **options)
+            problems = read_problems(
+                submodels,
+                thetas,
+                named,
+                report,
+                null=null,
+                weights=weights,
+                normalize=normalize,
+                allow_negative=allow_negative,
             )
             report("Compiling", 0.0)
             plan = make_plan(problems, method)
         keep = keep_draws and method in (None, "bridge", "smc")
+        run = partial(run_all, executor=executor, cores=cores, keep_draws=keep)
         share = named is not None and method in (None, "bridge", "importance") and not keep_draws
-        each = _each_ratio(
-            plan, settings, report, share, executor=executor, cores=cores, keep_draws=keep
-        )
-        outcomes, interrupted = _collect(each, plan)
+        ratios = _each_ratio(plan, settings, report, run, share_draws=share)
+        outcomes, interrupted = _collect(ratios, plan)
 
     sides = partial(_draws_of_sides, plan, outcomes, settings)
     outcomes = dict(sorted(outcomes.items(), key=lambda x: (x[0][0], labels.index(x[0][1]))))
@@ -218,26 +223,28 @@ def _check_workers(cores: int | None, executor: Executor | None) -> None:
 
 
 def _each_ratio(
-    plan: Plan, settings: Settings, report: Report, share: bool, **execution: Any
-) -> Iterator[tuple[Key, Ratio | Failure]]:
+    plan: Plan, settings: Settings, report: Report, run: Run, *, share_draws: bool
+) -> Generator[tuple[Key, Ratio | Failure]]:
+    """Yield the outcome of every ratio: from shared draws if possible, else from its integrals."""
     done = set()
-    for key, ratio in shared_ratios(plan, settings, report) if share else ():
+    for key, ratio in shared_ratios(plan, settings, report) if share_draws else ():
         done.add(key)
         yield key, ratio
-    left = prepared(plan, done)
+    left = prepare_remaining(plan, done)
     if not (done or left.ratios):
         raise next(iter(left.failures.values()))
     yield from ((key, Failure.of(error)) for key, error in left.failures.items())
-    yield from estimate_ratios(left, settings, report, **execution)
+    yield from estimate_ratios(left, settings, report, run)
 
 
-def _collect(ratios: Any, plan: Plan) -> tuple[Outcomes, bool]:
+def _collect(ratios: Generator[tuple[Key, Ratio | Failure]], plan: Plan) -> tuple[Outcomes, bool]:
+    """Gather the outcomes until the end or Ctrl-C, and tell whether the run was interrupted."""
     outcomes: Outcomes = dict.fromkeys(plan.ratios, Failure("Interrupted before it had finished."))
     outcomes |= {key: Failure.of(error) for key, error in plan.failures.items()}
     try:
         with interruptible(), closing(ratios):
-            for label, outcome in ratios:
-                outcomes[label] = outcome
+            for key, outcome in ratios:
+                outcomes[key] = outcome
     except KeyboardInterrupt:
         if not any(isinstance(outcome, Ratio) for outcome in outcomes.values()):
             raise
@@ -246,6 +253,7 @@ def _collect(ratios: Any, plan: Plan) -> tuple[Outcomes, bool]:
 
 
 def _draws_of_sides(plan: Plan, outcomes: Outcomes, settings: Settings, key: Key) -> Sides:
+    """Return draws of ψ for both sides of a ratio, sampling again if they were not kept."""
     outcome, label = outcomes[key], key[1]
     if isinstance(outcome, Failure):
         raise ValueError(f"Hypothesis {listing([label])} has no draws. {outcome.reason}")
@@ -264,6 +272,7 @@ def _draws_of_sides(plan: Plan, outcomes: Outcomes, settings: Settings, key: Key
 def _warn_of_trouble(
     odds: HypothesisOdds, outcomes: dict[Any, Ratio | Failure], interrupted: bool
 ) -> None:
+    """Raise one warning for all the failures, doubts and missed targets, if there are any."""
     notes = odds.notes
     failed = {label: notes.pop(label) for label, x in outcomes.items() if isinstance(x, Failure)}
     lines = ["The run was interrupted."] if interrupted else []

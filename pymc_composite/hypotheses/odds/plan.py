@@ -1,4 +1,10 @@
-"""Turn a description of the hypotheses into the distinct integrals that their odds need."""
+"""List the integrals that the odds need.
+
+The Bayes factor of rival j is E(θ_j; w_j) / E(θ_0; w_j), where E is the composite evidence and w_j
+is the rival's column of weights (equation 13). So the null is integrated once for each distinct
+column: m hypotheses need m integrals under a weight vector, and up to 2(m - 1) under a matrix.
+Nothing is estimated here.
+"""
 
 import itertools
 from collections.abc import Collection, Hashable, Sequence
@@ -14,7 +20,12 @@ from pymc_composite._pymc.interrupts import interruptible
 from pymc_composite.evidence.methods import Prepare, prepare
 from pymc_composite.hypotheses.problem import Problem
 from pymc_composite.hypotheses.submodels import SubModel
-from pymc_composite.hypotheses.weighted import WeightedSubModel, compile_sides, flatten_sides
+from pymc_composite.hypotheses.weighted import (
+    WeightedSubModel,
+    WeightingRequest,
+    compile_weighted,
+    weight_submodels,
+)
 from pymc_composite.pooling.index import ClueIndex
 
 # The position of a case, and the label of a rival of the null.
@@ -23,20 +34,20 @@ type Key = tuple[int, Hashable]
 
 @dataclass(frozen=True, eq=False)
 class Integral:
-    """One side of one ratio or more."""
+    """The evidence of one weighted sub-model. Several ratios may share it as their denominator."""
 
     side: WeightedSubModel
     submodel: SubModel
     method: str | None
-    prepare: Prepare  # which remembers what it has derived
+    prepare: Prepare  # takes a method, and caches the density that it prepares
 
     @property
     def density(self) -> Density | float:
-        """What `method` takes. It is derived only if that is called on."""
+        """The density in the form that `method` needs, or its value if there is no ψ."""
         return self.prepare(self.method)
 
     def to_datatree(self, draws: Chains | None) -> xr.DataTree:
-        """Label draws for ArviZ, on their natural scale. A side with no ψ has none."""
+        """Label draws of ψ for ArviZ, on their natural scale. With no ψ the tree is empty."""
         if draws is None or isinstance(self.density, float):
             return xr.DataTree()
         flat = self.side.flat
@@ -50,7 +61,7 @@ class Integral:
 
 @dataclass(frozen=True)
 class Plan:
-    """For each case and rival, the integrals above and below the line, or why there are none."""
+    """For each case and rival, its numerator and denominator, or the error that prevents them."""
 
     clues: ClueIndex
     weights: np.ndarray  # a vector, or a column per rival
@@ -59,12 +70,12 @@ class Plan:
 
 
 def make_plan(problems: Sequence[Problem], method: str | None) -> Plan:
-    """Check each ratio of each case, and derive its sides. Equal columns share one denominator."""
+    """Check every ratio of every case, and derive the densities of its two sides."""
     first = problems[0]
     clues, weights, null = first.clues, first.weights.current, first.labels[first.null]
     rivals = [first.labels[j] for j in first.rivals]
     plan = Plan(clues, weights, {}, {})
-    requests: dict[Hashable, Any] = {}
+    requests: dict[Any, WeightingRequest] = {}
     pairs = {}
     for (case, problem), (j, label) in itertools.product(enumerate(problems), enumerate(rivals)):
         submodels, column = problem.submodels, weights if weights.ndim == 1 else weights[:, j]
@@ -78,10 +89,11 @@ def make_plan(problems: Sequence[Problem], method: str | None) -> Plan:
                 raise
             plan.failures[case, label] = error
             continue
+        # Equal columns have equal digests, and so share a denominator.
         pairs[case, label] = [(case, side, digest(column)) for side in (label, null)]
         requests |= {key: (submodels.by_label[key[1]], by_clue) for key in pairs[case, label]}
 
-    sides = flatten_sides(requests, likelihood_only=method == "max")
+    sides = weight_submodels(requests, likelihood_only=method == "max")
     integrals = integrals_of(sides, {key: request[0] for key, request in requests.items()}, method)
     for key, pair in pairs.items():
         top, bottom = (integrals[side] for side in pair)
@@ -97,24 +109,28 @@ def integrals_of(
     submodels: dict[Hashable, SubModel],
     method: str | None,
 ) -> dict[Hashable, Integral | Exception]:
-    """Give each side that could be derived the means to be integrated by `method`."""
+    """Make an `Integral` of each side. The errors of those that failed are passed on."""
     derived = {key: side for key, side in sides.items() if isinstance(side, WeightedSubModel)}
     integrals: dict[Hashable, Any] = dict(sides)
-    programs = compile_sides(list(derived.values()))
+    programs = compile_weighted(list(derived.values()))
     for (key, side), (program, arguments) in zip(derived.items(), programs, strict=True):
         later = partial(prepare, program, side.flat, side.start, arguments, count=len(derived))
         integrals[key] = Integral(side, submodels[key], method, cache(later))
     return integrals
 
 
-def prepared(plan: Plan, done: Collection[Key]) -> Plan:
-    """Keep the ratios that are not `done`, and record those that cannot be prepared."""
+def prepare_remaining(plan: Plan, done: Collection[Key]) -> Plan:
+    """Prepare the densities of the ratios that are not `done`, and return a plan of just those.
+
+    Preparing takes gradients and may compile, so it waits until shared draws have had their turn. A
+    ratio that cannot be prepared moves to the failures.
+    """
     left = Plan(plan.clues, plan.weights, {}, dict(plan.failures))
     for key in (key for key in plan.ratios if key not in done):
         try:
             with interruptible():
                 for integral in plan.ratios[key]:
-                    integral.density  # noqa: B018 (derives it)
+                    integral.density  # noqa: B018 (reading it prepares it)
             left.ratios[key] = plan.ratios[key]
         except Exception as error:
             left.failures[key] = error

@@ -1,11 +1,24 @@
-"""Estimate each ratio, in rounds if there is a target for its error."""
+"""Estimate each ratio of evidences in a `Plan`, with its Monte Carlo error.
+
+`estimate_ratios` integrates each side by a method of `evidence`. Both sides use the same random
+numbers, batch by batch, so the error of the log ratio comes from the differences between their
+batches, and what they have in common cancels.
+
+`shared_ratios` is a shortcut for many cases with the same training data D. The evidence of a case z
+given D is a posterior mean,
+
+    E[ Π_i p(z_i | θ, ψ)^w_i | D ],
+
+so one sample from p(ψ | D) serves as an importance sample for every case and hypothesis. The factor
+p(D) that this leaves out is the same on both sides. A case whose importance weights are too uneven
+is left to `estimate_ratios`.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -23,15 +36,23 @@ from pymc_composite._pymc.interrupts import interruptible
 from pymc_composite._pymc.progress import Report
 from pymc_composite.evidence.estimate import BATCHES, Estimate, Settings, standard_error
 from pymc_composite.evidence.handover import Referral
-from pymc_composite.hypotheses.odds.execution import Failure, Job, Outcome, run_all
+from pymc_composite.hypotheses.odds.execution import Failure, Job, Outcome
 from pymc_composite.hypotheses.odds.plan import Integral, Key, Plan, integrals_of
 from pymc_composite.hypotheses.submodels import SubModel
-from pymc_composite.hypotheses.weighted import WeightedSubModel, compile_sides, flatten_sides
+from pymc_composite.hypotheses.weighted import WeightedSubModel, compile_weighted, weight_submodels
+
+SHARED_DRAWS = "shared draws"
+_SHARED_DRAW_COUNT = 8192
+# If its weights leave a smaller share of the draws effective, a case gets integrals of its own.
+_MIN_EFFECTIVE_SHARE = 0.05
+
+# `execution.run_all`, with the choice of workers filled in.
+type Run = Callable[[Sequence[Job], Settings], Generator[tuple[int, Outcome | Referral]]]
 
 
 @dataclass(frozen=True)
 class Ratio:
-    """The two estimates of one ratio, and the settings that gave them."""
+    """The estimates of a numerator and a denominator, and the settings that gave them."""
 
     top: Estimate
     bottom: Estimate
@@ -44,45 +65,50 @@ class Ratio:
 
     @property
     def mcse(self) -> float:
-        """The error of the log ratio itself, less what its two sides have in common."""
+        """The Monte Carlo standard error of the log ratio."""
         return float(standard_error(self.deviations))
 
     @property
     def misses_target(self) -> bool:
-        """Whether more draws are called for."""
+        """Whether that error is above `target_mcse`."""
         return self.mcse > (self.settings.target_mcse or np.inf)
 
 
 def estimate_ratios(
-    plan: Plan, settings: Settings, report: Report, **execution: Any
+    plan: Plan, settings: Settings, report: Report, run: Run
 ) -> Iterator[tuple[Key, Ratio | Failure]]:
-    """Yield each ratio as soon as it is known, and again whenever a longer run improves it."""
+    """Yield each ratio as soon as both of its sides are estimated.
+
+    Those that miss `target_mcse` are run afresh with more draws, and yielded again.
+    """
     wanted = dict(plan.ratios)
     current: Settings | None = settings
     outcomes: dict[Integral, Outcome] = {}
     while wanted and current is not None:
-        users: dict[Integral, list[Key]] = {}
-        for label, pair in wanted.items():
+        ratios_of: dict[Integral, list[Key]] = {}
+        for key, pair in wanted.items():
             for integral in pair:
-                users.setdefault(integral, []).append(label)
+                ratios_of.setdefault(integral, []).append(key)
+        # An integral that needed SMC in the last round goes straight to it.
         referred = {
             integral: referral
             for integral, earlier in outcomes.items()
-            if integral in users and isinstance(earlier, Estimate)
+            if integral in ratios_of and isinstance(earlier, Estimate)
             if (referral := Referral.again(earlier))
         }
         outcomes, again = {}, {}
-        with closing(_integrate(list(users), referred, current, execution)) as finished:
+        with closing(_integrate(list(ratios_of), referred, current, run)) as finished:
             for finished_integral, outcome in finished:
                 outcomes[finished_integral] = outcome
-                for label in users[finished_integral]:
-                    if all(integral in outcomes for integral in wanted[label]):
-                        ratio = _combine(*(outcomes[x] for x in wanted[label]), settings=current)
+                for key in ratios_of[finished_integral]:
+                    if all(integral in outcomes for integral in wanted[key]):
+                        ratio = _combine(*(outcomes[x] for x in wanted[key]), settings=current)
                         if isinstance(ratio, Ratio) and ratio.misses_target:
-                            again[label] = wanted[label]
+                            again[key] = wanted[key]
+                        # If a longer run fails, the earlier estimate stands.
                         if isinstance(ratio, Ratio) or not current.round:
-                            yield label, ratio
-                report("Integrating", len(outcomes) / len(users))
+                            yield key, ratio
+                report("Integrating", len(outcomes) / len(ratios_of))
         wanted, current = again, current.next_round()
 
 
@@ -90,14 +116,14 @@ def _integrate(
     integrals: list[Integral],
     referred: dict[Integral, Referral],
     settings: Settings,
-    execution: dict,
+    run: Run,
 ) -> Generator[tuple[Integral, Outcome]]:
-    """Run the first method on all that are not yet `referred` to SMC, and then SMC on those."""
+    """Estimate the integrals by the chosen method, and then by SMC those referred to it."""
     jobs: dict[Integral, Job] = {x: (x.density, None) for x in integrals if x not in referred}
     referred = dict(referred)
     while jobs or referred:
         order = list(jobs)
-        with closing(run_all(list(jobs.values()), settings, **execution)) as finished:
+        with closing(run(list(jobs.values()), settings)) as finished:
             for i, outcome in finished:
                 if isinstance(outcome, Referral):
                     referred[order[i]] = outcome
@@ -122,15 +148,9 @@ def _combine(*outcomes: Outcome, settings: Settings) -> Ratio | Failure:
     return Ratio(top, bottom, settings)
 
 
-METHOD = "shared draws"
-_DRAWS = 8192
-# With a smaller share of the draws left by its weights, a case gets integrals of its own.
-_LEAST_SHARE = 0.05
-
-
 @np.errstate(all="ignore")
 def shared_ratios(plan: Plan, settings: Settings, report: Report) -> Iterator[tuple[Key, Ratio]]:
-    """Yield the ratios that shared draws settle. Each side is the evidence given the training."""
+    """Yield the ratios that can be estimated by reweighting draws given the training data."""
     by_base: dict[int, list[Key]] = defaultdict(list)
     for key, (top, bottom) in plan.ratios.items():
         if top.submodel.base == bottom.submodel.base and _has_training(top):
@@ -142,7 +162,9 @@ def shared_ratios(plan: Plan, settings: Settings, report: Report) -> Iterator[tu
         )
         if draws is None:
             continue
-        estimate = _estimator(list({x: None for key in keys for x in plan.ratios[key]}), draws.rows)
+        estimate = _reweighting_estimator(
+            list({x: None for key in keys for x in plan.ratios[key]}), draws.rows
+        )
         for i, key in enumerate(keys):
             report("Weighing the cases", i / len(keys))
             above, below = map(estimate, plan.ratios[key])
@@ -151,22 +173,26 @@ def shared_ratios(plan: Plan, settings: Settings, report: Report) -> Iterator[tu
 
 
 def _has_training(integral: Integral) -> bool:
+    """Tell whether there are training data, and ψ is continuous with a proper prior."""
     template, flat = integral.submodel.template, integral.side.flat
     has_training = len(template.parts.observed) > len(template.clues)
     return has_training and bool(flat.shapes) and not (flat.states or template.improper)
 
 
 def _training_draws(submodel: SubModel, settings: Settings) -> Chains | None:
-    """Sample ψ given the training data alone. Give None if that is in any doubt."""
+    """Sample ψ given the training data alone. Return None if the sample is in any doubt."""
     weights = {
         name: np.zeros(len(clue.members or [0])) for name, clue in submodel.template.clues.items()
     }
     (base,) = integrals_of(
-        flatten_sides({0: (submodel, weights)}), {0: submodel}, "bridge"
+        weight_submodels({0: (submodel, weights)}), {0: submodel}, "bridge"
     ).values()
     if isinstance(base, Exception):
         return None
-    length = BATCHES * -(-max(_DRAWS, settings.total_draws) // (BATCHES * settings.chains))
+    # Each chain's length is rounded up to a multiple of the number of batches.
+    length = BATCHES * -(
+        -max(_SHARED_DRAW_COUNT, settings.total_draws) // (BATCHES * settings.chains)
+    )
     try:
         density = base.density
         assert not isinstance(density, float)
@@ -179,24 +205,26 @@ def _training_draws(submodel: SubModel, settings: Settings) -> Chains | None:
     return None if draws.doubts() else Chains(draws.positions[:, :length])
 
 
-def _estimator(
+def _reweighting_estimator(
     integrals: list[Integral], rows: np.ndarray
 ) -> Callable[[Integral], Estimate | None]:
+    """Make a function that averages a side's weighted likelihood over the draws in `rows`.
+
+    That function returns None where the importance weights are too uneven to be trusted.
+    """
     objectives: dict[int, Objective] = {}
 
     def clues_alone(side: WeightedSubModel) -> WeightedSubModel:
         if id(side.objective) not in objectives:
-            (target,), level = (
-                without_parameter_checks([side.clue_terms]),
-                0 * side.flat.position.sum(),
-            )
+            (target,) = without_parameter_checks([side.clue_terms])
+            zero = 0 * side.flat.position.sum()  # keeps the position among the inputs
             objectives[id(side.objective)] = replace(
-                side.objective, target=target + level, log_prior=level
+                side.objective, target=target + zero, log_prior=zero
             )
         return replace(side, objective=objectives[id(side.objective)])
 
     programs = dict(
-        zip(integrals, compile_sides([clues_alone(x.side) for x in integrals]), strict=True)
+        zip(integrals, compile_weighted([clues_alone(x.side) for x in integrals]), strict=True)
     )
 
     @cache
@@ -207,9 +235,11 @@ def _estimator(
             return None
         weights = np.exp(logs - logs.max())
         share, k = weights.mean() ** 2 / (weights**2).mean(), pareto_k(logs)
-        if not (k <= MAX_PARETO_K and share >= _LEAST_SHARE):
+        if not (k <= MAX_PARETO_K and share >= _MIN_EFFECTIVE_SHARE):
             return None
         batches = weights.reshape(BATCHES, -1).mean(axis=1)
-        return Estimate(logs.max() + np.log(batches.mean()), batches / batches.mean() - 1, METHOD)
+        return Estimate(
+            logs.max() + np.log(batches.mean()), batches / batches.mean() - 1, SHARED_DRAWS
+        )
 
     return estimate

@@ -1,4 +1,9 @@
-"""What `hypothesis_odds` returns."""
+"""`HypothesisOdds`, the result of `hypothesis_odds`.
+
+It derives everything from the table of log evidences. The posterior probability p_j is proportional
+to the prior times the Bayes factor B_j. Its Monte Carlo error comes from the delta method, applied
+to each batch: δp_j = p_j (δ log B_j - Σ_k p_k δ log B_k).
+"""
 
 import itertools
 from collections.abc import Callable, Hashable, Mapping
@@ -40,7 +45,7 @@ class HypothesisOdds:
     """
 
     _table: xr.Dataset
-    # By the position of the case, times the number of hypotheses, plus that of the hypothesis.
+    # Kept draws, keyed by (position of case) * (number of hypotheses) + (position of hypothesis).
     _kept: Mapping[int, Sides] = field(default_factory=dict)
     _sample: Callable[[tuple[int, Hashable]], Sides] | None = None
 
@@ -51,7 +56,7 @@ class HypothesisOdds:
 
     @property
     def log_bayes_factor(self) -> xr.DataArray:
-        """The log of equation 13, which is 0 for the null."""
+        """The log Bayes factor against the null (equation 13), which is 0 for the null itself."""
         with np.errstate(invalid="ignore"):
             values = self._table["log_evidence"].values - self._table["null_log_evidence"].values
         values[..., self._null_position] = 0.0
@@ -77,7 +82,8 @@ class HypothesisOdds:
         """The logs of the posterior probabilities."""
         scores, log_prior = self.log_bayes_factor.values, self._table["log_prior"].values
         evidence = self._table["log_evidence"].values
-        # If the null's is zero all ratios share that denominator, and it cancels all the same.
+        # The null has an evidence only if all ratios share it. If that is zero, every Bayes factor
+        # is infinite, but the denominator still cancels, and the numerators decide.
         scores = np.where(evidence[..., [self._null_position]] == -np.inf, evidence, scores)
         values = np.full(scores.shape, np.nan)
         for case in np.ndindex(scores.shape[:-1]):
@@ -114,11 +120,11 @@ class HypothesisOdds:
 
     @property
     def doubts(self) -> tuple[str, ...]:
-        """Each of the `notes`, after its hypothesis."""
+        """The `notes` as lines of text, each opening with its hypothesis."""
         return tuple(describe(self.notes, limit=self._table["note"].size))
 
     def summary(self) -> pd.DataFrame:
-        """Give a table with a row per hypothesis, or per case and hypothesis.
+        """Tabulate the odds, with a row per hypothesis, or per case and hypothesis.
 
         Returns
         -------
@@ -144,7 +150,7 @@ class HypothesisOdds:
         )
 
     def with_prior(self, prior: Prior) -> Self:
-        """Give the same odds under another prior, without sampling again.
+        """Recompute the probabilities under another prior, without sampling again.
 
         Parameters
         ----------
@@ -160,7 +166,7 @@ class HypothesisOdds:
         return replace(self, _table=self._table.assign(log_prior=("hypothesis", log_prior)))
 
     def submodel(self, label: Hashable, case: Hashable = None) -> dict[Hashable, xr.DataTree]:
-        """Give the posterior of ψ on both sides of one ratio, for ArviZ.
+        """Return draws from the posterior of ψ on both sides of one ratio, for ArviZ.
 
         Unless they were kept with ``keep_draws=True``, the draws are made again from the same seed.
 
@@ -197,7 +203,7 @@ class HypothesisOdds:
         return {label: sides[0].copy(), self.null: sides[1].copy()}
 
     def to_datatree(self) -> xr.DataTree:
-        """Give everything, with any kept draws, in a form that netCDF can store.
+        """Convert the result, with any kept draws, to a form that netCDF can store.
 
         Returns
         -------
@@ -251,7 +257,7 @@ class HypothesisOdds:
         return "\n".join(lines + describe(self.notes))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The means to sample again are compiled code, which is not a thing to store.
+        # Leave out `_sample`, which holds compiled code.
         return type(self), (self._table, dict(self._kept))
 
     @property
@@ -272,7 +278,7 @@ class HypothesisOdds:
 
 
 def describe(notes: Mapping[Hashable, str], limit: int = 3) -> list[str]:
-    """Give a line for each of the first few notes, and name the other hypotheses."""
+    """Write a line for each of the first `limit` notes, and one that names the other hypotheses."""
     labels = list(notes)
     lines = [f"{listing([label])}: {notes[label]}" for label in labels[:limit]]
     if len(labels) > limit:

@@ -1,4 +1,10 @@
-"""The numbers of a result as a Dataset, and the format in which they are stored."""
+"""The numbers behind a `HypothesisOdds` as an xarray Dataset, and their stored format.
+
+For each hypothesis, and each case if there are any, the table holds both log evidences, the
+deviation of each batch from their difference, the method, and any doubts. It also holds the prior
+and the weights. Odds, probabilities and errors are all computed from these, so a stored result can
+take another prior. Files hold this table, so its names may not change without a new format version.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -48,6 +54,7 @@ def tabulate(
 def _row(
     outcomes: Sequence[Ratio | Failure | None], null: int, shared: bool
 ) -> dict[str, np.ndarray]:
+    """Tabulate the outcomes of one case, by hypothesis. The null's outcome is None."""
     m = len(outcomes)
     top, bottom = np.full(m, np.nan), np.full(m, np.nan)
     deviations = np.full((m, BATCHES), np.nan)
@@ -79,7 +86,7 @@ def _row(
 
 
 def _format_version(table: xr.Dataset) -> int:
-    """Give the version that this release writes. Only cases need the second."""
+    """Choose the format version: 2 added cases, and odds without them are still written as 1."""
     return 2 if "case" in table.dims else 1
 
 
@@ -95,7 +102,7 @@ def to_stored(table: xr.Dataset) -> xr.Dataset:
 
 
 def from_stored(stored: xr.Dataset) -> xr.Dataset:
-    """Undo `to_stored`."""
+    """Check the format of a stored table, and restore its labels."""
     attrs = stored.attrs
     if attrs.get("format") != FORMAT:
         raise ValueError("This is not a saved `HypothesisOdds`. Open what `to_datatree` gave.")
