@@ -26,8 +26,11 @@ from pymc_composite.graphs.graph import FactorGraph
 from pymc_composite.graphs.pooling_graph import pooling_graph
 from pymc_composite.graphs.result import Beliefs, BestState
 from pymc_composite.graphs.structure import Variables
-from pymc_composite.hypotheses.joint.nuisance import nuisance_draws, nuisance_summary
-from pymc_composite.hypotheses.joint.summary import hypothesis_summary
+from pymc_composite.hypotheses.joint.summary import (
+    hypothesis_summary,
+    nuisance_draws,
+    nuisance_summary,
+)
 from pymc_composite.hypotheses.joint.variable import SuperCompositeEvidence
 from pymc_composite.hypotheses.odds.hypothesis_odds import hypothesis_odds
 from pymc_composite.hypotheses.odds.result import HypothesisOdds

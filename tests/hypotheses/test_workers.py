@@ -17,7 +17,7 @@ from numpy.testing import assert_array_equal
 import pymc_composite as pmc
 from pymc_composite._density import Density
 from pymc_composite._pymc.progress import interruptible
-from pymc_composite.hypotheses.odds import execution, plan, workers
+from pymc_composite.hypotheses.odds import execution, plan
 from tests.hypotheses.test_odds_execution import assert_same, run
 
 
@@ -141,10 +141,17 @@ def killing_task(folder, always):
 def test_only_a_task_that_keeps_killing_its_worker_fails(always, tmp_path):
     chunks = [[0, 1], [2, 3], [4, 5], [6, 7]]
     found = []
-    for chunk, results in workers.on_processes(2, killing_task(tmp_path, always), chunks):
+    for chunk, results in execution.on_processes(2, killing_task(tmp_path, always), chunks):
         dead = isinstance(results, str) and "kept dying" in results
         found += zip(chunk, [None] * len(chunk) if dead else results, strict=True)
     assert sorted(found) == [(i, None if i in always else 10 * i) for i in range(8)]
+
+
+def test_neighbours_that_kill_their_workers_do_not_stop_the_tasks_behind_them(tmp_path):
+    task, chunks = killing_task(tmp_path, {0, 1, 2}), [[i] for i in range(5)]
+    found = {chunk[0]: results for chunk, results in execution.on_processes(2, task, chunks)}
+    assert [i for i in range(5) if "kept dying" in found[i]] == [0, 1, 2]
+    assert (found[3], found[4]) == ([30], [40])
 
 
 @pytest.mark.slow

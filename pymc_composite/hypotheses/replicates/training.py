@@ -41,12 +41,11 @@ from pymc_composite._pymc.symbolic import (
 )
 from pymc_composite.errors import listing
 from pymc_composite.hypotheses.joint.forward import present_values
-from pymc_composite.hypotheses.joint.stacking import Stack
 from pymc_composite.hypotheses.problem import Problem
 from pymc_composite.hypotheses.replicates.classes import ClassPrior, Replicates
 from pymc_composite.hypotheses.replicates.information import MixtureScores
 from pymc_composite.hypotheses.replicates.mixture import clue_terms, join_clues, label_terms
-from pymc_composite.hypotheses.sides import WeightedSubModel
+from pymc_composite.hypotheses.weighted import Stack, WeightedSubModel
 from pymc_composite.model.axes import by_replicate_and_clue
 from pymc_composite.model.binding import BoundClue
 from pymc_composite.pooling.tensors import pooled_scores
