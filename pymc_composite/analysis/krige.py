@@ -1,8 +1,15 @@
-"""Joint draws of a Gaussian field at new sites."""
+"""Kriging: joint draws of a Gaussian field at new sites, given its observations.
+
+For each posterior draw of the parameters, the new sites are drawn one after another, each from its
+normal distribution given its nearest among the observed sites and the new ones drawn before it.
+This extends Vecchia's approximation to the new sites, at a cost that is linear in their number.
+"""
 
 import math
 import re
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -15,33 +22,52 @@ from pytensor.graph.basic import Variable
 from pymc_composite._data.labels import in_order, is_serial, reordering, storable_labels
 from pymc_composite._data.memory import require_memory
 from pymc_composite._data.places import require_planar
-from pymc_composite._density import resolve_seed, with_chains
+from pymc_composite._density import (
+    draws_of,
+    element_labels,
+    kernel_at_present_data,
+    resolve_seed,
+    with_chains,
+)
 from pymc_composite._pymc.interrupts import interruptible
 from pymc_composite._pymc.progress import Report, staged_progress
-from pymc_composite._pymc.symbolic import as_tensor, current_value
+from pymc_composite._pymc.symbolic import (
+    as_tensor,
+    current_shape,
+    current_value,
+    random_ancestors,
+    substitute,
+)
 from pymc_composite._pymc.types import Seed, TensorLike
-from pymc_composite.analysis.fitted_field import FittedValues
 from pymc_composite.analysis.maximum_likelihood import MaximumLikelihood
 from pymc_composite.calibration.result import Godambe
 from pymc_composite.errors import listing, require_count
-from pymc_composite.likelihoods.field import broadcasting
-from pymc_composite.likelihoods.fields.conditioning import (
+from pymc_composite.likelihoods.fields.factorisation import VecchiaDraws
+from pymc_composite.likelihoods.fields.metric import in_length_scales
+from pymc_composite.likelihoods.fields.neighbours import (
     GIVEN,
     IGNORED,
     Blocks,
     conditioning_sets,
     gap_patterns,
 )
-from pymc_composite.likelihoods.fields.metric import in_length_scales
-from pymc_composite.likelihoods.fields.operations import VecchiaDraws
-from pymc_composite.likelihoods.fields.repeats import distinct_places, empty_places
-from pymc_composite.likelihoods.fields.variable import FieldParameters, VecchiaRV
+from pymc_composite.likelihoods.fields.variable import (
+    FieldParameters,
+    VecchiaRV,
+    distinct_places,
+    empty_places,
+)
+from pymc_composite.likelihoods.observations import checked_to_broadcast
 from pymc_composite.likelihoods.sites import Sites
 from pymc_composite.model.calibrated import CalibratedRV
+from pymc_composite.model.potential import replicate_labels
+from pymc_composite.model.same_data import require_same_data, require_same_digests
 from pymc_composite.model.weighted import WeightedRV
 
-# The work in hand is kept to about so many covariances, and so many values of fields.
+# To bound memory, a chunk holds about this many covariances, and this many values of fields.
 _ENTRIES_AT_ONCE, _VALUES_AT_ONCE = 2**24, 2**23
+
+_DRAWS_AT_ESTIMATE = 500
 
 
 @with_chains
@@ -109,10 +135,11 @@ def krige(
     """
     require_count(nearest, "nearest", 1)
     model = pm.modelcontext(model).root
-    rv, p = _field_of(model, name)
+    rv, dist = _field_of(model, name)
+    p = FieldParameters(*dist.owner.inputs[2:])
     fitted = FittedValues.of(idata, model, draws)
     observed = np.atleast_2d(current_value(model.rvs_to_values[rv]))
-    sites = _new_sites(locations, p.points)
+    sites = _new_sites(locations, p.points, *dist.owner.op.labels)
     shape = (len(observed), len(sites.points))
     mean = _new_mean(mu, p.mu, sites, shape, rv.name)
     if noise and not p.noise.broadcastable[1]:
@@ -135,7 +162,71 @@ def krige(
             f"Some draws of {rv.name!r} are NaN. Check `mu` for missing covariates, and that `cov` "
             "is a valid covariance in so many dimensions."
         )
-    return _labelled(values.reshape(*fitted.shape, *shape), fitted, sites, rv)
+    replicates = replicate_labels(model, rv.name) if rv.ndim > 1 else None
+    return _labelled(values.reshape(*fitted.shape, *shape), fitted, sites, replicates, rv)
+
+
+@dataclass(frozen=True)
+class FittedValues:
+    """The free variables' values by name, along a first axis of length `count`."""
+
+    values: dict[str, np.ndarray]
+    count: int
+    coords: dict[str, Any]  # of the chains and draws that are to be made
+
+    @classmethod
+    def of(cls, fit: Any, model: pm.Model, draws: int | None) -> Self:
+        """Thin each chain to `draws`, or use an estimate for that many draws."""
+        if draws is not None:
+            require_count(draws, "draws", 1)
+        if not isinstance(fit, xr.DataTree) and hasattr(fit, "estimate"):
+            require_same_digests(getattr(fit, "_data", None) or {}, model)
+            # The field stays finite along the way to a limit, but may not be defined at it.
+            values, estimate = {}, getattr(fit, "_reached", None)
+            estimate = fit.estimate if estimate is None else estimate
+            for rv in model.free_RVs:
+                labels = element_labels(model, {rv.name: current_shape(rv)})
+                if labels.isin(estimate.index).all():  # hyperparameters have no estimate
+                    values[rv.name] = estimate[labels].to_numpy().reshape(1, *current_shape(rv))
+            return cls(values, 1, {"chain": [0], "draw": np.arange(draws or _DRAWS_AT_ESTIMATE)})
+        require_same_data(fit, model)
+        posterior = fit["posterior"].to_dataset()
+        length = posterior.sizes["draw"]
+        kept = min(draws or length, length)
+        posterior = posterior.isel(draw=np.arange(kept) * length // kept)
+        found = draws_of(xr.DataTree.from_dict({"posterior": posterior}), model, model.free_RVs)
+        values = {rv.name: x for rv, x in zip(model.free_RVs, found, strict=True)}
+        coords = {dim: posterior[dim].to_numpy() for dim in ("chain", "draw")}
+        return cls(values, posterior.sizes["chain"] * kept, coords)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The numbers of chains and of draws."""
+        return len(self.coords["chain"]), len(self.coords["draw"])
+
+    def function(
+        self, arrays: Sequence[Variable], graphs: Sequence[Variable]
+    ) -> Callable[..., Any]:
+        """Make a function of a position among the values, and of new `arrays` of any length.
+
+        Variables go by their names, so those of a model serve for its calibrated copy too.
+        """
+        named = [rv for rv in random_ancestors(graphs) if rv.name in self.values]
+        if strays := random_ancestors(graphs, blockers=named):
+            names = listing(rv.name or "an unnamed variable" for rv in strays)
+            raise ValueError(
+                f"The fit has no values of {names}. Pass the model that was fitted, and write `mu` "
+                "with its own free variables."
+            )
+        data_inputs = {
+            x: pt.tensor(dtype=x.dtype, shape=(*x.type.shape[:-1], None)) for x in arrays
+        }
+        data_inputs |= {rv: rv.type() for rv in named}
+        function = kernel_at_present_data(
+            list(data_inputs.values()), substitute(graphs, data_inputs)
+        ).function()
+        columns = [np.array(self.values[rv.name], rv.dtype, order="C") for rv in named]
+        return lambda i, *given: function(*given, *(column[i, ...] for column in columns))
 
 
 def _residuals(
@@ -188,14 +279,15 @@ def _residuals(
     return result if len(first) == len(new) else result[..., new_place]
 
 
-def _field_of(model: pm.Model, name: str | None) -> tuple[Variable, FieldParameters]:
+def _field_of(model: pm.Model, name: str | None) -> tuple[Variable, Variable]:
+    """Find the field's observed variable, and the `VecchiaRV` inside it."""
     fields = {}
     for rv in model.observed_RVs:
         dist = rv
         while isinstance(dist.owner.op, WeightedRV | CalibratedRV):
             dist = dist.owner.inputs[0]
         if isinstance(dist.owner.op, VecchiaRV):
-            fields[rv.name] = rv, FieldParameters(*dist.owner.inputs[2:])
+            fields[rv.name] = rv, dist
     if not fields:
         raise ValueError(
             "The model has no `pmc.vecchia_normal` clue. Pass the one that was fitted."
@@ -205,8 +297,11 @@ def _field_of(model: pm.Model, name: str | None) -> tuple[Variable, FieldParamet
     return fields[name] if name else next(iter(fields.values()))
 
 
-def _new_sites(locations: Any, old: pt.TensorVariable) -> Sites:
-    sites, axes = Sites.read(locations, "`locations`"), getattr(old.tag, "axes", None)
+def _new_sites(
+    locations: Any, old: pt.TensorVariable, axes: pd.Index | None, old_kinds: tuple[str, ...]
+) -> Sites:
+    """Read the new sites, with their axes in the order of the fitted ones."""
+    sites = Sites.read(locations, "`locations`")
     if sites.points.shape[1] != old.type.shape[1]:
         raise ValueError(
             f"`locations` has shape {sites.points.shape}. Give one row for each site, with "
@@ -216,7 +311,7 @@ def _new_sites(locations: Any, old: pt.TensorVariable) -> Sites:
     order = np.arange(len(sites.kinds)) if order is None else order
     points, kinds = sites.points[:, order], tuple(sites.kinds[i] for i in order)
     axes = sites.axes if axes is None else axes
-    for i, (now, then) in enumerate(zip(kinds, getattr(old.tag, "kinds", kinds), strict=True)):
+    for i, (now, then) in enumerate(zip(kinds, old_kinds, strict=True)):
         if now != then:
             raise ValueError(
                 f"Axis {i if axes is None else axes[i]!r} of `locations` holds {now}, but in the "
@@ -236,10 +331,16 @@ def _new_mean(mu: Any, old: Any, sites: Sites, shape: tuple[int, int], name: str
     if mu is not None and not isinstance(mu, Variable):
         mu = in_order(mu, [None, sites.labels], (), "`mu`")
     mean = old if mu is None else as_tensor(mu)
-    return broadcasting(mean, "`mu`", shape)
+    return checked_to_broadcast(mean, "`mu`", shape)
 
 
-def _labelled(values: np.ndarray, fitted: FittedValues, sites: Sites, rv: Variable) -> xr.DataArray:
+def _labelled(
+    values: np.ndarray,
+    fitted: FittedValues,
+    sites: Sites,
+    replicates: pd.Index | None,
+    rv: Variable,
+) -> xr.DataArray:
     axes = [f"x{i}" for i in range(sites.points.shape[1])]
     if sites.axes is not None and not is_serial(sites.axes):
         axes = list(map(str, sites.axes))
@@ -253,10 +354,7 @@ def _labelled(values: np.ndarray, fitted: FittedValues, sites: Sites, rv: Variab
         if kind.startswith("dates"):
             column = np.round(column * 864e8).astype("datetime64[us]")
         coords[key] = ("site", column, {} if key == axis else {"long_name": axis})
-    labels = {
-        "replicate": getattr(rv.tag, "replicates", None) if rv.ndim > 1 else None,
-        "site": sites.labels,
-    }
+    labels = {"replicate": replicates, "site": sites.labels}
     for (dim, own), size in zip(labels.items(), values.shape[2:], strict=True):
         coords[dim] = (
             pd.RangeIndex(size) if own is None or len(own) != size else storable_labels(own)

@@ -1,4 +1,9 @@
-"""Besag's pseudo-likelihood: each site given its neighbours (equation 11)."""
+"""Besag's pseudo-likelihood: the product of each site's density given its neighbours (equation 11).
+
+The log-likelihood is Σ_s log p(z_s | neighbours of s, θ). It needs no normalising constant of the
+joint distribution, which is intractable for most Markov random fields. The neighbours are held as
+sparse matrices, one for each kind, so that their sums are matrix products.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,7 +19,7 @@ from scipy import sparse
 from pymc_composite._data.tables import as_pandas
 from pymc_composite._pymc.symbolic import current_shape, fixed_value
 from pymc_composite._pymc.types import TensorLike
-from pymc_composite.likelihoods.field import Field
+from pymc_composite.likelihoods.observations import Field
 from pymc_composite.model.clue import Clue
 
 type Links = ArrayLike | sparse.sparray | sparse.spmatrix

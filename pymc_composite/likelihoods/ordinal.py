@@ -1,12 +1,19 @@
-"""The pairwise likelihood of ordinal items (Katsikatsou and others 2012)."""
+"""The pairwise likelihood of ordinal items (Katsikatsou and others 2012).
 
-from collections.abc import Sequence
+Each answer says between which of its item's thresholds a latent normal value fell. The joint
+probability of p answers is a p-dimensional integral, but that of a pair is only a rectangle under
+the bivariate normal. This module reads and checks the input, and `ordinal_density.py` scores it.
+"""
+
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytensor.tensor as pt
 from numpy.typing import ArrayLike
+from pytensor.graph.traversal import ancestors
 
 from pymc_composite._data.arrays import as_floats
 from pymc_composite._data.labels import aligned, axis_labels, row_labels
@@ -20,10 +27,10 @@ from pymc_composite._pymc.symbolic import (
 )
 from pymc_composite._pymc.types import TensorLike
 from pymc_composite.errors import listing
-from pymc_composite.likelihoods.field import Field
-from pymc_composite.likelihoods.ordinal_variable import OrdinalPairRV
-from pymc_composite.likelihoods.pairs import coordinates_behind
-from pymc_composite.likelihoods.rectangle import FAR
+from pymc_composite.likelihoods.bivariate_normal import FAR
+from pymc_composite.likelihoods.observations import Field
+from pymc_composite.likelihoods.ordinal_density import OrdinalPairRV
+from pymc_composite.likelihoods.sites import coordinates_of_pairs
 from pymc_composite.model.clue import Clue
 from pymc_composite.pooling.tensors import has_tensors
 
@@ -75,19 +82,20 @@ def pairwise_ordinal(
     Clue('items', clues=3, replicates=3)
     """
     codes, categories = _as_codes(name, observed)
-    field, coordinates = Field.read(name, codes), coordinates_behind(pairs)
+    field, coordinates = Field.read(name, codes), coordinates_of_pairs(pairs)
     pairs = field.pairs(pairs)
     cuts, counts = _read_thresholds(field, thresholds)
     _check_answers(field, counts, categories)
     parameters = map(pt.atleast_2d, [field.by_site(mu, "mu"), field.correlations(corr, pairs)])
-    ends = pt.constant(pairs)
-    ends.tag.items = field.sites, [categories.get(i, range(k + 1)) for i, k in enumerate(counts)]
-    dist = OrdinalPairRV.rv_op(field.shape[0], ends, cuts, *parameters)
+    answers = [categories.get(i, range(k + 1)) for i, k in enumerate(counts)]
+    dist = OrdinalPairRV.rv_op(
+        field.shape[0], pairs, cuts, *parameters, labels=(field.sites, answers)
+    )
     return field.labelled(Clue(name, dist, field.values[:, pairs], clue_axis=1), pairs, coordinates)
 
 
 def _as_codes(name: str, observed: Any) -> tuple[Any, dict[int, pd.Index]]:
-    """Put codes for ordered categories, and give the categories of each such item."""
+    """Replace ordered categories by their codes, and return the categories of each such item."""
     table = as_pandas(observed)
     if not isinstance(table, pd.DataFrame):
         return observed, {}
@@ -106,7 +114,7 @@ def _as_codes(name: str, observed: Any) -> tuple[Any, dict[int, pd.Index]]:
 
 
 def _read_thresholds(field: Field, given: Any) -> tuple[pt.TensorVariable, np.ndarray]:
-    """Give them as a matrix, with short rows filled out, and the number that each item has."""
+    """Read the thresholds as a matrix with short rows padded, and count those of each item."""
     what, items = f"`thresholds` of clue {field.name!r}", field.shape[1]
 
     def tensor(x: Any) -> pt.TensorVariable:
@@ -162,3 +170,37 @@ def _check_answers(field: Field, counts: np.ndarray, categories: dict[int, pd.In
     field.refuse_sites(
         (declared != counts + 1)[None], "the `thresholds` are not one fewer than the categories"
     )
+
+
+def unused_answers(model: pm.Model, culprits: Collection[str]) -> str | None:
+    """Explain a failed maximisation by answers that nobody gave, or return None if there are none.
+
+    Such an answer is no fault in itself, for a proper prior or other items can keep its thresholds
+    apart. `culprits` names the variables that have no maximum, and is empty if they are not known.
+    """
+    for rv in model.observed_RVs:
+        nodes = (x.owner for x in ancestors([rv], blockers=model.free_RVs) if x.owner)
+        node = next((node for node in nodes if isinstance(node.op, OrdinalPairRV)), None)
+        if node is None or node.op.labels is None:
+            continue
+        free = {x.name for x in random_ancestors(node.inputs[3:5])}  # thresholds and means
+        if not (free.intersection(culprits) if culprits else free):
+            continue
+        (names, answers), ends = node.op.labels, current_value(node.inputs[2])
+        values = current_value(model.rvs_to_values[rv])
+        is_counted, found = (values >= 0).all(axis=-1), []
+        for item in np.unique(ends):
+            pair, end = np.nonzero(ends == item)
+            given = set(np.unique(values[:, pair, end][is_counted[:, pair]]))
+            if unused := [x for code, x in enumerate(answers[item]) if code not in given]:
+                label = listing([item if names is None else names[item]])
+                found.append(f"the answer {listing(unused)} to item {label}")
+        if found:
+            more = f", and likewise for {len(found) - 5} more items" if len(found) > 5 else ""
+            return (
+                f"In clue {rv.name!r}, nobody gave {' or '.join(found[:5])}{more}. The likelihood "
+                "then has no peak in that answer's thresholds. Number the item's other answers "
+                "from 0 and give it one threshold fewer, in a list of `thresholds`, or drop an "
+                "item that all answer alike. A posterior with proper priors needs no change."
+            )
+    return None

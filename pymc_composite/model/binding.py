@@ -1,4 +1,10 @@
-"""Check clues against the model that they are about to join, without changing it."""
+"""Check clues against the model that they are about to join, without changing that model.
+
+`bind_clues` turns each `Clue` into a `BoundClue`. It puts labelled observations in the order of the
+model's coords or of the other clues (`Aligner`), refuses variables of another model, and drops the
+terms that are conditional on a missing value (`drop_missing_conditions`). All errors are raised
+here, before anything is registered, so that bad input leaves the model as it was.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,15 +14,30 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors, graph_inputs
 
-from pymc_composite._data.labels import require_unique
-from pymc_composite._pymc.symbolic import random_ancestors
-from pymc_composite.errors import listing
-from pymc_composite.model.alignment import Aligner
-from pymc_composite.model.clue import Clue
-from pymc_composite.model.geometry import Geometry
-from pymc_composite.model.given_logp import GivenLogpRV
-from pymc_composite.model.missing import drop_missing_conditions, observed_tensor
+from pymc_composite._data.labels import (
+    as_index,
+    is_serial,
+    is_shuffled,
+    reordering,
+    require_unique,
+    same_labels,
+    storable_labels,
+)
+from pymc_composite._pymc.symbolic import (
+    current_shape,
+    current_value,
+    evaluated_near_start,
+    random_ancestors,
+    substitute,
+    unchecked,
+)
+from pymc_composite.errors import listing, warn
+from pymc_composite.model.clue import Clue, Geometry, replicate_axis
+from pymc_composite.model.distributions import GivenLogpRV
+from pymc_composite.model.weighted import observed_tensor
 from pymc_composite.pooling.index import ClueIndex
 
 
@@ -39,7 +60,7 @@ class BoundClue:
 
 
 def clue_list(clues: Clue | Iterable[Clue]) -> list[Clue]:
-    """Read one clue or several."""
+    """Make a list of one clue or several, and check that their names differ."""
     if isinstance(clues, Mapping):
         clues = clues.values()
     given = list(clues) if isinstance(clues, Iterable) else [clues]
@@ -79,7 +100,7 @@ def bind_clues(clues: Clue | Iterable[Clue], model: pm.Model) -> list[BoundClue]
 
 
 def clue_index(clues: Sequence[BoundClue]) -> ClueIndex:
-    """Give the names by which weights refer to `clues`."""
+    """Build the index of the names by which weights refer to `clues`."""
     return ClueIndex((clue.name, clue.members) for clue in clues)
 
 
@@ -107,3 +128,166 @@ def _refuse_foreign_variables(clue: Clue, model: pm.Model) -> None:
             f"Clue {clue.name!r} depends on {listing(names)}, which belongs to another model or "
             "was copied by `pm.logp`. Build the clue from this model's own variables."
         )
+
+
+class Aligner:
+    """Aligns the clues of one pool in turn, noting the coords that the model still lacks."""
+
+    def __init__(self, model: pm.Model, clues: Sequence[Clue]) -> None:
+        self.model = model
+        self.coords: dict[str, Sequence[Any] | None] = dict(model.coords)
+        self.new_lengths: dict[str, int] = {}
+        # Each set of replicates, in the order that it keeps. The model's coords come first.
+        self.orders: list[pd.Index] = []
+        for clue in clues:
+            rows = _rows(clue)
+            known = self.coords.get(clue.dims[rows]) if clue.dims and rows is not None else None
+            if known is not None:
+                self._keep_order(clue, as_index(known))
+
+    def align(self, clue: Clue) -> tuple[Any, list[pd.Index | None]]:
+        """Reorder the clue's observations, and return them with the labels of each axis."""
+        observed, ordered = clue.observed, []
+        for axis, labels in enumerate(clue.labels):
+            wanted = self._wanted(clue, axis)
+            order = reordering(labels, wanted, f"Clue {clue.name!r}")
+            if order is not None:
+                _refuse_covariates(clue, axis)
+                observed = np.take(observed, order, axis=axis)
+            if clue.dims is None and labels is not None:
+                self._refuse_other_order(clue, labels if order is None else labels[order])
+            ordered.append(labels if wanted is None else wanted)
+        return observed, ordered
+
+    def replicates(self, clue: Clue) -> pd.Index | None:
+        """Find labels for the clue's replicates: the first known set that has their number."""
+        rows = _rows(clue)
+        alike = (o for o in self.orders if rows is not None and len(o) == clue.shape[rows])
+        return next(alike, None)
+
+    def _wanted(self, clue: Clue, axis: int) -> pd.Index | None:
+        labels = clue.labels[axis]
+        if axis != _rows(clue) or labels is None:
+            return self._coords_of(clue, axis, labels)
+        shared = next((order for order in self.orders if same_labels(order, labels)), None)
+        wanted = self._coords_of(clue, axis, labels if shared is None else shared)
+        wanted = next(x for x in (wanted, shared, self.replicates(clue), labels) if x is not None)
+        if shared is None:
+            self.orders.append(wanted if same_labels(wanted, labels) else labels)
+        return wanted
+
+    def _coords_of(self, clue: Clue, axis: int, labels: pd.Index | None) -> pd.Index | None:
+        """Look up the coords of an axis's dim. A dim that is new takes `labels` as its coords."""
+        if clue.dims is None:
+            return None
+        dim, size = clue.dims[axis], clue.shape[axis]
+        if dim not in self.coords:
+            self.coords[dim] = None if labels is None else storable_labels(labels)
+            self.new_lengths[dim] = size
+        length = self.new_lengths.get(dim) or int(current_value(self.model.dim_lengths[dim]))
+        if length != size:
+            raise ValueError(
+                f"Clue {clue.name!r} has {size} entries along {dim!r}, but that dim has length "
+                f"{length}. Check the order of `dims`, and use NaN for missing observations."
+            )
+        known = self.coords[dim]
+        return None if known is None else as_index(known)
+
+    def _keep_order(self, clue: Clue, order: pd.Index) -> None:
+        if any(map(order.equals, self.orders)):
+            return
+        if any(is_shuffled(order, other) for other in self.orders):
+            raise ValueError(
+                f"Clue {clue.name!r} has the replicates of an earlier clue, along a dim that lists "
+                "them in another order. Give both clues the same dim."
+            )
+        self.orders.append(order)
+
+    def _refuse_other_order(self, clue: Clue, labels: pd.Index) -> None:
+        """Refuse a clue without `dims` whose labels are a parameter's coords in another order."""
+        dims_of = self.model.root.named_vars_to_dims
+        for dim in {dim for v in ancestors([clue.dist]) for dim in dims_of.get(v.name, ())}:
+            known = self.coords.get(dim)
+            known = as_index(() if known is None else known)
+            if not is_serial(known) and is_shuffled(labels, known):
+                raise ValueError(
+                    f"Clue {clue.name!r} has the labels of the dim {dim!r}, which its parameters "
+                    "follow, in another order. Sort it as the coords are, or give it `dims`."
+                )
+
+
+def _rows(clue: Clue) -> int | None:
+    return replicate_axis(len(clue.batch_shape), clue.clue_axis)
+
+
+def _refuse_covariates(clue: Clue, axis: int) -> None:
+    """Refuse to reorder an axis if an array in the parameters may follow the old order.
+
+    That includes a `pm.Data` with `dims`, for PyMC drops a Series' labels without aligning it.
+    """
+    dist_shape = (1,) * len(clue.shape) + current_shape(clue.dist)
+    if dist_shape[axis - len(clue.shape)] == 1:
+        return
+    roots = graph_inputs(clue.dist.owner.inputs)
+    if any(getattr(root, "ndim", 0) and clue.shape[axis] in current_shape(root) for root in roots):
+        raise ValueError(
+            f"Axis {axis} of clue {clue.name!r} is not in the order of the model's coords or of "
+            "the other clues, and its parameters hold an unlabelled array that could follow "
+            "either order. Sort the observations and that array as those are, with `.loc`."
+        )
+
+
+def drop_missing_conditions(
+    clue: Clue, observed: Any, model: pm.Model
+) -> tuple[pt.TensorVariable, Any]:
+    """Mark as missing the terms whose parameters involve a missing value.
+
+    Masking such a term is not enough, because its NaN would reach the gradient. The gaps in the
+    parameters are filled too, with values that then only enter masked terms.
+    """
+    fills = filled_constants([clue.dist], blockers=model.root.basic_RVs)
+    if not fills:
+        return clue.dist, observed
+    if not isinstance(observed, np.ndarray):
+        raise ValueError(
+            f"The parameters of clue {clue.name!r} involve NaN, and its observations can change "
+            "through `pm.Data`. Pass the observations as an array, so that those terms drop out."
+        )
+    (filled,) = substitute([clue.dist], fills)
+    value = np.nan_to_num(observed)
+    before, after = (_terms_near_start(d, value, model) for d in (clue.dist, filled))
+    # A gap need not give NaN: it may be a limit of the support, or be tested by a switch.
+    lost = (~np.isnan(after) & (before != after)).any(axis=0)
+    lost = np.broadcast_to(lost[(..., *[None] * (observed.ndim - lost.ndim))], observed.shape)
+    surprising = lost & ~np.isnan(observed)
+    if isinstance(clue.dist.owner.op, GivenLogpRV):
+        # A log density holds its own observations, whose gaps give NaN unless they are masked.
+        surprising &= (np.nan_to_num(before) != 0).any(axis=0)
+    if count := surprising.sum():
+        warn(
+            f"{count} observations of clue {clue.name!r} drop out, because a value in their "
+            "parameters is missing. Set those observations to NaN if that is what you intend, or "
+            "else fill the gaps before they enter the model."
+        )
+    return filled, np.where(lost, np.nan, observed)
+
+
+def filled_constants(
+    graphs: Sequence[Variable], blockers: Sequence[Variable] = ()
+) -> dict[Variable, Variable]:
+    """Map each constant that holds some NaN to one of the same name, with a valid value there."""
+    return {
+        x: pt.constant(np.where(np.isnan(data), data[~np.isnan(data)][0], data), name=x.name)
+        for x in ancestors(graphs, blockers=blockers)
+        if isinstance(x, pt.TensorConstant)
+        and (data := np.asarray(x.data)).dtype.kind == "f"
+        and 0 < np.isnan(data).sum() < data.size
+    }
+
+
+def _terms_near_start(dist: pt.TensorVariable, value: np.ndarray, model: pm.Model) -> np.ndarray:
+    """Evaluate the log density at the initial point, where a coefficient may be 0, and near it."""
+    model = model.root
+    (dist,) = model.replace_rvs_by_values([dist])
+    (logp,) = unchecked([pm.logp(dist, value.astype(dist.dtype))])
+    return evaluated_near_start(logp, model)

@@ -1,10 +1,18 @@
-"""The description of one clue, checked as far as it can be without a model."""
+"""A clue: a feature of the data, with a likelihood of its own.
+
+`Clue` holds a distribution and its observations, checked as far as they can be without a model.
+Its log density has one term for each observation. One axis of those terms may list separate clues,
+the first other axis lists independent replicates, and any further axes are summed. The functions at
+the end apply that rule to arrays and tensors.
+"""
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
@@ -23,8 +31,36 @@ from pymc_composite._pymc.symbolic import (
     random_ancestors,
 )
 from pymc_composite._pymc.types import TensorLike
-from pymc_composite.model.geometry import Geometry
-from pymc_composite.model.given_logp import given_logp
+from pymc_composite.model.distributions import given_logp
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """The sites that each member of a clue, such as a pair, is made of, and where those lie."""
+
+    groups: np.ndarray  # (member, site in it): positions among the sites
+    site_count: int
+    coordinates: pd.DataFrame | None  # (site, axis), with the user's column names and any dates
+
+    def centres(self, coordinates: np.ndarray) -> np.ndarray:
+        """Compute the mean of the coordinates of each member's sites."""
+        return coordinates[self.groups].mean(axis=1)
+
+    def typical_span(self) -> float:
+        """Compute the median distance, in the list of members, from a site's first to its last."""
+        members = np.repeat(np.arange(len(self.groups)), self.groups.shape[1])
+        first, last = np.full(self.site_count, len(members)), np.full(self.site_count, -1)
+        np.minimum.at(first, self.groups.ravel(), members)
+        np.maximum.at(last, self.groups.ravel(), members)
+        return float(np.median((last - first)[last >= 0]))
+
+
+@dataclass(frozen=True, eq=False)
+class ClueLayout:
+    """What is known of a clue's axes beyond the model's coords. Its variable's Op keeps this."""
+
+    replicates: pd.Index | None  # their labels, by which labelled `clusters` are lined up
+    geometry: Geometry | None
 
 
 class Clue:
@@ -247,3 +283,29 @@ class Clue:
             f"has shape {self.batch_shape} and dims {tuple(names[:ndim])}. Give the position of "
             "one of those axes, or its name in `dims`."
         )
+
+
+def replicate_axis(ndim: int, clue_axis: int | None) -> int | None:
+    """Find the first axis that does not list clues, or None if there is a single replicate."""
+    return next((axis for axis in range(ndim) if axis != clue_axis), None)
+
+
+def by_replicate_and_clue(terms: Any, clue_axis: int | None, leading: int = 0) -> Any:
+    """Reduce an array or tensor to ``(..., replicate, clue)``, keeping its `leading` axes."""
+    ndim = terms.ndim - leading
+    rows = replicate_axis(ndim, clue_axis)
+    kept = [leading + axis for axis in (rows, clue_axis) if axis is not None]
+    summed = [axis for axis in range(leading, terms.ndim) if axis not in kept]
+    terms = terms.transpose([*range(leading), *kept, *summed])
+    if summed:
+        terms = terms.sum(axis=tuple(range(terms.ndim - len(summed), terms.ndim)))
+    if clue_axis is None:
+        terms = terms[..., None]
+    return terms[..., None, :] if rows is None else terms
+
+
+def along_clue_axis(weights: Any, ndim: int, clue_axis: int | None) -> Any:
+    """Shape one clue's weight vector so that it broadcasts against its log density."""
+    if clue_axis is None:
+        return weights[0]
+    return weights[tuple(slice(None) if axis == clue_axis else None for axis in range(ndim))]

@@ -1,4 +1,9 @@
-"""The weights of one pool as a tensor: fixed numbers, or data that can change between fits."""
+"""Read the weights of a pool's clues, and those of its replicates.
+
+Term (n, i) of the log-likelihood is multiplied by w_i for its clue, and by any sample weight or
+count of replicate n. Fixed weights become arrays. Weights that involve `pm.Data` become tensors
+which check themselves, so that `pm.set_data` can change them without a new compilation.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,8 +22,8 @@ from pymc_composite._data.arrays import as_floats
 from pymc_composite._data.rows import Rows
 from pymc_composite._pymc.symbolic import as_tensor, current_value, fixed_value, random_ancestors
 from pymc_composite.errors import listing
-from pymc_composite.model.axes import by_replicate_and_clue
 from pymc_composite.model.binding import BoundClue
+from pymc_composite.model.clue import by_replicate_and_clue
 from pymc_composite.pooling.index import ClueIndex
 from pymc_composite.pooling.tensors import checked_weights
 from pymc_composite.pooling.vector import resolve_vector
@@ -91,7 +96,7 @@ def pool_weights(
 
 @dataclass(frozen=True)
 class ReplicateWeighting:
-    """What multiplies the terms of each replicate."""
+    """The factor by which all the terms of each replicate are multiplied."""
 
     values: pt.TensorVariable
     mean: float | None  # by which sample weights were divided; None for counts
@@ -100,7 +105,7 @@ class ReplicateWeighting:
 def replicate_weights(
     sample_weight: Any, counts: Any, clues: Sequence[BoundClue], earlier_mean: float | None
 ) -> ReplicateWeighting | None:
-    """Read either, and put it in the order of the replicates that the clues share.
+    """Read sample weights or counts, in the order of the replicates that the clues share.
 
     `earlier_mean` is what the sample weights of another pool of the model were divided by.
     """

@@ -1,4 +1,9 @@
-"""The composite likelihood as part of a PyMC model (equations 1, 2 and 11)."""
+"""Add a composite likelihood to a PyMC model (equations 1, 2 and 11).
+
+The composite log-likelihood is Σ_i w_i log p_i(z_i | θ), over clues i with weights w_i. Each clue
+becomes an observed `WeightedRV`, and the weights are stored as the constants of `record.py`. The
+clues are checked in `binding.py`, and the weights in `pool_weights.py`.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -24,10 +29,15 @@ from pymc_composite._pymc.symbolic import (
 from pymc_composite._pymc.types import TensorLike
 from pymc_composite._pymc.upstream import print_as_distribution
 from pymc_composite.errors import listing, warn
-from pymc_composite.model.axes import along_clue_axis, by_replicate_and_clue, replicate_axis
 from pymc_composite.model.binding import BoundClue, bind_clues, clue_index
-from pymc_composite.model.clue import Clue
-from pymc_composite.model.geometry import Geometry
+from pymc_composite.model.clue import (
+    Clue,
+    ClueLayout,
+    Geometry,
+    along_clue_axis,
+    by_replicate_and_clue,
+    replicate_axis,
+)
 from pymc_composite.model.pool_weights import (
     PoolWeights,
     ReplicateWeighting,
@@ -36,10 +46,11 @@ from pymc_composite.model.pool_weights import (
     replicate_weights,
 )
 from pymc_composite.model.record import SAMPLE_WEIGHT_MEAN, new_record, reserved_names
+from pymc_composite.model.stacking import alike_groups
 from pymc_composite.model.weighted import WeightedRV
 from pymc_composite.pooling.matrix import Weights
 
-# Each separate clue adds about a third of a second of compilation.
+# Each clue that is not stacked with others adds about a third of a second of compilation.
 MANY_CLUES = 24
 
 
@@ -49,6 +60,7 @@ class CompositePotential:
     Each clue becomes an observed variable under its own name. Its log density is weighted, and
     its forward draws come from its own distribution with no power applied. So, unlike
     `pm.Potential`, it works with predictive sampling, `pm.compute_log_likelihood` and `pm.do`.
+    Clues from a loop, which differ only in their data, constants and indices, are compiled as one.
 
     Parameters
     ----------
@@ -110,10 +122,10 @@ class CompositePotential:
         )
         require_counted_data(bound, resolved.current, f"Pool {name!r}")
         require_free_names(model, bound, reserved_names(model.name_for(name)))
-        hint_at_clue_axis(bound)
         means = (x.data for x in model.root.data_vars if x.name.endswith(f"_{SAMPLE_WEIGHT_MEAN}"))
         by_row = replicate_weights(sample_weight, counts, bound, next(map(float, means), None))
         variables = register_pool(model, name, bound, resolved, by_row)
+        _warn_if_slow_to_compile({variables[c.name]: c.value for c in bound}, model)
         return variables[clues.name] if isinstance(clues, Clue) else variables
 
     @classmethod
@@ -168,12 +180,19 @@ def register_pool(
     by_row: ReplicateWeighting | None = None,
 ) -> dict[str, pt.TensorVariable]:
     """Add clues that have been checked to the model, with the record of their pool."""
-    by_clue = clue_index(clues).split(weights.values)
     record = new_record(model, model.name_for(name), clues, weights, by_row)
-    variables = {
-        c.name: weighted_variable(c, carrying(by_clue[c.name], record.variables), by_row, model)
-        for c in clues
-    }
+    all_weights, variables = carrying(weights.values, record.variables), {}
+    for clue, span in zip(clues, clue_index(clues).spans.values(), strict=True):
+        if clue.clue_axis is None:
+            own = all_weights[span.start]
+        else:
+            own = carrying(weights.values[span.start : span.stop], record.variables)
+            own = along_clue_axis(own, clue.present.ndim, clue.clue_axis)
+        variables[clue.name] = rv = weighted_variable(clue, own, by_row, model)
+        # A clue that drops out whole stays on its own, for its parameters may be undefined.
+        is_fixed = isinstance(weights.values, np.ndarray)
+        counts = weights.values[span.start] > 0 if is_fixed else by_row is None
+        rv.owner.op.may_stack = bool(counts and clue.present.any())
     # Nothing above has touched the model, so bad input leaves it as it was.
     for clue in clues:
         register_clue(model, clue, variables[clue.name])
@@ -199,7 +218,7 @@ def weighted_variable(
     if by_row is not None:
         rows = replicate_axis(ndim, clue.clue_axis)
         dist = WeightedRV.rv_op(dist, along_clue_axis(by_row.values, ndim, rows))
-    return WeightedRV.rv_op(dist, along_clue_axis(weights, ndim, clue.clue_axis))
+    return WeightedRV.rv_op(dist, weights)
 
 
 def register_clue(model: pm.Model, clue: BoundClue, variable: pt.TensorVariable) -> None:
@@ -211,9 +230,8 @@ def register_clue(model: pm.Model, clue: BoundClue, variable: pt.TensorVariable)
     # PyMC has passed integers through 32 bits, which loses large counts and the marks of gaps.
     del model.values_to_rvs[model.rvs_to_values[variable]]
     model.create_value_var(variable, default_transform=None, transform=None, value_var=clue.value)
-    variable.tag.observations = clue.value
-    variable.tag.replicates = clue.replicates  # for lining up labelled clusters
-    variable.tag.geometry = clue.geometry
+    variable.tag.observations = clue.value  # PyMC's own, which `register_rv` has just set
+    variable.owner.op.layout = ClueLayout(clue.replicates, clue.geometry)
     print_as_distribution(variable)
 
 
@@ -228,7 +246,7 @@ def require_counted_data(clues: Sequence[BoundClue], weights: np.ndarray, what: 
 
 
 def taken_names(model: pm.Model, names: Sequence[str]) -> list[str]:
-    """Pick those that a variable or a dim of the model or of its draws has already."""
+    """List the `names` that are already taken by a variable or a dim of the model or its draws."""
     used = {*model.root.named_vars, *model.coords, "chain", "draw", "__sample__"}
     return [name for name in dict.fromkeys(names) if name in used]
 
@@ -245,21 +263,35 @@ def require_free_names(model: pm.Model, clues: Sequence[BoundClue], others: Sequ
         )
 
 
-def hint_at_clue_axis(clues: Sequence[BoundClue]) -> None:
-    """Warn when so many clues are written separately that compiling will be slow."""
-    if len(clues) >= MANY_CLUES:
+def _warn_if_slow_to_compile(observed: dict[Variable, Variable], model: pm.Model) -> None:
+    """Warn when many clues are left that cannot be stacked with others of the same formula."""
+    if len(observed) < MANY_CLUES:
+        return
+    candidates = {rv: value for rv, value in observed.items() if rv.owner.op.may_stack}
+    groups = alike_groups(candidates, model.root.basic_RVs)
+    if (count := len(observed) - sum(len(group) - 1 for group in groups)) >= MANY_CLUES:
         warn(
-            f"{len(clues)} separate clues will be slow to compile ({MANY_CLUES} or more). Stack "
-            "those of one family into a single `Clue` with `clue_axis`: each still has its own "
-            "weight, and compile time no longer grows with their number."
+            f"{count} separate clues will be slow to compile ({MANY_CLUES} or more), and could not "
+            "be vectorised automatically. Stack those of one family into a single `Clue` with "
+            "`clue_axis`: each still has its own weight, and compile time no longer grows with "
+            "their number."
         )
 
 
 def replicate_labels(model: pm.Model, name: str) -> pd.Index | None:
     """Look up the labels that a clue's replicates came with, if any."""
-    return getattr(model[name].tag, "replicates", None)
+    return _layout_of(model[name]).replicates
 
 
 def geometry_of(model: pm.Model, name: str) -> Geometry | None:
     """Look up the sites that a clue's members are made of, if a builder made it."""
-    return getattr(model[name].tag, "geometry", None)
+    return _layout_of(model[name]).geometry
+
+
+def _layout_of(rv: Variable) -> ClueLayout:
+    # A calibration wraps the clue's variable, which becomes its first input.
+    while is_random(rv):
+        if (layout := getattr(rv.owner.op, "layout", None)) is not None:
+            return layout
+        rv = rv.owner.inputs[0]
+    return ClueLayout(None, None)

@@ -29,18 +29,21 @@ from pytensor.graph.basic import Variable
 from pymc_composite._pymc.symbolic import current_value
 from pymc_composite.errors import listing
 from pymc_composite.model.binding import BoundClue, clue_index
+from pymc_composite.model.distributions import SitesRV
 from pymc_composite.model.pool_weights import PoolWeights, ReplicateWeighting
-from pymc_composite.model.sites_variable import SitesRV
 
-# What a calibration records: its power, its map, or a mark on draws that were corrected.
+# The names under which a calibration stores its power (magnitude adjustment) or its matrix
+# (curvature adjustment), and the flag on draws that the open-faced sandwich corrected.
 MAGNITUDE, CURVATURE = "calibration_magnitude", "calibration_curvature"
 OPEN_FACED = "calibration_open_faced"
-# Which rules made it. Raise the version whenever the same call would give another adjustment.
+# The version of the rules that made a calibration.
+# Raise the version whenever the same call would give another adjustment.
 RULES, RULES_VERSION = "calibration_rules", 2
-# Before an observed variable's name: the cluster of each replicate, with a row for each crossed
-# way.
+# A prefix to an observed variable's name, for the cluster of each replicate. Crossed clusterings
+# take one row each.
 CLUSTERS = "calibration_clusters::"
-# After the name of a `SuperCompositeEvidence` with one θ: a dim that lists its observed variables.
+# A suffix to the name of a `SuperCompositeEvidence` with one θ, for the dim that lists its observed
+# variables.
 JOINTLY_SCORED = "_observed_variable"
 SAMPLE_WEIGHT_MEAN, COUNTED, ONE_FIELD = "sample_weight_mean", "counted", "one_field"
 
@@ -69,7 +72,7 @@ class PoolRecord:
     variable_of_clue: np.ndarray
 
     def weights_of(self, variable: str) -> pd.Series:
-        """Give the weights of the clues that one observed variable holds."""
+        """Select the weights of the clues that one observed variable holds."""
         return self.weights[self.variable_of_clue == variable]
 
 
@@ -89,7 +92,7 @@ class NewRecord:
 
     @property
     def variables(self) -> list[Variable]:
-        """All that the record is made of."""
+        """The record's constants, and its deterministic if it has one."""
         return [*self.constants, *([] if self.derived_weights is None else [self.derived_weights])]
 
     def add_to(self, model: pm.Model) -> None:
@@ -110,7 +113,7 @@ def new_record(
     weights: PoolWeights,
     by_row: ReplicateWeighting | None = None,
 ) -> NewRecord:
-    """Describe `pool`, a name that already bears the model's prefix."""
+    """Build the record of `pool`, whose name must already have the model's prefix."""
     constants, derived = {}, None
 
     def constant(suffix: str, value: Any, *dims: str) -> None:
@@ -163,7 +166,7 @@ def read_records(source: xr.DataTree | pm.Model) -> list[PoolRecord]:
 
 
 def constants_of(source: xr.DataTree | pm.Model) -> xr.Dataset:
-    """Give the ``constant_data`` that a fit has, or that a fit of a model would have."""
+    """Collect the ``constant_data`` that a fit has, or that a fit of a model would have."""
     if isinstance(source, xr.DataTree):
         return source["constant_data"].to_dataset() if "constant_data" in source else xr.Dataset()
     coords, dims = coords_and_dims_for_inferencedata(source)
@@ -180,12 +183,12 @@ def jointly_scored(source: xr.DataTree | pm.Model) -> set[str]:
 
 def counted_variables(source: xr.DataTree | pm.Model) -> set[str]:
     """Name the observed variables whose rows each stand for several, by `counts`."""
-    return _marked(source, COUNTED)
+    return _flagged_variables(source, COUNTED)
 
 
 def single_fields(source: xr.DataTree | pm.Model) -> set[str]:
     """Name the observed variables whose terms are sites, each given its neighbours."""
-    return _marked(source, ONE_FIELD)
+    return _flagged_variables(source, ONE_FIELD)
 
 
 def refuse_counts(source: xr.DataTree | pm.Model, names: Iterable[str]) -> None:
@@ -197,7 +200,7 @@ def refuse_counts(source: xr.DataTree | pm.Model, names: Iterable[str]) -> None:
         )
 
 
-def _marked(source: xr.DataTree | pm.Model, suffix: str) -> set[str]:
+def _flagged_variables(source: xr.DataTree | pm.Model, suffix: str) -> set[str]:
     # A study asks for each data set, and `constants_of` would copy all of a model's data.
     names = constants_of(source) if isinstance(source, xr.DataTree) else source.named_vars
     found: set[str] = set()

@@ -1,4 +1,10 @@
-"""Refuse a fit that comes with a model of other data, or with another model."""
+"""Check that a fit belongs to the model that comes with it.
+
+Functions such as `loo` and `log_evidence` evaluate a model at a fit's draws, and would return a
+plausible wrong number if the two did not match. So the stored data and weights are compared with
+the model's. Where needed, so is the log density that the sampler recorded at a few draws, which
+must equal the model's up to a constant.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 
@@ -14,7 +20,7 @@ from pymc_composite._density import FlatModel, ModelParts, digest, draws_of, fla
 from pymc_composite._pymc.symbolic import interpreted, is_discrete
 from pymc_composite.errors import listing
 from pymc_composite.model.calibrated import calibration_of, other_observed
-from pymc_composite.model.given_logp import is_given_logp
+from pymc_composite.model.distributions import is_given_logp
 from pymc_composite.model.record import (
     CURVATURE,
     MAGNITUDE,
@@ -63,7 +69,7 @@ def require_same_data(idata: xr.DataTree, model: pm.Model) -> None:
 
     changed = [name for name in fitted if name not in present or not is_same(name)]
     _refuse_changed(changed, "these draws were", "sampled")
-    _refuse_foreign(idata, model)
+    _refuse_unknown_variables(idata, model)
 
 
 def require_own_draws(idata: xr.DataTree, model: pm.Model) -> bool:
@@ -83,7 +89,7 @@ def require_log_density(
     power: float = 1.0,
     read_at: Callable[[FlatModel, np.ndarray], np.ndarray] = lambda flat, positions: positions,
 ) -> bool:
-    """Compare how the log density and the sampler's own vary over a few draws, if it kept that.
+    """Check at a few draws that the model's log density is the sampler's, up to a constant.
 
     The likelihood is raised to `power`, and read where `read_at` moves the draws.
     """
@@ -132,7 +138,7 @@ def _recorded_log_density(idata: xr.DataTree) -> xr.DataArray | None:
     return recorded if is_in_step else None
 
 
-def _refuse_foreign(idata: xr.DataTree, model: pm.Model) -> None:
+def _refuse_unknown_variables(idata: xr.DataTree, model: pm.Model) -> None:
     """Refuse variables that the model lacks, unless the draws can be shown to be its own."""
     # A model nested in the sampled one has the same data, and finds all its variables here.
     known = {*model.root.named_vars, *(value.name for value in model.root.value_vars)}
@@ -150,7 +156,7 @@ def _refuse_foreign(idata: xr.DataTree, model: pm.Model) -> None:
 
 
 def has_same_adjustment(idata: xr.DataTree, model: pm.Model, tolerance: float = 1e-4) -> bool:
-    """Tell whether the draws and the model bear the same calibration."""
+    """Tell whether the draws and the model have the same calibration."""
     name = calibration_of(idata)
     if name is None or name != calibration_of(model):
         return False
@@ -160,7 +166,7 @@ def has_same_adjustment(idata: xr.DataTree, model: pm.Model, tolerance: float = 
 
 
 def data_digests(model: pm.Model) -> dict[str, Hashable]:
-    """Give a stand-in for the value of each `pm.Data`, for an estimate to keep."""
+    """Compute a checksum of each `pm.Data`, by which an estimate can tell that it has changed."""
     return {x.name: digest(x.get_value()) for x in model.data_vars if isinstance(x, SharedVariable)}
 
 

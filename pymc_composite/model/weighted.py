@@ -1,4 +1,14 @@
-"""A random variable that draws as its distribution does, but whose log density is weighted."""
+"""A random variable that draws from p(z), but whose log density is w log p(z).
+
+This is how a clue enters a model: as an observed variable, so that predictive sampling and the
+pointwise log-likelihood work, and with the power w of the composite likelihood.
+
+A term is exactly 0 where w is 0 or z is missing. Multiplying by 0 is not enough, since 0 × -inf and
+0 × NaN are NaN, in the value and in the gradient. So such terms are first given harmless arguments
+and then masked. That costs time, and is skipped when constants show that nothing is masked.
+
+A missing value is NaN in floats, and the smallest integer (`gap_mark`) in discrete data.
+"""
 
 from typing import Any
 
@@ -28,10 +38,9 @@ from pymc_composite._pymc.upstream import (
     register_support_point,
     stop_gradient,
 )
-from pymc_composite.model.given_logp import GivenLogpRV
-from pymc_composite.model.missing import missing_terms
+from pymc_composite.model.clue import ClueLayout
+from pymc_composite.model.distributions import GivenLogpRV, SitesRV
 from pymc_composite.model.scored import ScoredRV
-from pymc_composite.model.sites_variable import SitesRV
 
 
 class _Mask(Switch):
@@ -53,6 +62,9 @@ class WeightedRV(SymbolicRandomVariable):
 
     default_output = 0
     _print_name = ("Weighted", "\\operatorname{Weighted}")
+    # Set for the observed variable of a clue. An Op is shared by every copy of its model.
+    layout: ClueLayout | None = None
+    may_stack = False  # see `stacking.py`
 
     @classmethod
     def rv_op(cls, dist: pt.TensorVariable, weights: Any) -> pt.TensorVariable:
@@ -73,7 +85,9 @@ def _weighted_logprob(op: WeightedRV, values: Any, dist: Any, weights: Any, **kw
 @register_resize(WeightedRV)
 def _resize_weighted(op: WeightedRV, rv: Any, new_size: Any, expand: bool = False) -> Any:
     dist, weights = rv.owner.inputs
-    return WeightedRV.rv_op(change_dist_size(dist, new_size, expand=expand), weights)
+    resized = WeightedRV.rv_op(change_dist_size(dist, new_size, expand=expand), weights)
+    resized.owner.op.layout, resized.owner.op.may_stack = op.layout, op.may_stack
+    return resized
 
 
 @register_support_point(WeightedRV)
@@ -82,7 +96,7 @@ def _weighted_support_point(op: WeightedRV, rv: Any, dist: Any, weights: Any) ->
 
 
 def unweighted(rv: Variable) -> tuple[Variable, list[Variable]]:
-    """Give the distribution inside an observed variable, and the weights around it."""
+    """Split an observed variable into its distribution and its weights, outermost first."""
     weights = []
     while isinstance(rv.owner.op, WeightedRV):
         rv, weight = rv.owner.inputs
@@ -93,7 +107,7 @@ def unweighted(rv: Variable) -> tuple[Variable, list[Variable]]:
 def weighted_logp(
     dist: pt.TensorVariable, value: pt.TensorVariable, weights: Any, ndim_supp: int
 ) -> pt.TensorVariable:
-    """Give the weighted elementwise log density: 0 where the weight is 0 or the value missing.
+    """Compute the weighted elementwise log density: 0 where the weight is 0 or the value missing.
 
     The model's own variables in `dist` must already stand replaced by their values, or `pm.logp`
     would copy them.
@@ -119,14 +133,14 @@ def weighted_logp(
     weighed = np.True_ if fixed is not None and fixed.all() else pt.neq(weights, 0)
     counted = pt.as_tensor(weighed) & present
     if not _is_builtin(dist):
-        harmless = _one_where(value, counted, ndim)
+        harmless = _any_flagged(value, counted, ndim)
         value = pt.switch(pt.shape_padright(counted, ndim_supp), value, harmless)
         return pt.switch(counted, weights * pm.logp(dist, value), 0)
     is_scalar = not ndim_supp and not any(dist.owner.op.ndims_params)
     if isinstance(weighed, Variable):
-        dist = _cut_off(dist, weighed, every_parameter=is_scalar)
+        dist = _detach_unweighted(dist, weighed, every_parameter=is_scalar)
     if not is_scalar and isinstance(weighed, Variable):
-        value = pt.switch(pt.shape_padright(counted, ndim_supp), value, _typical(dist))
+        value = pt.switch(pt.shape_padright(counted, ndim_supp), value, _support_value(dist))
     elif missing is not None:
         value = _filled(dist, value, missing, ndim_supp)
     return _masked(counted, weights * present * pm.logp(dist, value), 0)
@@ -143,8 +157,10 @@ def _is_builtin(dist: pt.TensorVariable) -> bool:
     )
 
 
-def _cut_off(dist: pt.TensorVariable, weighed: pt.TensorVariable, every_parameter: bool) -> Any:
-    """Give each member of weight 0 the parameters of one that counts, without their gradient.
+def _detach_unweighted(
+    dist: pt.TensorVariable, weighed: pt.TensorVariable, every_parameter: bool
+) -> Any:
+    """Replace the parameters of members of weight 0 by those of one that counts, as constants.
 
     PyMC checks parameters for a whole variable at once, so one invalid cell would void them all.
     """
@@ -164,7 +180,7 @@ def _cut_off(dist: pt.TensorVariable, weighed: pt.TensorVariable, every_paramete
     return node.op.make_node(*(replaced.get(x, x) for x in node.inputs)).outputs[dist.index]
 
 
-def _typical(dist: pt.TensorVariable) -> pt.TensorVariable:
+def _support_value(dist: pt.TensorVariable) -> pt.TensorVariable:
     return stop_gradient(support_point(dist))
 
 
@@ -181,11 +197,13 @@ def _filled(dist: Any, value: Any, missing: np.ndarray, ndim_supp: int) -> pt.Te
         if is_shared and not missing.all(axis).any():
             first = np.take_along_axis(data, missing.argmin(axis, keepdims=True), axis)
             return pt.constant(np.where(missing, first, data))
-    return pt.switch(pt.shape_padright(missing, ndim_supp), _typical(dist), np.nan_to_num(data))
+    return pt.switch(
+        pt.shape_padright(missing, ndim_supp), _support_value(dist), np.nan_to_num(data)
+    )
 
 
-def _one_where(value: pt.TensorVariable, flags: pt.TensorVariable, ndim: int) -> Any:
-    """Give an observation that `flags` marks."""
+def _any_flagged(value: pt.TensorVariable, flags: pt.TensorVariable, ndim: int) -> Any:
+    """Pick one of the observations that `flags` marks."""
     if ndim == 0:
         return value
     shape = tuple(value.shape)
@@ -193,5 +211,38 @@ def _one_where(value: pt.TensorVariable, flags: pt.TensorVariable, ndim: int) ->
 
 
 def _last_flagged(flags: pt.TensorVariable) -> pt.TensorVariable:
-    """Give a flat position. `argmax` would do, but Numba takes six seconds to compile it."""
+    """Find the last flag's flat position. `argmax` would take Numba six seconds to compile."""
     return (flags.ravel() * pt.arange(flags.size)).max()
+
+
+def observed_tensor(name: str, observed: Any, dtype: str) -> pt.TensorVariable:
+    """Convert observations to `dtype`, in such a way that `missing_terms` finds the gaps."""
+    discrete = np.dtype(dtype).kind != "f"
+    if not isinstance(observed, np.ndarray):
+        if discrete and not is_discrete(observed):
+            # `pm.set_data` may bring fractions later, and the cast would truncate them.
+            check = CheckAndRaise(ValueError, f"Clue {name!r} is discrete: give whole numbers.")
+            observed = check(observed, pt.all(pt.eq(observed, pt.round(observed))))
+        return observed.astype(dtype)
+    gaps = np.isnan(observed)
+    if not discrete or not gaps.any():
+        return pt.constant(observed.astype(dtype))
+    marked = np.where(gaps, gap_mark(dtype), observed).astype(dtype)
+    if not gaps.ndim:
+        return pt.constant(marked)
+    # PyMC reads an indexed assignment as a mask, and so stores NaN in `observed_data`.
+    return pt.constant(marked)[np.nonzero(gaps)].set(marked[gaps])
+
+
+def gap_mark(dtype: Any) -> int:
+    """Return the integer that marks a missing value in discrete data."""
+    return np.iinfo(dtype).min
+
+
+def missing_terms(value: pt.TensorVariable, ndim_supp: int) -> np.ndarray | None:
+    """Flag the terms of the log density that lack an observation; None if there are none."""
+    data = fixed_value(value)
+    if data is None or data.dtype.kind not in "fi":
+        return None
+    gaps = np.isnan(data) if data.dtype.kind == "f" else data == gap_mark(data.dtype)
+    return gaps.any(axis=tuple(range(-ndim_supp, 0))) if gaps.any() else None

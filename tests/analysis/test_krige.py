@@ -62,7 +62,6 @@ def test_draws_are_joint_and_follow_the_posterior(observed, noise):
             assert_conditional(chain.reshape(COUNT, -1, 6)[:, i], row, b, ls, noise)
 
 
-@pytest.mark.filterwarnings("ignore:J rests on")
 @pytest.mark.parametrize("fit", [pmc.maximum_likelihood, pmc.godambe])
 def test_an_estimate_knows_the_covariates_that_it_was_fitted_to(fit):
     with pm.Model():

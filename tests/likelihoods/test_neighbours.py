@@ -5,8 +5,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist, pdist
 
-from pymc_composite.likelihoods.fields.conditioning import Blocks, conditioning_sets
-from pymc_composite.likelihoods.fields.ordering import coarse_to_fine, nearest_earlier
+from pymc_composite.likelihoods.fields.neighbours import (
+    Blocks,
+    coarse_to_fine,
+    conditioning_sets,
+    nearest_earlier,
+)
 
 
 def scattered(seed):

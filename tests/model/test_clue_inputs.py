@@ -227,6 +227,9 @@ def test_random_weights_are_refused():
         pmc.CompositePotential("pool", three(0), pm.Dirichlet("w", np.ones(3)))
 
 
-def test_dozens_of_separate_clues_earn_a_hint():
+def test_dozens_of_clues_earn_a_hint_only_if_they_cannot_be_stacked():
     with pm.Model(), pytest.warns(pmc.CompositeWarning, match="24 separate clues.*clue_axis"):
+        pmc.CompositePotential("pool", [normal(pm.Normal(f"mu{i}"), f"z{i}") for i in range(24)])
+    with pm.Model() as model:
         pmc.CompositePotential("pool", [normal(0, f"z{i}") for i in range(24)])
+    assert len(model.observed_RVs) == 24

@@ -1,4 +1,10 @@
-"""A stationary `pm.gp.cov` kernel as a function of the lag between two sites."""
+"""Evaluate a stationary `pm.gp.cov` kernel as a function of the lag between two sites.
+
+PyMC's kernels return the matrix for all pairs of sites, but a nearest-neighbour field needs only
+k(x - x') for the pairs that share a conditioning set. Sums, products and powers of kernels are
+taken apart for that, which also shows each axis's length scale and whether the kernel is
+stationary.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +24,7 @@ _PROBES, _LADDER_STEP = 32, 0.25
 
 
 def at_lags(cov: Any, lags: pt.TensorVariable, *, with_noise: bool = False) -> pt.TensorVariable:
-    """Give the covariance at each column of `lags`. White noise counts only `with_noise`."""
+    """Compute the covariance at each column of `lags`. White noise counts only `with_noise`."""
     if not isinstance(cov, kernels.BaseCovariance):
         return as_tensor(cov).reshape(())
     if isinstance(cov, kernels.Exponentiated):
@@ -29,7 +35,7 @@ def at_lags(cov: Any, lags: pt.TensorVariable, *, with_noise: bool = False) -> p
         return combine(
             *(at_lags(k, x, with_noise=with_noise) for (k, _), x in zip(parts, own, strict=True))
         )
-    if _goes_by_distance(cov):
+    if _depends_on_distance(cov):
         # The squared lags are constants, which PyTensor works out once.
         squares, rates = [lags[axis] ** 2 for axis in cov.active_dims], cov.ls.ravel() ** -2.0
         if current_shape(rates) == (1,):
@@ -41,13 +47,13 @@ def at_lags(cov: Any, lags: pt.TensorVariable, *, with_noise: bool = False) -> p
 
 
 def white_noise(cov: Any, axes: int) -> pt.TensorVariable:
-    """Give the part of the variance that two readings at one place do not share."""
+    """Compute the part of the variance that two readings at one place do not share."""
     none = pt.constant(np.zeros((axes, 1)))
     return at_lags(cov, none, with_noise=True)[0] - at_lags(cov, none)[0]
 
 
 def axis_scales(cov: Any, points: np.ndarray) -> pt.TensorVariable:
-    """Give 1 over the length scale, for each part of the kernel and each axis.
+    """Compute 1 over the length scale, for each part of the kernel and each axis.
 
     With each axis multiplied by its largest, the nearest sites are the most correlated.
     """
@@ -55,7 +61,7 @@ def axis_scales(cov: Any, points: np.ndarray) -> pt.TensorVariable:
     for kernel, axes in _leaves(cov, np.arange(points.shape[1])):
         if isinstance(kernel, kernels.Covariance):
             own = axes[kernel.active_dims]
-            if _goes_by_distance(kernel):
+            if _depends_on_distance(kernel):
                 length = abs(kernel.ls.ravel())
             elif isinstance(kernel, _PERIODIC):
                 length = np.ptp(points[:, own], axis=0).max() or 1
@@ -110,7 +116,7 @@ def require_stationary(cov: Any, points: np.ndarray, what: str) -> None:
                     f"{what} holds an array of shape {shape}. Multiply and add kernels by scalars "
                     "only. Variances that differ by site go in `nugget`."
                 )
-        elif _goes_by_distance(kernel):
+        elif _depends_on_distance(kernel):
             if (count := np.prod(current_shape(kernel.ls))) not in (1, len(kernel.active_dims)):
                 raise ValueError(
                     f"{what} has {count} length scales for {len(kernel.active_dims)} axes. Give "
@@ -135,7 +141,7 @@ def _seems_stationary(kernel: Any, points: np.ndarray) -> bool:
     return len(values) > 0 and np.allclose(values[:, :1], values, 0, 1e-4 * abs(values).max())
 
 
-def _goes_by_distance(kernel: Any) -> bool:
+def _depends_on_distance(kernel: Any) -> bool:
     """Tell whether `kernel` is a function of the scaled Euclidean distance, as PyMC has it."""
     return isinstance(kernel, kernels.Stationary) and all(
         getattr(type(kernel), name) is getattr(kernels.Stationary, name)
@@ -144,7 +150,7 @@ def _goes_by_distance(kernel: Any) -> bool:
 
 
 def _parts(cov: Any, axes: np.ndarray) -> list[tuple[Any, np.ndarray]]:
-    """Give what `cov` is made of, each with the axes that it is given."""
+    """List the kernels that `cov` combines, each with the axes that it receives."""
     if isinstance(cov, kernels.Kron):
         return list(
             zip(kernel_factors(cov), np.split(axes, np.cumsum(cov.input_dims)), strict=False)

@@ -1,17 +1,28 @@
-"""Numba kernels that factor the small covariance matrix of each conditioning set.
+"""The conditional normal density of each site given its neighbours, with its gradient and draws.
 
-With K that matrix and r the residuals, the last of which is the set's own: K = LLᵀ, u = L⁻ᵀe for
-the last unit vector e, and t = u·r is the standardised residual. The term is log(u·e) - t²/2 plus a
-constant. Its slope in r is -tu, and in K the symmetric part of wuᵀ, where w = (t² - 1)u/2 + tv and
-v solves the neighbours' own system for their residuals.
+Let K be the covariance matrix of one conditioning set and r its residuals, with the site itself
+last. Factor K = LLᵀ, and let u = L⁻ᵀe for the last unit vector e. Then t = u·r is the standardised
+residual, and the log density is log(u·e) - t²/2 plus a constant. Its gradient in r is -tu, and in K
+the symmetric part of wuᵀ, where w = (t² - 1)u/2 + tv and v solves the neighbours' own system for
+their residuals.
 
-The innermost loops run over a block's lanes, so that the compiler treats several sets at once.
+The Numba kernels come first. Their innermost loops run over the sets of a block (its lanes), so
+that the processor treats several at once. The PyTensor operations that wrap them follow, each with
+a plain form for JAX and for second derivatives.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.gradient import disconnected_type
+from pytensor.graph.basic import Variable
 
 from pymc_composite._numerics.elementary import LOG_PEAK, quick_log
 from pymc_composite._numerics.jit import vectorised
+from pymc_composite._pymc.kernel_op import KernelOp, is_connected
 
 # A conditional variance below this share of the whole is mostly rounding error.
 LEAST_SHARE = 1e-13
@@ -91,7 +102,7 @@ def _solve_transposed(lower: np.ndarray, b: np.ndarray, size: int) -> None:
 
 
 @vectorised
-def terms_and_slopes(
+def terms_and_gradients(
     by_pair: np.ndarray,
     variances: np.ndarray,
     residuals: np.ndarray,
@@ -99,7 +110,7 @@ def terms_and_slopes(
     sets: np.ndarray,
     entries: np.ndarray,
 ) -> tuple:
-    """Give the terms, and the slopes of their weighted sum in the first three arguments.
+    """Compute the terms, and the gradient of their weighted sum in the first three arguments.
 
     `residuals` and `weights` have the shape (replicate, cell). A term of weight 0 is given as 0.
     """
@@ -159,7 +170,7 @@ def terms_and_slopes(
 
 
 @vectorised
-def reweighted_slopes(
+def reweighted_gradients(
     by_pair: np.ndarray,
     variances: np.ndarray,
     residuals: np.ndarray,
@@ -171,7 +182,7 @@ def reweighted_slopes(
     in_variances: np.ndarray,
     in_residuals: np.ndarray,
 ) -> tuple:
-    """Give the slopes for the weights times `factors`, from those at hand if all are the same."""
+    """Compute the gradients for weights × `factors`, by rescaling if all factors are equal."""
     common, is_common = np.nan, True
     for row in range(weights.shape[0]):
         for cell in range(weights.shape[1]):
@@ -180,7 +191,7 @@ def reweighted_slopes(
                 is_common &= factors[row, cell] == common
     if is_common:
         return common * in_pairs, common * in_variances, common * in_residuals
-    return terms_and_slopes(by_pair, variances, residuals, weights * factors, sets, entries)[1:]
+    return terms_and_gradients(by_pair, variances, residuals, weights * factors, sets, entries)[1:]
 
 
 @vectorised
@@ -213,3 +224,87 @@ def drawn_in_order(
                     field[own] -= rows[at, i] * field[cells[at, i]]
             field[own] /= rows[at, size - 1]
     return (drawn,)
+
+
+class VecchiaTerms(KernelOp):
+    """The conditional log densities, and the gradient of their sum. Its weights are 0 or 1."""
+
+    kernel = terms_and_gradients
+
+    def shapes(self, *inputs: Sequence[Any]) -> list[Sequence[Any]]:
+        """Return the shapes of the terms and of the gradients."""
+        return [inputs[2], *inputs[:3]]
+
+    def plain(self, *inputs: pt.TensorVariable) -> list[pt.TensorVariable]:
+        """Compute the terms and the gradients with PyTensor's own operations."""
+        terms = _plain_terms(*inputs)
+        return [terms, *pt.grad(terms.sum(), inputs[:3])]
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
+        """Reuse the gradients that were computed with the terms."""
+        if any(map(is_connected, cotangents[1:])):
+            return super().pullback(inputs, outputs, cotangents)
+        derivatives = VecchiaGradients()(*inputs, cotangents[0], *outputs[1:])
+        return [*derivatives, pt.zeros_like(inputs[3]), disconnected_type(), disconnected_type()]
+
+
+class VecchiaGradients(KernelOp):
+    """The gradient of any weighted sum of the terms."""
+
+    kernel = reweighted_gradients
+
+    def shapes(self, *inputs: Sequence[Any]) -> list[Sequence[Any]]:
+        """Return the shapes of the gradients."""
+        return list(inputs[:3])
+
+    def plain(self, *inputs: pt.TensorVariable) -> list[pt.TensorVariable]:
+        """Compute the gradients with PyTensor's own operations."""
+        return pt.grad(None, inputs[:3], known_grads={_plain_terms(*inputs[:6]): inputs[6]})
+
+
+class VecchiaDraws(KernelOp):
+    """Whole fields from standard normal values."""
+
+    kernel = drawn_in_order
+
+    def shapes(self, *inputs: Sequence[Any]) -> list[Sequence[Any]]:
+        """Return the shape of the fields."""
+        return [inputs[2]]
+
+    def plain(self, *inputs: pt.TensorVariable) -> list[pt.TensorVariable]:
+        """Draw one site after another."""
+        by_pair, variances, values, sets, entries, order = inputs
+        cells, u = _regressions(by_pair, variances * (1 + JITTER), sets, entries)
+
+        def step(own: Any, row: Any, fields: Any) -> pt.TensorVariable:
+            return fields[:, own[-1]].set(
+                (fields[:, own[-1]] - fields[:, own[:-1]] @ row[:-1]) / row[-1]
+            )
+
+        rows = [cells[order], u[order]]
+        return [pytensor.scan(step, rows, outputs_info=values, return_updates=False)[-1]]
+
+
+def _regressions(by_pair: Any, variances: Any, sets: Any, entries: Any) -> tuple[Any, Any]:
+    """Return each set's cells and its vector u, as rows. Position -1 reads a padding value."""
+    size = sets.type.shape[1]
+    cells, pairs = (
+        x.swapaxes(1, 2).reshape((sets.shape[0] * sets.shape[2], x.shape[1]))
+        for x in (sets, entries)
+    )
+    below, diagonal = pt.join(0, by_pair, [0.0])[pairs], pt.join(0, variances, [1.0])[cells]
+    places = np.diag(np.arange(size))
+    places[np.tril_indices(size, -1)] = size + np.arange(size * (size - 1) // 2)
+    lower = pt.linalg.cholesky(pt.join(1, diagonal, below)[:, np.maximum(places, places.T)])
+    return cells, pt.linalg.solve_triangular(lower.mT, np.eye(size)[-1], lower=False, b_ndim=1)
+
+
+def _plain_terms(*inputs: Any) -> pt.TensorVariable:
+    by_pair, variances, residuals, weights, sets, entries = inputs
+    cells, u = _regressions(by_pair, variances, sets, entries)
+    own = cells[:, -1]
+    counts = pt.neq(weights[:, own], 0) & (own >= 0)
+    t = (pt.switch(counts[..., None] & (cells >= 0), residuals[:, cells], 0) * u).sum(axis=-1)
+    is_sound = u[:, -1] ** -2 > LEAST_SHARE * variances[own]
+    terms = pt.switch(is_sound, LOG_PEAK + pt.log(u[:, -1]) - t**2 / 2, -np.inf)
+    return pt.zeros_like(residuals)[:, own].inc(pt.switch(counts, terms, 0))

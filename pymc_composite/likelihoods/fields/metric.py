@@ -33,19 +33,24 @@ from pymc_composite._pymc.symbolic import (
     substitute,
     values_near_start,
 )
-from pymc_composite.likelihoods.fields.conditioning import Blocks, conditioning_sets, gap_patterns
 from pymc_composite.likelihoods.fields.covariance import at_lags, axis_scales
-from pymc_composite.likelihoods.fields.repeats import distinct_places, empty_places
-from pymc_composite.likelihoods.fields.variable import FieldParameters, VecchiaRV
-from pymc_composite.model.sites_variable import at_sites
+from pymc_composite.likelihoods.fields.neighbours import Blocks, conditioning_sets, gap_patterns
+from pymc_composite.likelihoods.fields.variable import (
+    FieldParameters,
+    VecchiaRV,
+    distinct_places,
+    empty_places,
+)
+from pymc_composite.model.binding import filled_constants
+from pymc_composite.model.distributions import at_sites
 
-# The estimate rests on patches of near places and on places from all over, or on about so many
-# values if there are replicates.
+# The estimate uses patches of near places, and places scattered over the whole region. Replicates
+# are added up to about `_VALUES` observations.
 _PATCHES, _PATCH_SIZE, _SCATTERED, _VALUES = 32, 50, 400, 5000
 _NEAREST, _ROUNDS = 15, 4
 _STEP = 0.25  # to which the ratios' logs to base 2 are rounded
 _LARGEST_VARIABLE = 100  # one with more elements, such as a latent field, keeps its initial value
-_FIRST_STRETCH = 4.0  # a search starts with so many length scales across each axis
+_FIRST_STRETCH = 4.0  # a search starts with this many length scales across each axis
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,7 @@ class FieldData:
         return Blocks.of(conditioning_sets(stretched, 1 + gaps, nearest), self.points)
 
     def parameters(self, blocks: Blocks) -> FieldParameters:
-        """Give the parameters of the field's variable."""
+        """Build the parameters of the field's `VecchiaRV` for these neighbours."""
         return FieldParameters.of(self.mu, self.cov, self.noise, self.points, self.place, blocks)
 
 
@@ -79,7 +84,7 @@ def in_length_scales(points: np.ndarray, scales: np.ndarray | None = None) -> np
 
 
 def stretched_points(data: FieldData, nearest: int) -> np.ndarray:
-    """Give the places in coordinates in which the nearest are the most correlated."""
+    """Rescale the axes so that the nearest places are the most correlated."""
     tried = values_near_start(axis_scales(data.cov, data.points))  # (point, part, axis)
     first = in_length_scales(data.points, *tried[:1].max(axis=1))
     tried = np.nan_to_num(tried)  # a length scale may start at 0
@@ -97,12 +102,12 @@ def stretched_points(data: FieldData, nearest: int) -> np.ndarray:
     is_measured = (ranges > 0) & (tried[1].max(axis=0) > 0)
     if not is_measured.any():
         return first
-    stretch = _estimated(*_some_of(data, unit), extents[is_measured], is_measured)
+    stretch = _estimated(*_subsample(data, unit), extents[is_measured], is_measured)
     return first if stretch is None else unit * stretch
 
 
-def _some_of(data: FieldData, unit: np.ndarray) -> tuple[FieldData, np.ndarray]:
-    """Keep few enough places and replicates for a quick estimate. Give their `unit` points too."""
+def _subsample(data: FieldData, unit: np.ndarray) -> tuple[FieldData, np.ndarray]:
+    """Subsample the places and replicates for a quick estimate, along with their `unit` points."""
     rng = np.random.default_rng(0)
     places = np.flatnonzero(~empty_places(np.isnan(data.values), data.place).all(axis=0))
     if len(places) > _PATCHES * _PATCH_SIZE + _SCATTERED:
@@ -130,7 +135,7 @@ def _some_of(data: FieldData, unit: np.ndarray) -> tuple[FieldData, np.ndarray]:
 def _estimated(
     data: FieldData, unit: np.ndarray, extents: np.ndarray, is_measured: np.ndarray
 ) -> np.ndarray | None:
-    """Give what each of the `unit` axes is multiplied by, or None if nothing could be fitted."""
+    """Estimate the factor for each of the `unit` axes, or return None if no fit succeeds."""
     stretch = np.where(is_measured, 1.0, 1e-9)
     blocks = data.blocks(unit * stretch, _NEAREST)
     density_of, scales_at, start = _likelihood(data, blocks)
@@ -142,7 +147,7 @@ def _estimated(
     def misfit(move: np.ndarray) -> np.ndarray:
         return np.r_[log_stretch(start + move) - np.log2(_FIRST_STRETCH), move / 20]
 
-    # The likelihood is level where a length scale is in the wrong units altogether.
+    # The likelihood is flat where a length scale is in the wrong units altogether.
     starts = [start + least_squares(misfit, 0 * start).x, start]
     for _ in range(_ROUNDS):
         ends = []
@@ -166,14 +171,9 @@ def _estimated(
 
 
 def _likelihood(data: FieldData, blocks: Blocks) -> tuple[Callable, Callable, np.ndarray]:
-    """Give the likelihood for any neighbours, the axes' scales at a position, and the start."""
+    """Compile the likelihood for any neighbours. Also return the axes' scales and the start."""
     # A covariate may be missing where the observation is, and NaN would reach the gradient.
-    fills = {
-        x: pt.constant(np.where(np.isnan(x.data), x.data[~np.isnan(x.data)][0], x.data))
-        for x in ancestors([data.mu, data.noise])
-        if isinstance(x, pt.TensorConstant) and 0 < np.isnan(x.data).sum() < x.data.size
-    }
-    mu, noise = substitute([data.mu, data.noise], fills)
+    mu, noise = substitute([data.mu, data.noise], filled_constants([data.mu, data.noise]))
     p = replace(data, mu=mu, noise=noise).parameters(blocks)
     data_inputs = [p.sets.type(), p.entries.type(), pt.matrix(shape=(len(blocks.lags), None))]
     by_pair = at_lags(data.cov, data_inputs[2])

@@ -1,4 +1,10 @@
-"""The nearest-neighbour likelihood of a Gaussian field (Vecchia 1988)."""
+"""The nearest-neighbour likelihood of a Gaussian field (Vecchia 1988).
+
+Any joint density is Π_s p(z_s | all earlier sites). Keeping only the m nearest of those earlier
+sites gives another true density, close to the first, at a cost of n m³ in place of n³. This module
+reads and checks the input. `metric.py` and `neighbours.py` choose the neighbours, and `variable.py`
+holds the density.
+"""
 
 from typing import Any
 
@@ -13,15 +19,14 @@ from pymc_composite._data.places import require_planar, sphere_axes
 from pymc_composite._pymc.symbolic import current_value, fixed_value, values_near_start
 from pymc_composite._pymc.types import TensorLike
 from pymc_composite.errors import require_count
-from pymc_composite.likelihoods.field import Field
 from pymc_composite.likelihoods.fields.covariance import (
     axes_in_use,
     require_stationary,
     white_noise,
 )
 from pymc_composite.likelihoods.fields.metric import FieldData, stretched_points
-from pymc_composite.likelihoods.fields.repeats import distinct_places
-from pymc_composite.likelihoods.fields.variable import FieldParameters, VecchiaRV
+from pymc_composite.likelihoods.fields.variable import FieldParameters, VecchiaRV, distinct_places
+from pymc_composite.likelihoods.observations import Field
 from pymc_composite.likelihoods.sites import Sites
 from pymc_composite.model.clue import Clue
 
@@ -112,7 +117,6 @@ def vecchia_normal(
     values = current_value(pt.as_tensor(field.values))
     data = FieldData(values, pt.atleast_2d(mean), noise, cov, points[first], place)
     parameters = data.parameters(data.blocks(stretched_points(data, nearest), nearest))
-    parameters.points.tag.axes, parameters.points.tag.kinds = sites.axes, sites.kinds
     if (fixed := fixed_value(given)) is not None and not fixed.all():
         _check_without_nugget(field, parameters, points)
 
@@ -121,14 +125,14 @@ def vecchia_normal(
     )
     if is_single:
         parameters = parameters._replace(mu=parameters.mu[0])
-    dist = VecchiaRV.rv_op(field.shape[0], *parameters)
+    dist = VecchiaRV.rv_op(field.shape[0], *parameters, labels=(sites.axes, sites.kinds))
     clue = Clue(name, dist, field.values[0] if is_single and len(field.labels) > 1 else observed)
     clue.labels = field.labels[-dist.ndim :]
     return clue
 
 
 def _default_nearest(points: np.ndarray) -> int:
-    """Take more in three dimensions, where 15 can move an estimate by several errors."""
+    """Choose 15 neighbours, or 30 in three dimensions, where 15 can visibly bias an estimate."""
     dimensions = (np.ptp(points, axis=0) > 0).sum() - bool(sphere_axes(points))
     return 30 if dimensions > 2 and len(points) <= _MANY_PLACES else 15
 
@@ -148,7 +152,7 @@ def _require_labelled(field: Field, parameters: dict[str, tuple[Any, Any]]) -> N
 
 
 def _check_without_nugget(field: Field, p: FieldParameters, points: np.ndarray) -> None:
-    """Name the sites that their neighbours fix exactly."""
+    """Refuse sites whose value is fixed exactly by their neighbours, and name them."""
     gaps = field.gaps
     terms = VecchiaRV.logp(pt.constant(np.where(gaps, np.nan, 0)), *p._replace(mu=pt.zeros((1, 1))))
     is_singular = np.isneginf(values_near_start(terms))

@@ -1,4 +1,4 @@
-"""The log probability of a rectangle under the standard bivariate normal, with its slopes.
+"""The log probability of a rectangle under the standard bivariate normal, with its derivatives.
 
 Most rectangles take Plackett's identity: the probability under independence, plus the integral of
 the corners' densities over the correlation. Its error is absolute, near 1e-15.
@@ -20,7 +20,7 @@ from pymc_composite._pymc.kernel_op import PointwiseOp
 from pymc_composite._pymc.symbolic import as_tensor
 from pymc_composite._pymc.types import TensorLike
 
-FAR = 1e4  # stands for infinity, whose slopes would be NaN
+FAR = 1e4  # stands for infinity, whose derivatives would be NaN
 _ROOT_2_PI = float(np.sqrt(2 * np.pi))
 # Gauss-Legendre nodes and weights on (0, 1). Plackett's integral takes more at each correlation.
 _WEAK, _MODERATE, _STRONG, _ROTATED = (
@@ -33,7 +33,7 @@ _BLOCK = 128
 
 
 def bivariate_normal_logcdf(x: TensorLike, y: TensorLike, corr: TensorLike) -> pt.TensorVariable:
-    """Give the log of P(X ≤ x, Y ≤ y), for standard normals with correlation `corr`.
+    """Compute the log of P(X ≤ x, Y ≤ y), for standard normals with correlation `corr`.
 
     It is differentiable in all three, and keeps about ten digits far into the tails.
 
@@ -57,7 +57,7 @@ def bivariate_normal_logcdf(x: TensorLike, y: TensorLike, corr: TensorLike) -> p
 
 @inlined
 def _interval(low: float, high: float) -> tuple[float, float]:
-    """Give an interval's distance from 0, and its normal probability over the density there."""
+    """Compute an interval's distance from 0, and its normal probability over the density there."""
     flipped = low + high < 0
     near, far = (-high if flipped else low), (-low if flipped else high)
     distance = near if near > 0 else 0.0
@@ -91,11 +91,11 @@ def _by_plackett(block: np.ndarray, count: int, found: np.ndarray) -> None:
             t = node * found[1, i]
             share = 1 / (1 + t * t)
             r = 2 * t * share
-            bend = -0.5 / (1 - r * r)
-            corners = quick_exp(bend * (a1 * a1 + a2 * (a2 - 2 * r * a1)))
-            corners += quick_exp(bend * (b1 * b1 + b2 * (b2 - 2 * r * b1)))
-            corners -= quick_exp(bend * (a1 * a1 + b2 * (b2 - 2 * r * a1)))
-            corners -= quick_exp(bend * (b1 * b1 + a2 * (a2 - 2 * r * b1)))
+            curvature = -0.5 / (1 - r * r)
+            corners = quick_exp(curvature * (a1 * a1 + a2 * (a2 - 2 * r * a1)))
+            corners += quick_exp(curvature * (b1 * b1 + b2 * (b2 - 2 * r * b1)))
+            corners -= quick_exp(curvature * (a1 * a1 + b2 * (b2 - 2 * r * a1)))
+            corners -= quick_exp(curvature * (b1 * b1 + a2 * (a2 - 2 * r * b1)))
             found[0, i] += 2 * weight * share * found[1, i] * corners
     for i in range(count):
         is_sound = (found[0, i] > 2 * np.pi * _LEAST_PROBABLE) & (abs(block[4, i]) < _MOST_STRONG)
@@ -138,8 +138,8 @@ def _by_rotation(
 
 
 @vectorised
-def _slopes(block: np.ndarray, count: int, found: np.ndarray) -> None:
-    """Put those of the log probabilities, which are the first row of `found`, in its other rows."""
+def _derivatives(block: np.ndarray, count: int, found: np.ndarray) -> None:
+    """Fill rows 1 to 5 of `found` with the derivatives of the log probabilities in its row 0."""
     for i in range(count):
         found[5, i] = 0.0
     for side in range(4):
@@ -159,7 +159,7 @@ def _slopes(block: np.ndarray, count: int, found: np.ndarray) -> None:
 @vectorised
 def _log_rectangle(arguments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     given = np.ascontiguousarray(arguments)
-    values, slopes = np.empty(given.shape[1]), np.empty(given.shape)
+    values, derivatives = np.empty(given.shape[1]), np.empty(given.shape)
     block, found, terms = np.empty((5, _BLOCK)), np.empty((6, _BLOCK)), np.empty(_ROTATED.shape[1])
     for start in range(0, len(values), _BLOCK):
         count = min(_BLOCK, len(values) - start)
@@ -173,22 +173,22 @@ def _log_rectangle(arguments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
                 found[0, i] = -np.inf
             elif np.isnan(found[0, i]) and not np.isnan(a1 + b1 + a2 + b2 + corr):
                 found[0, i] = _by_rotation(a1, b1, a2, b2, corr, terms)
-        _slopes(block, count, found)
+        _derivatives(block, count, found)
         for i in range(count):
             values[start + i] = found[0, i]
         for row in range(5):
             for i in range(count):
-                slopes[row, start + i] = 0.0 if found[0, i] == -np.inf else found[row + 1, i]
-    return values, slopes
+                derivatives[row, start + i] = 0.0 if found[0, i] == -np.inf else found[row + 1, i]
+    return values, derivatives
 
 
 class LogRectangle(PointwiseOp):
-    """Of a₁ < X < b₁ and a₂ < Y < b₂, as a function of a₁, b₁, a₂, b₂ and the correlation."""
+    """log P(a₁ < X < b₁, a₂ < Y < b₂), as a function of a₁, b₁, a₂, b₂ and the correlation."""
 
     kernel = _log_rectangle
 
     def values(self, a1: Any, b1: Any, a2: Any, b2: Any, corr: Any) -> pt.TensorVariable:
-        """Give it by PyTensor's own operations, and always by the rotation."""
+        """Compute the log probability with PyTensor's own operations, always by the rotation."""
         is_empty = (a1 >= b1) | (a2 >= b2) | (abs(corr) >= 1)
         harmless = zip((0.0, 1.0, 0.0, 1.0, 0.0), (a1, b1, a2, b2, corr), strict=True)
         a1, b1, a2, b2, corr = (pt.switch(is_empty, fill, x) for fill, x in harmless)

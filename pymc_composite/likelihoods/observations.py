@@ -1,4 +1,9 @@
-"""Observations at sites, as every builder reads them."""
+"""Read observations at sites, and the parameters that go with them.
+
+Every builder starts from a `Field`: the values as a matrix of shape (replicate, site), with their
+labels. Its methods align parameters and pairs with those labels, and name the sites or the pairs at
+fault in an error.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -32,9 +37,8 @@ from pymc_composite._pymc.symbolic import (
     values_near_start,
 )
 from pymc_composite.errors import listing
-from pymc_composite.likelihoods.pairs import SitePairs
-from pymc_composite.model.clue import Clue
-from pymc_composite.model.geometry import Geometry
+from pymc_composite.likelihoods.sites import SitePairs
+from pymc_composite.model.clue import Clue, Geometry
 
 
 @dataclass(frozen=True)
@@ -110,14 +114,14 @@ class Field:
     def by_site(self, given: Any, key: str) -> pt.TensorVariable:
         """Read a parameter: a scalar, one per site, or one per replicate and site."""
         what = f"`{key}` of clue {self.name!r}"
-        return broadcasting(self.alike(given, what), what, self.shape)
+        return checked_to_broadcast(self.alike(given, what), what, self.shape)
 
     def by_pair(self, given: Any, key: str, pairs: np.ndarray) -> pt.TensorVariable:
         """Read a parameter: a scalar, one per pair, or one per replicate and pair."""
         what = f"`{key}` of clue {self.name!r}"
         if not isinstance(given, Variable):
             given = in_order(given, [self.replicates, None], (), what)
-        return broadcasting(as_tensor(given), what, (self.shape[0], len(pairs)))
+        return checked_to_broadcast(as_tensor(given), what, (self.shape[0], len(pairs)))
 
     def names(self, sites: Any) -> str:
         """Name the sites at these positions, for a message."""
@@ -169,7 +173,7 @@ class Field:
         return pairs
 
     def refuse_pairs(self, pairs: np.ndarray, faulty: np.ndarray, fault: str) -> None:
-        """Name a pair that is `faulty`, of shape (point, ..., pair), at every point tried."""
+        """Raise if a pair is `faulty`, of shape (point, ..., pair), at every trial point."""
         always = faulty.all(axis=0) & (len(faulty) > 0)
         if (flags := np.broadcast_to(always, (self.shape[0], len(pairs))).any(axis=0)).any():
             more = f" So do {flags.sum() - 1} more." if flags.sum() > 1 else ""
@@ -179,7 +183,7 @@ class Field:
             )
 
     def refuse_sites(self, faulty: np.ndarray, fault: str) -> None:
-        """Name the sites that are `faulty`, of shape (point, ..., site), at every point tried."""
+        """Raise if a site is `faulty`, of shape (point, ..., site), at every trial point."""
         always = faulty.all(axis=0) & (len(faulty) > 0)
         if (flags := np.broadcast_to(always, self.shape).any(axis=0)).any():
             raise ValueError(
@@ -200,7 +204,7 @@ class Field:
     def labelled(
         self, clue: Clue, groups: np.ndarray, coordinates: pd.DataFrame | None = None
     ) -> Clue:
-        """Give `clue` the replicates' labels, and name each of its members after its sites."""
+        """Label the replicates of `clue`, and name each of its members after its sites."""
         clue.labels[0] = self.replicates
         fits = coordinates is not None and len(coordinates) == self.shape[1]
         clue.geometry = Geometry(groups, self.shape[1], coordinates if fits else None)
@@ -211,7 +215,7 @@ class Field:
         return clue
 
 
-def broadcasting(value: pt.TensorVariable, what: str, full: tuple[int, int]) -> Any:
+def checked_to_broadcast(value: pt.TensorVariable, what: str, full: tuple[int, int]) -> Any:
     """Refuse a parameter that does not broadcast to the `full` shape, and mark where it does."""
     shape = current_shape(value)
     if len(shape) > 2 or any(
@@ -229,7 +233,7 @@ def _last_coords(data: Variable) -> pd.Index | None:
 
 
 def _require_model_order(labels: list[pd.Index | None], site_axes: int, what: str) -> None:
-    """Refuse to guess: parameters with `dims` follow the coords, but pairs follow the data."""
+    """Refuse data that are not in the coords' order: parameters follow one, pairs the other."""
     model = pm.Model.get_context(error_if_none=False)
     for dim, coords in {} if model is None else model.coords.items():
         for axis, own in enumerate(labels, -len(labels)):
