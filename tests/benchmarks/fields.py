@@ -130,24 +130,50 @@ def against_pymc():
         gp = pm.gp.Marginal(cov_func=cov)
         gp.marginal_likelihood("y", xy, y, sigma=noise)
         mean, variance = gp.predict(new, point=means, diag=True, pred_noise=True)
-    seconds = once(gradient_of(exact))[1]
+    seconds = side_by_side({"exact": gradient_of(exact)}, rounds=3)["exact"]
     time = f"{seconds:.1f} s a gradient, so {steps * seconds / 3600:.0f} hours for {steps} steps"
     report("Marginal, at those means", time, mean, np.sqrt(variance))
 
-    with pm.Model() as basis:
-        cov, noise = priors()
-        gp = pm.gp.HSGP(m=[30, 30], c=1.3, cov_func=cov)
-        pm.Normal("y", gp.prior("f", xy), noise, observed=y)
+    basis, gp = hsgp_model(xy, y)
     idata, means, time = fitted(basis)
     with basis:
-        pm.Normal("new", gp.conditional("g", new), noise)
+        pm.Normal("new", gp.conditional("g", new), basis["noise"])
         draws = pm.sample_posterior_predictive(idata, var_names=["new"], progressbar=False)
     draws = draws["posterior_predictive"]["new"]
     report(
-        "HSGP of 900",
+        f"HSGP of {gp.n_basis_vectors}",
         time,
         draws.mean(["chain", "draw"]).values,
         draws.std(["chain", "draw"]).values,
+    )
+
+
+def hsgp_model(xy, y):
+    """With the basis that PyMC recommends for length scales within a fifth of the true one."""
+    m, c = pm.gp.hsgp_approx.approx_hsgp_hyperparams(
+        [0, 1], [0.8 * LENGTH, 1.2 * LENGTH], "matern32"
+    )
+    with pm.Model() as model:
+        cov, noise = priors()
+        gp = pm.gp.HSGP(m=[m, m], c=c, cov_func=cov)
+        pm.Normal("y", gp.prior("f", xy), noise, observed=y)
+    return model, gp
+
+
+def hsgp_gradient():
+    """The part of `against_pymc` that needs no sampling: one gradient of each model."""
+    xy, y = (x[:5000] for x in simulated(6000))
+    basis, gp = hsgp_model(xy, y)
+    theirs = basis.logp_dlogp_function(ravel_inputs=True)
+    theirs.set_extra_values({})
+    point = np.random.default_rng(0).normal(0, 0.1, 3 + gp.n_basis_vectors)
+    point[:3] = np.log([SD, LENGTH, NOISE])
+    theirs(point)
+    calls = {"ours": gradient_of(vecchia_model(xy, y)), "theirs": lambda: theirs(point)}
+    seconds = side_by_side(calls, rounds=5)
+    print(
+        f"Vecchia {1e3 * seconds['ours']:.1f} ms for 3 parameters, HSGP "
+        f"{1e3 * seconds['theirs']:.1f} ms for {len(point)}"
     )
 
 
@@ -179,5 +205,5 @@ def satellite():
 
 if __name__ == "__main__":
     name, *rest = sys.argv[1:] or ["growth"]
-    jobs = against_gpboost, against_pymc, growth, one_size, satellite, space_and_time
+    jobs = against_gpboost, against_pymc, hsgp_gradient, growth, one_size, satellite, space_and_time
     {f.__name__: f for f in jobs}[name](*rest)

@@ -1,4 +1,4 @@
-"""`pairwise_normal` beside batched and exact `pm.MvNormal`, and `godambe` beside R.
+"""`pairwise_normal` beside hand-written pairs and the exact `pm.MvNormal`, and `godambe` beside R.
 
 The last needs the reference data, and `Rscript` with SpatialExtremes and lavaan on the PATH.
 """
@@ -38,6 +38,13 @@ IN_R = {
 }
 
 
+def mean_pair_logp(squares, products, sigma, corr):
+    """The bivariate normal log density, from x² + y² and xy in standard units, over the pairs."""
+    gap = 1 - corr**2
+    level = -pm.math.log(2 * np.pi * sigma**2) - pm.math.log(gap) / 2
+    return (level - (squares - 2 * corr * products) / (2 * gap)).mean(axis=-1)
+
+
 def gradient(kind, sites, nearest=None):
     rng = np.random.default_rng(0)
     xy, z = rng.uniform(0, sites**0.5, (sites, 2)), rng.normal(size=(REPLICATES, sites))
@@ -48,9 +55,15 @@ def gradient(kind, sites, nearest=None):
         if kind == "ours":
             clue = pmc.pairwise_normal("z", z, mu=mu, sigma=sigma, corr=corr, pairs=pairs)
             pmc.CompositePotential("pool", clue)
-        elif kind == "batched":
-            cov = sigma**2 * (np.eye(2) + corr[:, None, None] * (1 - np.eye(2)))
-            pm.MvNormal("z", mu * np.ones(2), cov, observed=z[:, pairs])
+        elif kind == "closed form":
+            x, y = ((z[:, end] - mu) / sigma for end in pairs.T)
+            pm.Potential("z", mean_pair_logp(x**2 + y**2, x * y, sigma, corr).sum())
+        elif kind == "sufficient statistics":
+            x, y = (z[:, end] for end in pairs.T)
+            total, squares, products = (v.mean(axis=0) for v in (x + y, x**2 + y**2, x * y))
+            squares = (squares - 2 * mu * total + 2 * mu**2) / sigma**2
+            products = (products - mu * total + mu**2) / sigma**2
+            pm.Potential("z", REPLICATES * mean_pair_logp(squares, products, sigma, corr))
         else:
             cov = sigma**2 * pm.math.exp(-cdist(xy, xy) / reach)
             pm.MvNormal("z", mu * np.ones(sites), cov, observed=z)
@@ -60,13 +73,20 @@ def gradient(kind, sites, nearest=None):
     return lambda: function(point)
 
 
-def compare(rival, sites, nearest=None):
-    seconds = side_by_side({k: gradient(k, sites, nearest) for k in ("ours", rival)}, rounds=5)
-    print(
-        f"{sites} sites: {1e3 * seconds['ours']:.3f} ms, {rival} MvNormal "
-        f"{1e3 * seconds[rival]:.1f} ms, {seconds[rival] / seconds['ours']:.0f} times",
-        flush=True,
-    )
+def compare(rivals, sites, nearest=None):
+    calls = {kind: gradient(kind, sites, nearest) for kind in ("ours", *rivals)}
+    for kind in set(rivals) - {"exact MvNormal"}:
+        for theirs, ours in zip(calls[kind](), calls["ours"](), strict=True):
+            np.testing.assert_allclose(theirs, ours, rtol=1e-6)
+    seconds = side_by_side(calls, rounds=5)
+    for kind, time in seconds.items():
+        print(
+            f"{sites} sites, {kind}: {1e3 * time:.3f} ms, {time / seconds['ours']:.2f} times ours"
+        )
+
+
+def by_hand():
+    compare(["closed form", "sufficient statistics"], 80)
 
 
 def growth(sites):
@@ -88,8 +108,8 @@ def fit(name):
 def speed():
     for sites in 2_000, 5_000, 10_000, 20_000:
         print(in_fresh_process(__spec__.name, "growth", sites), flush=True)
-    compare("batched", 80)
-    compare("exact", 2_000, 10)
+    by_hand()
+    compare(["closed form", "sufficient statistics", "exact MvNormal"], 2_000, 10)
 
 
 def against_r(*names):
@@ -102,8 +122,9 @@ def against_r(*names):
             script = reading.format(answers=answers.name, **paths)
             script += f'; cat(system.time({fitting})[["elapsed"]])'
             # The first warms Numba's disk cache.
-            ours = min(float(in_fresh_process(__spec__.name, "fit", name)) for _ in range(2))
-            theirs = float(subprocess.check_output(["Rscript", "-e", script]).split()[-1])
+            times = [float(in_fresh_process(__spec__.name, "fit", name)) for _ in range(4)]
+            outputs = [subprocess.check_output(["Rscript", "-e", script]) for _ in range(3)]
+            ours, theirs = np.median(times[1:]), np.median([float(x.split()[-1]) for x in outputs])
             print(
                 f"{name}: {ours:.1f} s, in R {theirs:.1f} s, {theirs / ours:.1f} times", flush=True
             )
@@ -111,4 +132,4 @@ def against_r(*names):
 
 if __name__ == "__main__":
     name, *rest = sys.argv[1:] or ["speed"]
-    {f.__name__: f for f in (speed, against_r, growth, fit)}[name](*rest)
+    {f.__name__: f for f in (speed, by_hand, against_r, growth, fit)}[name](*rest)

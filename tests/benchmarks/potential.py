@@ -1,6 +1,11 @@
-"""`CompositePotential` beside a hand-vectorised `pm.Potential`, and how it scales."""
+"""`CompositePotential` beside a hand-vectorised `pm.Potential`, and how it scales.
 
+With the argument `loop`, clues written one by one beside the same clues along a `clue_axis`.
+"""
+
+import statistics
 import sys
+import time
 import tracemalloc
 
 import numpy as np
@@ -31,6 +36,33 @@ def gradient(replicates, clues, kind="composite"):
     return lambda: function(point)
 
 
+def build_and_sample(clues, as_loop):
+    """Processor seconds from the empty model to the draws."""
+    rng = np.random.default_rng(0)
+    z, weights = rng.normal(size=(50, clues)), rng.dirichlet(np.ones(clues))
+    start = time.process_time()
+    with pm.Model():
+        mu, sigma = pm.Normal("mu", shape=clues), pm.HalfNormal("sigma")
+        if as_loop:
+            pool = [pmc.Clue(f"z{i}", pm.Normal.dist(mu[i], sigma), z[:, i]) for i in range(clues)]
+        else:
+            pool = pmc.Clue("z", pm.Normal.dist(mu, sigma), z, clue_axis=1)
+        pmc.CompositePotential("pool", pool, weights)
+        pm.sample(chains=4, cores=1, random_seed=0, quiet=True)
+    return time.process_time() - start
+
+
+def loop(clues=300, rounds=3):
+    print(f"Building {clues} clues of 50 replicates, and drawing 4 chains of 1,000")
+    # The first round loads the libraries and fills the disk cache.
+    seconds = [[build_and_sample(clues, x) for x in (False, True)] for _ in range(1 + rounds)]
+    vectorised, looped = map(statistics.median, zip(*seconds[1:], strict=True))
+    print(f"  first round: vectorised {seconds[0][0]:.1f} s, loop {seconds[0][1]:.1f} s")
+    print(
+        f"  median: vectorised {vectorised:.1f} s, loop {looped:.1f} s, {looped / vectorised:.2f}x"
+    )
+
+
 def peak_memory(function):
     tracemalloc.start()
     function()
@@ -45,8 +77,8 @@ def main():
     calls = {kind: gradient(1000, 100, kind) for kind in kinds}
     np.testing.assert_allclose(calls["composite"]()[1], calls["by hand"]()[1])
     seconds = side_by_side(calls)
-    for kind, time in seconds.items():
-        print(f"  {kind:16} {time * 1e6:7.0f} us  {time / seconds['by hand']:.2f}x")
+    for kind, taken in seconds.items():
+        print(f"  {kind:16} {taken * 1e6:7.0f} us  {taken / seconds['by hand']:.2f}x")
 
     if sys.argv[1:] == ["gradient"]:
         return
@@ -68,4 +100,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    loop() if sys.argv[1:] == ["loop"] else main()
