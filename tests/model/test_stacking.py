@@ -5,6 +5,7 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from pymc.logprob.rewriting import construct_ir_fgraph
 from pymc.model.transform.optimization import freeze_dims_and_data
@@ -214,3 +215,36 @@ def test_the_sandwich_of_a_weighted_mean():
     fit, means = pmc.godambe(model, small_sample="CR2", progressbar=False), Z @ WEIGHTS
     assert_allclose(fit.estimate, means.mean() / WEIGHTS.sum(), atol=1e-6)
     assert_allclose(fit.se, stats.sem(means) / WEIGHTS.sum(), rtol=1e-4)
+
+
+# The arguments of each family, given a number between 0 and 1. All allow the values 0.5 or 1.
+FAMILIES = {
+    "Beta Gamma InverseGamma Wald Rice Cauchy Logistic Gumbel Moyal": lambda p: (1 + p, 2 - p),
+    "LogNormal VonMises SkewNormal TruncatedNormal NegativeBinomial": lambda p: (p, 2 - p),
+    "HalfNormal Exponential Bernoulli Geometric": lambda p: (p,),
+    "Pareto": lambda p: (1 + p, p / 3),
+    "Triangular": lambda p: (-p, 1 + p, p),
+    "SkewStudentT": lambda p: (1 + p, 2 - p),
+    "Binomial": lambda p: (3, p),
+    "BetaBinomial": lambda p: (3, p, 2),
+    "DiscreteUniform": lambda p: (0, pt.ceil(5 * p)),
+    "HyperGeometric": lambda p: (20, 2 + pt.ceil(5 * p), 4),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "arguments"), [(name, f) for names, f in FAMILIES.items() for name in names.split()]
+)
+def test_each_family_gives_the_terms_of_its_separate_clues(name, arguments):
+    family, shares = getattr(pm, name), np.linspace(0.1, 0.9, stacking.FEWEST_STACKED)
+    z = [1 if issubclass(family, pm.Discrete) else 0.5, np.nan]
+    with pm.Model() as model:
+        dists = [family.dist(*arguments(pt.constant(p))) for p in shares]
+        clues = [pmc.Clue(f"z{i}", dist, z) for i, dist in enumerate(dists)]
+        pmc.CompositePotential("pool", clues, 1, normalize=False)
+    assert stack_sizes(model) == [len(shares)]
+    with np.errstate(all="ignore"):
+        found = pm.compile([], model.logp(sum=False), mode=PLAIN)()
+        separate = pm.compile([], [pm.logp(dist, z[0]) for dist in dists], mode=PLAIN)()
+    assert_allclose(found, [[x, 0] for x in separate], rtol=1e-6)
