@@ -36,15 +36,13 @@ from pymc_composite.hypotheses.odds.hypothesis_odds import hypothesis_odds
 from pymc_composite.hypotheses.odds.result import HypothesisOdds
 from pymc_composite.hypotheses.replicates.clue_table import clue_log_likelihood
 from pymc_composite.hypotheses.replicates.prediction import predict
-from pymc_composite.likelihoods.blocks import block_clues
+from pymc_composite.likelihoods.bivariate_normal import bivariate_normal_logcdf
 from pymc_composite.likelihoods.conditional import Neighbourhood, conditional_clue, lattice_clue
 from pymc_composite.likelihoods.fields.vecchia import vecchia_normal
+from pymc_composite.likelihoods.marginal import block_clues, pairwise_clue, pairwise_normal
 from pymc_composite.likelihoods.max_stable import pairwise_max_stable
-from pymc_composite.likelihoods.normal_pair import pairwise_normal
 from pymc_composite.likelihoods.ordinal import pairwise_ordinal
-from pymc_composite.likelihoods.pairs import site_pairs
-from pymc_composite.likelihoods.pairwise import pairwise_clue
-from pymc_composite.likelihoods.rectangle import bivariate_normal_logcdf
+from pymc_composite.likelihoods.sites import site_pairs
 from pymc_composite.model.clue import Clue
 from pymc_composite.model.potential import CompositePotential
 from pymc_composite.plots.contributions import plot_contributions

@@ -33,8 +33,8 @@ from pymc_composite._pymc.progress import interruptible, staged_progress
 from pymc_composite._pymc.types import Initvals, Seed
 from pymc_composite.analysis.log_likelihood import LikelihoodTerms, select_observed
 from pymc_composite.errors import listing, warn
-from pymc_composite.model.axes import along_clue_axis
 from pymc_composite.model.calibrated import refuse_calibrated
+from pymc_composite.model.clue import along_clue_axis
 from pymc_composite.model.record import PoolRecord, read_records
 from pymc_composite.model.weighted import WeightedRV
 

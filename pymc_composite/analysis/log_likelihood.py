@@ -29,8 +29,8 @@ from pymc_composite._pymc.bambi import is_from_bambi, pymc_model
 from pymc_composite._pymc.symbolic import as_tensor
 from pymc_composite.calibration.own_record import OwnRecord
 from pymc_composite.errors import listing
-from pymc_composite.model.axes import by_replicate_and_clue, replicate_axis
 from pymc_composite.model.calibrated import CalibratedRV, calibration_of
+from pymc_composite.model.clue import by_replicate_and_clue, replicate_axis
 from pymc_composite.model.record import (
     CURVATURE,
     MAGNITUDE,

@@ -34,7 +34,7 @@ from pymc_composite.calibration.likelihood import weight_reader
 from pymc_composite.calibration.own_record import OwnRecord, uncalibrated
 from pymc_composite.calibration.record import Calibration, read_calibration
 from pymc_composite.errors import listing, warn
-from pymc_composite.model.axes import replicate_axis
+from pymc_composite.model.clue import replicate_axis
 from pymc_composite.model.same_data import positions_of
 
 # A model is searched for effects only if some variable has this many elements, or one for every

@@ -52,8 +52,8 @@ from pymc_composite._pymc.symbolic import as_tensor, carrying, current_value, su
 from pymc_composite._pymc.upstream import contiguous
 from pymc_composite.calibration.likelihood import ChangingData, Likelihood
 from pymc_composite.calibration.sandwich import Sandwich
-from pymc_composite.model.axes import along_clue_axis
 from pymc_composite.model.calibrated import CalibratedRV, Moved, NestedRV, checked_power
+from pymc_composite.model.clue import along_clue_axis
 
 METHODS = ("curvature", "magnitude")
 # Up to this many variables, the map is written out for each pair of them.

@@ -17,8 +17,8 @@ from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.result import Godambe
 from pymc_composite.calibration.units import Units
 from pymc_composite.errors import listing
-from pymc_composite.model.axes import along_clue_axis
-from pymc_composite.model.given_logp import is_given_logp
+from pymc_composite.model.clue import along_clue_axis
+from pymc_composite.model.distributions import is_given_logp
 
 
 def compare_clic(fits: Mapping[str, Godambe]) -> pd.DataFrame:

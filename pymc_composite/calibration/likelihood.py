@@ -50,7 +50,7 @@ from pymc_composite._pymc.bambi import (
 from pymc_composite._pymc.symbolic import interpreted, is_discrete, is_log, substitute, unchecked
 from pymc_composite._pymc.types import Initvals, Potentials
 from pymc_composite.errors import listing
-from pymc_composite.likelihoods.unused_answers import unused_answers
+from pymc_composite.likelihoods.ordinal import unused_answers
 from pymc_composite.model.calibrated import refuse_calibrated
 from pymc_composite.model.record import PoolRecord, counted_variables, jointly_scored, read_records
 from pymc_composite.model.scored import untempered

@@ -23,7 +23,7 @@ from pymc_composite._data.tables import as_floats, as_pandas
 from pymc_composite._pymc.bambi import bambi_facts
 from pymc_composite.calibration.units import Estimator, Scores, Units, Variability
 from pymc_composite.errors import listing
-from pymc_composite.likelihoods.pairs import SitePairs
+from pymc_composite.likelihoods.sites import SitePairs
 from pymc_composite.model.potential import geometry_of
 
 MAX_CLOSE_PAIRS = 2 * 10**9

@@ -20,7 +20,7 @@ from pymc_composite._data.tables import as_index
 from pymc_composite._density import Maximum, slopes_along
 from pymc_composite.calibration.likelihood import Arguments, Likelihood, UnitWeights
 from pymc_composite.errors import listing
-from pymc_composite.model.axes import replicate_axis
+from pymc_composite.model.clue import replicate_axis
 from pymc_composite.model.potential import replicate_labels
 from pymc_composite.model.record import refuse_counts
 

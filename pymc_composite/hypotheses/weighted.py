@@ -39,7 +39,7 @@ from pymc_composite._pymc.symbolic import as_tensor, building_many, substitute, 
 from pymc_composite._pymc.upstream import stop_gradient
 from pymc_composite.hypotheses.problem import Problem, naming_hypothesis
 from pymc_composite.hypotheses.submodels import SubModel, Template
-from pymc_composite.model.axes import along_clue_axis, by_replicate_and_clue
+from pymc_composite.model.clue import along_clue_axis, by_replicate_and_clue
 from pymc_composite.model.weighted import WeightedRV
 
 # A sub-model, and the weights of each clue's members.

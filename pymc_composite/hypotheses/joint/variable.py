@@ -22,7 +22,7 @@ from pymc_composite.hypotheses.replicates.per_replicate import (
 )
 from pymc_composite.hypotheses.replicates.plan import Mixture
 from pymc_composite.hypotheses.submodels import SubModels
-from pymc_composite.model.pooled import PooledRV
+from pymc_composite.model.distributions import PooledRV
 from pymc_composite.pooling.pool import pool
 from pymc_composite.pooling.priors import prior_or_learned
 from pymc_composite.pooling.tensors import has_tensors, symbolic_log_prior

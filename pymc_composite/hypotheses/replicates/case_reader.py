@@ -20,9 +20,9 @@ from pymc_composite.hypotheses.problem import Problem
 from pymc_composite.hypotheses.replicates.covariates import (
     NamedArray,
 )
-from pymc_composite.model.axes import replicate_axis
 from pymc_composite.model.binding import BoundClue
-from pymc_composite.model.given_logp import is_given_logp
+from pymc_composite.model.clue import replicate_axis
+from pymc_composite.model.distributions import is_given_logp
 
 type Cases = Mapping[Any, Any] | pd.DataFrame | pd.Series | xr.Dataset | Sequence[Mapping]
 

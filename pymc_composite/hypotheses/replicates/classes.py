@@ -14,8 +14,8 @@ from pymc_composite._data.labels import aligned, positions_by_label, row_labels
 from pymc_composite._data.tables import as_list, as_pandas
 from pymc_composite._pymc.symbolic import current_shape
 from pymc_composite.errors import listing
-from pymc_composite.model.axes import by_replicate_and_clue, replicate_axis
 from pymc_composite.model.binding import BoundClue
+from pymc_composite.model.clue import by_replicate_and_clue, replicate_axis
 
 
 @dataclass(frozen=True)

@@ -32,9 +32,9 @@ from pymc_composite._pymc.symbolic import (
 from pymc_composite.errors import listing
 from pymc_composite.hypotheses.joint.additions import Additions
 from pymc_composite.hypotheses.problem import Problem
-from pymc_composite.model.axes import by_replicate_and_clue, replicate_axis
 from pymc_composite.model.binding import BoundClue
-from pymc_composite.model.given_logp import is_given_logp
+from pymc_composite.model.clue import by_replicate_and_clue, replicate_axis
+from pymc_composite.model.distributions import is_given_logp
 
 # A missing value is averaged over at most so many training rows, spread over their order.
 _MAX_DONORS = 200

@@ -34,10 +34,9 @@ from pymc_composite._pymc.symbolic import (
 from pymc_composite.hypotheses.joint.forward import given_nuisance, templates_of
 from pymc_composite.hypotheses.problem import Problem
 from pymc_composite.hypotheses.replicates.new_data import NewData
-from pymc_composite.model.axes import by_replicate_and_clue
 from pymc_composite.model.binding import BoundClue
-from pymc_composite.model.missing import observed_tensor
-from pymc_composite.model.weighted import weighted_logp
+from pymc_composite.model.clue import by_replicate_and_clue
+from pymc_composite.model.weighted import observed_tensor, weighted_logp
 from pymc_composite.pooling.tensors import pooled_scores
 
 

@@ -30,9 +30,9 @@ from pymc_composite.hypotheses.replicates.covariates import (
     named_arrays,
     varies_by_replicate,
 )
-from pymc_composite.model.axes import by_replicate_and_clue, replicate_axis
 from pymc_composite.model.binding import BoundClue
-from pymc_composite.model.given_logp import is_given_logp
+from pymc_composite.model.clue import by_replicate_and_clue, replicate_axis
+from pymc_composite.model.distributions import is_given_logp
 
 
 @dataclass(frozen=True)

@@ -45,8 +45,8 @@ from pymc_composite.hypotheses.replicates.mixture import (
 )
 from pymc_composite.hypotheses.replicates.plan import FitPlan, Mixture, plan_fit
 from pymc_composite.hypotheses.replicates.training import TrainingSet
-from pymc_composite.model.axes import along_clue_axis, replicate_axis
 from pymc_composite.model.binding import BoundClue
+from pymc_composite.model.clue import along_clue_axis, replicate_axis
 from pymc_composite.model.pool_weights import PoolWeights, pool_weights
 from pymc_composite.model.potential import register_pool
 from pymc_composite.model.record import reserved_names

@@ -18,7 +18,7 @@ from pymc_composite.hypotheses.replicates.counting import Tempering, weights_tha
 from pymc_composite.hypotheses.replicates.information import DependentPair
 from pymc_composite.hypotheses.replicates.mixture import mean_column
 from pymc_composite.hypotheses.replicates.training import MAX_PROBED, TrainingSet
-from pymc_composite.model.given_logp import is_given_logp
+from pymc_composite.model.distributions import is_given_logp
 from pymc_composite.model.pool_weights import PoolWeights
 
 type Mixture = Literal["separate", "joint"] | None

@@ -46,8 +46,8 @@ from pymc_composite.hypotheses.replicates.classes import ClassPrior, Replicates
 from pymc_composite.hypotheses.replicates.information import MixtureScores
 from pymc_composite.hypotheses.replicates.mixture import clue_terms, join_clues, label_terms
 from pymc_composite.hypotheses.weighted import Stack, WeightedSubModel
-from pymc_composite.model.axes import by_replicate_and_clue
 from pymc_composite.model.binding import BoundClue
+from pymc_composite.model.clue import by_replicate_and_clue
 from pymc_composite.pooling.tensors import pooled_scores
 
 # What the clues depend on is found by moving each parameter in turn.
