@@ -191,9 +191,8 @@ class NewData:
 
     def _has_rows_of(self, built: Replicates) -> bool:
         ours, theirs = built.labels, self.replicates.labels
-        is_unlabelled = ours is None or theirs is None
         return built.count == self.replicates.count and (
-            is_unlabelled or as_index(ours).equals(as_index(theirs))
+            ours is None or theirs is None or as_index(ours).equals(as_index(theirs))
         )
 
     def _require_the_models_own(self) -> None:

@@ -78,8 +78,8 @@ def _choose(
         return _started(training, replace(plan, joint=mixture == "joint"), report)
 
     if not training.is_labelled and (mixture == "joint" or (not mixture and _in_doubt(training))):
-        weights = _fixed(1.0 * (plan.weights.current > 0)) if is_default else plan.weights
-        joint = _started(training, FitPlan(weights, joint=True), report)
+        in_full = _fixed(1.0 * (plan.weights.current > 0)) if is_default else plan.weights
+        joint = _started(training, FitPlan(in_full, joint=True), report)
         if mixture == "joint" or _needs_joint(training, joint, report):
             return joint
 
