@@ -21,8 +21,8 @@ import numpy as np
 STEP = 1e-3
 # Beyond this `inflation`, parameters are collinear to within rounding error.
 MAX_INFLATION = 1e10
-# One pass of `whiten` stretches the basis by at most this factor, and there are at most so many.
-_MAX_RESCALING, _MAX_PASSES = 1e4, 7
+_MAX_RESCALING = 1e4  # the most by which one pass of `whiten` stretches the basis
+_MAX_PASSES = 7
 
 
 class Differentiable(Protocol):
@@ -43,14 +43,14 @@ class Whitening:
     """
 
     basis: np.ndarray
-    definite: bool  # whether H is positive definite
+    definite: bool  # whether H was shown to be positive definite; False too if `whiten` gave up
 
 
 def value_scale(value: float) -> float:
     """Return the change in a log density of this `value` that counts as large.
 
-    Tolerances are multiples of it. It is 1 for an ordinary log density. Where small weights make
-    the value smaller than 1, it is the value's size. Where the value is above 1e7, it is 1e-7 of
+    Tolerances are multiples of it. It is 1 for an ordinary log density. Where the clues' weights
+    make the value less than 1, it is the value's size. Where the value is above 1e7, it is 1e-7 of
     that, so that tolerances stay above rounding error.
     """
     size = abs(value)

@@ -89,7 +89,8 @@ class Density:
     batches: tuple[Kernel, Kernel]  # the objective and the log prior, each at many points at once
     cells: int  # the size of the largest array, as a measure of what one point costs
     gradient: Kernel | None  # the objective and its gradient at one point
-    # Whether Numba, and not NumPy, runs each of these. NUTS uses Numba whatever they say.
+    # Whether to ask for Numba for the objective's batches, and for its gradient. NUTS uses Numba
+    # regardless, as does a kernel with an operation that NumPy lacks.
     compiles_batches: bool
     compiles_gradient: bool
     prior_points: np.ndarray | None = None  # draws from the prior, which only SMC needs
@@ -156,8 +157,8 @@ class Program:
         """
         cells = max(self.largest_constant, *(array.size for array in (start, *arguments)))
         kernel = self._gradient if gradient else None
-        # A search and its sequel make about 8 calls on batches of points. On a batch, NumPy loses
-        # only about a tenth of its time to Numba, so only that share of the elements counts.
+        # A search and the evaluation after it make about 8 calls on batches. On a batch, Numba
+        # saves only about a tenth of NumPy's time, so only that share of the elements counts.
         batch_cells = points / 8 * (0.1 * cells + self._batches[0].loop_cost)
         # BFGS and the finite differences need about this many gradients.
         gradient_calls = searches * (100 + 15 * start.size)

@@ -44,8 +44,10 @@ AMPLE_DF = 20
 # A cluster with this share of H in some direction is alone in it, and its score there is 0. The
 # Hessians of a marginal likelihood are less exact, and so have a lower threshold.
 _ALONE, _NEARLY_ALONE = 1 - 1e-6, 0.99
-# Caps on an eigenvalue of H_g: if the likelihood is not concave, for a scale, and within a stratum.
-_MOST_IF_INDEFINITE, _MOST_OF_A_SCALE, _MOST_IN_A_STRATUM = 0.95, 0.75, 0.5
+# Caps on the eigenvalues of a cluster's leverage.
+_MOST_IF_INDEFINITE = 0.95  # if the likelihood is not concave
+_MOST_OF_A_SCALE = 0.75  # in the block of scale parameters, such as σ
+_MOST_IN_A_STRATUM = 0.5  # in `corrected_in_strata`
 _SWEEPS = 10  # over the contrasts, to bring each one's variance to its target
 _TINY = 1e-100  # stands in for an eigenvalue that is not positive
 
@@ -195,7 +197,8 @@ class FirstOrderLeverage:
         axes = contrasts[varies] / lengths[varies, None]
         probe = np.random.default_rng(0).choice([-1, 1], size) / size**0.5
         own, cosines = curvatures(axes), axes @ probe
-        # The product of H_g c with the probe's part across c. Half the probe cannot cancel an axis.
+        # This is cᵀ H_g r, where r is the probe's part orthogonal to c. The probe is halved so
+        # that c + probe / 2 is never the zero vector.
         mixed = curvatures(axes + probe / 2) - own - curvatures(probe[None]) / 4 - cosines * own
         df, shortfall = np.full(len(lengths), np.inf), np.zeros(len(lengths))
         df[varies] = first_order_df(own)
@@ -211,7 +214,10 @@ class FirstOrderLeverage:
 def scale_variances(
     variability: np.ndarray, contrasts: np.ndarray, factors: np.ndarray
 ) -> np.ndarray:
-    """Multiply the variance of each contrast by its factor, with the least change of J."""
+    """Multiply the variance of each contrast by at least its factor.
+
+    J is scaled by the smallest factor, and then widened along each contrast that falls short.
+    """
     varies = contrasts.any(axis=1)
     variances = factors * ((contrasts @ variability) * contrasts).sum(axis=1)
     return _match_variances(
@@ -235,7 +241,10 @@ def hessians_from_curvatures(curvatures: Curvatures, size: int) -> np.ndarray:
 
 
 def _unbiased_corrections(hessians: np.ndarray, variances: np.ndarray) -> np.ndarray:
-    """Solve A B A = V for each cluster. A ridge leaves alone the directions it does not inform."""
+    """Solve A B A = V for each cluster.
+
+    A ridge keeps A near the identity in the directions that the cluster does not inform.
+    """
     identity, total = np.eye(hessians.shape[-1]), variances.sum(axis=0)
     ridge = (1e-5 * np.trace(variances, axis1=1, axis2=2) + 1e-30)[:, None, None] * identity
     kept = identity - hessians

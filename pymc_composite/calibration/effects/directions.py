@@ -48,8 +48,8 @@ class QuadraticPosterior(NamedTuple):
     """The log posterior to second order, along the axes of a `LocalLikelihood`."""
 
     curvature: np.ndarray  # of the likelihood
-    prior: np.ndarray  # its curvature
-    fixed_slopes: np.ndarray  # of the prior of the full block's parameters
+    prior: np.ndarray  # minus the Hessian of the log prior
+    fixed_slopes: np.ndarray  # the gradient of the log prior, set to 0 on the axes of effects
     common: float  # the likelihood is tempered by one over this
 
     @property
@@ -72,7 +72,7 @@ class Directions:
 
     full: np.ndarray  # (axis, direction)
     rest: np.ndarray  # (axis, direction)
-    slopes: np.ndarray  # of the likelihood, along the first directions: all that were measured
+    slopes: np.ndarray  # the likelihood's slope over its curvature, along the first directions
     matrix: np.ndarray  # J in the full block
     widened: np.ndarray  # that J, enlarged for its degrees of freedom
     unchecked: np.ndarray  # the projection on what one cluster alone informs, in that block
@@ -93,7 +93,8 @@ class Directions:
     ) -> Self:
         """Estimate J. `typical` is its value if the terms were independent.
 
-        `kinds` has "spread", "scale", "coefficient" or "effect" for each axis.
+        `kinds` labels each axis: "spread" (the sd of nested effects), "scale" (another scale
+        parameter, such as σ), "coefficient", or "effect" (anything outside the full block).
         """
         full, rest, shares = _directions(posterior, kinds)
         size, count = full.shape[1], min(len(shares), _MAX_DIAGONAL)
@@ -190,7 +191,10 @@ def _with_scales_apart(matrix: np.ndarray, contrasts: np.ndarray, kinds: np.ndar
 
 
 def _with_spreads_apart(matrix: np.ndarray, is_spread: np.ndarray, count: float) -> np.ndarray:
-    """Stretch each sd of the nested effects by itself, and narrow it only on good evidence."""
+    """Remove J's cross terms for the sds of nested effects, and keep their own entries cautious.
+
+    An entry below 1 is raised to its upper confidence limit, which is at most 1.
+    """
     own = [max(ratio, upper_limit_of_ratio(ratio, count)) for ratio in np.diag(matrix)[is_spread]]
     matrix = matrix * np.outer(~is_spread, ~is_spread)
     matrix[is_spread, is_spread] = own

@@ -6,8 +6,8 @@ The weights play no part.
 The difficulty is that the user's function ran on plain values of θ, once for each hypothesis, while
 here θ is a random index inside one graph. So the choice of sub-model is made in two steps:
 
-- Hypotheses that share a template form a group, and differ only in constants. `draws_under` stacks
-  those constants, and indexes them by θ.
+- Hypotheses whose graphs differ only in constants share a `Template`, and form a group.
+  `draws_under` stacks those constants, and indexes them by θ.
 - Different groups have different graphs, such as a Poisson and a binomial. Every group makes a
   draw, and `chosen` keeps that of the group to which θ belongs.
 """
@@ -72,7 +72,7 @@ def inputs_at(
 def chosen(options: Sequence[tuple[Sequence[int], Variable]], theta: Any, count: int) -> Variable:
     """Select, of (group, value) pairs, the value whose group contains `theta`.
 
-    The first value is the default. If `theta` is an array, the choice is made elementwise.
+    The first value is used unless a later group contains `theta`. An array goes elementwise.
     """
     (_, result), *others = options
     for group, values in others:
@@ -94,8 +94,8 @@ def given_nuisance(
 ) -> dict[Variable, Variable]:
     """List the replacements that make a template's clues conditional on the `values` of ψ.
 
-    Training variables are replaced by their data. Variables of the enclosing model map to
-    themselves, which keeps them from being copied.
+    Observed variables that are not clues (the training data) are replaced by their values.
+    Variables of the model around the user's function map to themselves, so they are not copied.
     """
     parts = template.parts
     known = {rv: parts.data[k] for k, rv in parts.observed.items() if k not in template.clues}
@@ -104,7 +104,7 @@ def given_nuisance(
 
 
 def training_data(problem: Problem) -> list[BoundClue]:
-    """Describe the ordinary observed variables of the user's function as clues with no gaps.
+    """Wrap the null's observed variables that are not clues as clues with no missing value.
 
     They can then be added to the model, and drawn, by the same code as the clues.
     """
