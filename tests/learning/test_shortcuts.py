@@ -11,7 +11,7 @@ from pymc_composite import CompositeClassifier
 from pymc_composite._numerics.elementary import quick_log
 from pymc_composite.learning import columns, shapes, training
 from pymc_composite.learning.families import log_t_tails
-from pymc_composite.pooling.learning.minimise import minimise
+from pymc_composite.pooling.learning import minimise
 from tests.learning.test_conditional import related
 
 
