@@ -11,8 +11,7 @@ import xarray as xr
 from scipy import stats
 
 import pymc_composite as pmc
-from pymc_composite.analysis import log_likelihood
-from pymc_composite.analysis.loo import loo
+from pymc_composite.analysis import log_likelihood, loo
 from pymc_composite.model.record import constants_of
 
 
