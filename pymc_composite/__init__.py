@@ -20,6 +20,7 @@ from pymc_composite.calibration.draws import check_calibration, open_faced_sandw
 from pymc_composite.calibration.godambe import godambe
 from pymc_composite.calibration.inference import HypothesisTest
 from pymc_composite.calibration.result import Godambe
+from pymc_composite.calibration.surveys import ReplicateWeights
 from pymc_composite.errors import CompositeWarning
 from pymc_composite.evidence.log_evidence import Evidence, log_evidence
 from pymc_composite.graphs.graph import FactorGraph
@@ -77,6 +78,7 @@ __all__ = [
     "MaximumLikelihood",
     "Neighbourhood",
     "Projection",
+    "ReplicateWeights",
     "SuperCompositeEvidence",
     "Variables",
     "bivariate_normal_logcdf",

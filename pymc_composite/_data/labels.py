@@ -234,6 +234,9 @@ def group_codes(
     The result is the code of each row, and the label of each code. A row with several entries
     counts as one label if `combine` is true, and is otherwise refused.
     """
+    if all(map(_is_whole_numbers, columns)):  # a million rows would take a second as a list
+        codes, found = pd.factorize(np.concatenate(columns).astype(np.int64))
+        return codes, pd.Index(found)
     rows = [row for given in columns for row in as_list(given)]
     is_table = any(isinstance(row, list | dict) and len(row) > 1 for row in rows) or any(
         isinstance(given, pd.MultiIndex) for given in columns
@@ -285,6 +288,12 @@ def _parse_zoned_times(labels: Labels, other: Labels) -> Labels:
 def _label_type(labels: Labels) -> str:
     kind = as_index(labels).inferred_type
     return kind if kind in ("integer", "floating", "datetime64") else "string"
+
+
+def _is_whole_numbers(column: Any) -> bool:
+    """Tell whether a column is a plain vector of signed integers."""
+    is_vector = type(column) in (np.ndarray, pd.Series) and column.ndim == 1
+    return is_vector and isinstance(column.dtype, np.dtype) and column.dtype.kind == "i"
 
 
 def _as_label(row: Any) -> Hashable:

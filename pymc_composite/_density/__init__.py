@@ -32,10 +32,13 @@ from pymc_composite._density.chains import (
     pareto_k,
 )
 from pymc_composite._density.curvature import (
+    STEP,
+    Differentiable,
     conditional_scales,
     curvature,
     slopes_along,
     step_lengths,
+    value_scale,
 )
 from pymc_composite._density.draws import (
     at_each_draw,
@@ -92,8 +95,10 @@ __all__ = [
     "MAX_R_HAT",
     "MIN_ESS",
     "ROUGH",
+    "STEP",
     "Chains",
     "Density",
+    "Differentiable",
     "FlatModel",
     "GraphStructure",
     "Kernel",
@@ -143,6 +148,7 @@ __all__ = [
     "sample_from",
     "slopes_along",
     "step_lengths",
+    "value_scale",
     "with_chains",
     "without_parameter_checks",
 ]

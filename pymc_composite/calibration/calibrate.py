@@ -6,7 +6,7 @@ sets. There are three routes:
 
 | The model has | H and J come from |
 |---|---|
-| a likelihood with a sound sandwich of its own | `sandwich.analyse` |
+| a sound sandwich of its own, fixed effects or not | `sandwich.analyse` |
 | effects that all lie within clusters | `effects.nested` |
 | shared effects, or any other need of its prior | `effects.shared` |
 
@@ -15,12 +15,11 @@ maximum. It is made, and anything impossible is refused, before any sampling.
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
@@ -32,7 +31,6 @@ from pymc_composite._pymc.types import Clusters, Initvals, Potentials, Seed
 from pymc_composite.calibration.adjustment import (
     METHODS,
     AdjustedPosterior,
-    Adjustment,
     EffectsAdjustment,
     adjusted_model,
 )
@@ -60,20 +58,16 @@ from pymc_composite.calibration.effects.roles import (
     tied_effects,
 )
 from pymc_composite.calibration.effects.shared import calibrate_shared
-from pymc_composite.calibration.godambe import tabulated
 from pymc_composite.calibration.leverage import AMPLE_DF
 from pymc_composite.calibration.likelihood import Likelihood
-from pymc_composite.calibration.record import CalibratedModel, Calibration, Maximised
-from pymc_composite.calibration.sandwich import Analysis, analyse
-from pymc_composite.calibration.scales import (
-    bias_of_scales,
-    doubts_of_a_stretch,
-    prior_shift_of_scales,
-)
+from pymc_composite.calibration.record import CalibratedModel, Calibration
+from pymc_composite.calibration.sandwich import analyse
+from pymc_composite.calibration.sandwich_fit import SandwichFit
+from pymc_composite.calibration.surveys import LonelyPSU, Population, ReplicateWeights
 from pymc_composite.calibration.units import Units
 from pymc_composite.errors import listing, warn
 from pymc_composite.model.calibrated import CalibrationMarker
-from pymc_composite.model.record import CLUSTERS, CURVATURE, MAGNITUDE, RULES, RULES_VERSION
+from pymc_composite.model.record import CLUSTERS, CURVATURE, RULES, RULES_VERSION
 
 # With more parameters, a hierarchical model's own maximum is not worth a search; and with many
 # more, the clusters' Hessians would take long.
@@ -88,6 +82,9 @@ def calibrate(
     method: str = "curvature",
     clusters: Clusters | Crossed = None,
     strata: Clusters = None,
+    population: Population = None,
+    lonely_psu: LonelyPSU = "refuse",
+    replicates: ReplicateWeights | None = None,
     locations: Locations = None,
     bandwidth: Bandwidth = None,
     neighbours: Neighbours = None,
@@ -115,8 +112,10 @@ def calibrate(
         ``"curvature"`` stretches the likelihood about its maximum, in unconstrained space, until
         it has the sandwich's covariance. ``"magnitude"`` raises it to one power, which keeps its
         shape but is right only on average over the parameters.
-    clusters, strata, locations, bandwidth, neighbours, window, grid, simulate, simulations
-        What J is estimated from, as for `godambe`.
+    clusters, strata, population, lonely_psu, replicates
+        The groups, or the survey's design, that J is estimated from, as for `godambe`.
+    locations, bandwidth, neighbours, window, grid, simulate, simulations
+        The other ways to estimate J, as for `godambe`.
     small_sample : {None, False, True, "CR2", "CR3"}, default None
         As for `godambe`. Wherever its intervals are Student's t, the posterior is widened until its
         95% intervals are those. False and True take the sandwich as it stands, and are refused for
@@ -166,6 +165,9 @@ def calibrate(
             small_sample,
             clusters=column_values(model, clusters),
             strata=column_values(model, strata),
+            population=column_values(model, population),
+            lonely_psu=lonely_psu,
+            replicates=column_values(model, replicates),
             locations=column_values(model, locations),
             bandwidth=bandwidth,
             neighbours=neighbours,
@@ -192,25 +194,6 @@ def calibrate(
     from pymc_composite.calibration.bambi_model import CalibratedBambiModel
 
     return CalibratedBambiModel(model, new)
-
-
-@dataclass(frozen=True)
-class SandwichFit:
-    """The calibration of a likelihood that has a sandwich of its own."""
-
-    analysis: Analysis
-    method: str
-
-    @property
-    def adjustment(self) -> Adjustment:
-        """The adjustment to the widened sandwich, with the small-sample shift of any scales."""
-        adjustment = Adjustment.of(self.method, self.analysis.widened)
-        if not self.analysis.uses_df or adjustment.stretch is None:
-            return adjustment
-        shift = bias_of_scales(self.analysis, adjustment.stretch) - prior_shift_of_scales(
-            self.analysis
-        )
-        return adjustment._replace(shift=shift)
 
 
 @dataclass(frozen=True)
@@ -255,7 +238,8 @@ class Calibrator:
                 _refuse(cause, "No parameter is common to the clusters, so sample the plain model.")
             _refuse(cause, self._obstacle(dependence, method, count, needs_prior=False))
             return calibrate_nested(problem, dependence, self.small_sample, report)
-        if route == "own sandwich":
+        # Fixed effects, or many coefficients, need no pilots unless their prior matters.
+        if route == "own sandwich" or (problem is not None and _has_fixed_priors(problem)):
             found = self._own_sandwich(units, dependence, method, obstacle, random_seed, report)
             if isinstance(found, SandwichFit):
                 return found
@@ -274,7 +258,6 @@ class Calibrator:
         report: Report,
     ) -> SandwichFit | str:
         """Estimate the likelihood's own sandwich, or say why it will not do."""
-        _require_few(len(self.likelihood.active))
         analysis = analyse(
             units,
             dependence,
@@ -292,7 +275,12 @@ class Calibrator:
             and analysis.fewest_df < AMPLE_DF - 1e-6
         ):
             return "Some parameters rest on few clusters each."
-        return SandwichFit(analysis, method)
+        fit = SandwichFit(analysis, method)
+        if analysis.has_fixed_effects and method != "curvature":
+            return "The model has parameters that one cluster alone informs."
+        if not analysis.is_full_rank and not fit.has_weak_prior:
+            return "The clusters do not inform every parameter, and the prior is not weak."
+        return fit
 
     def _with_prior(
         self, problem: EffectsProblem, dependence: Dependence, random_seed: Seed, report: Report
@@ -369,6 +357,12 @@ def _route(
     return "shared" if needs_prior and may_use_prior and size > _SOME_PARAMETERS else "own sandwich"
 
 
+def _has_fixed_priors(problem: EffectsProblem) -> bool:
+    """Tell whether no prior or scale of any effects is learned."""
+    roles = problem.roles
+    return not (roles.shared or roles.spreads or roles.multiplied or roles.hyperparameters)
+
+
 def _effects_of(problem: EffectsProblem) -> str | None:
     """Say what effects a model has, to open a refusal with."""
     roles = problem.roles
@@ -396,24 +390,11 @@ def _require_few(size: int) -> None:
 def _marker(fit: SandwichFit | EffectsFit, likelihood: Likelihood) -> CalibrationMarker:
     """Record a calibration, in the constant that marks the model and its draws."""
     observed = frozenset(rv.name for rv in likelihood.model.observed_RVs)
-    if isinstance(fit, EffectsFit):
-        result, sd = tabulated_effects(fit, likelihood)
-        record = Calibration(result, sd, observed, adjustment=fit.adjustment)
-        return CalibrationMarker(
-            CURVATURE, np.append(1 / fit.magnitude, sd / result.naive_se), record
-        )
-    analysis, adjustment, wanted = fit.analysis, fit.adjustment, fit.analysis.widened
-    result = tabulated(analysis)
-    if adjustment.stretch is not None:
-        result = replace(result, doubts=(*result.doubts, *doubts_of_a_stretch(analysis)))
-    sd = pd.Series(np.linalg.norm(analysis.contrasts @ wanted.spread, axis=1), result.se.index)
-    maximum = Maximised(
-        tuple(likelihood.names), wanted.position, wanted.basis, analysis.contrasts, wanted.magnitude
-    )
-    record = Calibration(result, sd, observed, maximum)
-    if fit.method == "magnitude":
-        return CalibrationMarker(MAGNITUDE, adjustment.power, record)
-    return CalibrationMarker(CURVATURE, adjustment.stretch, record)
+    if isinstance(fit, SandwichFit):
+        return fit.marker(observed)
+    result, sd, ratios = tabulated_effects(fit, likelihood)
+    record = Calibration(result, sd, observed, adjustment=fit.adjustment)
+    return CalibrationMarker(CURVATURE, np.append(1 / fit.magnitude, ratios), record)
 
 
 def _refuse_dims(model: pm.Model) -> None:

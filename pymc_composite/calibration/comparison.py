@@ -63,6 +63,11 @@ def compare_clic(fits: Mapping[str, Godambe]) -> pd.DataFrame:
             f"{listing(mixed)} has random effects or needs its prior, and so has no CLIC. Compare "
             "the fits with `pmc.loo`."
         )
+    if len({fit.not_calibrated for fit in fits.values()}) > 1:
+        raise ValueError(
+            "The fits differ in their fixed effects, or other parameters that one cluster alone "
+            "informs. CLIC has no penalty for those, so give every model the same ones."
+        )
     first = next(iter(fits))
     if unlike := [name for name, fit in fits.items() if not _scores_alike(fit, fits[first])]:
         totals = {name: round(float(fits[name]._total_weight), 6) for name in (first, *unlike)}

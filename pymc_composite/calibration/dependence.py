@@ -6,8 +6,9 @@ With s_g the summed score of cluster g, and independent clusters,
 
 `read_dependence` checks the arguments before any search for the maximum, and returns a
 `Dependence`, whose `estimator` maps the units' scores to J. This module has the estimators for
-plain, crossed and stratified clusters, and for simulation. Those for windows, distances and
-neighbours are in `locations`. `sandwich.analyse` applies the estimator.
+plain and crossed clusters, and for simulation. Those for strata and replicate weights are in
+`surveys`, and those for windows, distances and neighbours in `locations`. `sandwich.analyse`
+applies the estimator.
 """
 
 import itertools
@@ -29,6 +30,16 @@ from pymc_composite._pymc.progress import Report
 from pymc_composite._pymc.types import Clusters
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.locations import by_distance, by_neighbours, by_window, places_of
+from pymc_composite.calibration.surveys import (
+    LonelyPSU,
+    Population,
+    ReplicateWeights,
+    Strata,
+    by_replicates,
+    by_strata,
+    intersection,
+    read_strata,
+)
 from pymc_composite.calibration.units import Estimator, Scores, Units, Variability
 from pymc_composite.errors import listing, require_count
 
@@ -92,12 +103,18 @@ class Dependence:
     codes: np.ndarray | None = None
     simulate: Any = None
     simulations: int = 0
-    places: np.ndarray | None = None  # under a bandwidth: a code for each unit's place, likewise
-    strata: np.ndarray | None = None  # that of each cluster
+    # Likewise, each unit's place under a bandwidth, or its PSU as replicate weights show it.
+    implied_codes: np.ndarray | None = None
+    strata: Strata | None = None
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether J is a sum over independent groups, and so sound even if it is singular."""
+        return self.source in ("clusters", "Crossed", "strata", "replicates")
 
     def groupings(self, unit_count: int) -> list[np.ndarray]:
         """List the groupings, as codes, within whose groups units may depend in any way."""
-        known = self.places if self.codes is None else self.codes
+        known = self.implied_codes if self.codes is None else self.codes
         return list(np.atleast_2d(np.arange(unit_count) if known is None else known))
 
     def count(self, unit_count: int) -> float:
@@ -135,6 +152,9 @@ def read_dependence(
     *,
     clusters: Clusters | Crossed = None,
     strata: Clusters = None,
+    population: Population = None,
+    lonely_psu: LonelyPSU = "refuse",
+    replicates: ReplicateWeights | None = None,
     locations: Locations = None,
     bandwidth: Bandwidth = None,
     neighbours: Neighbours = None,
@@ -147,6 +167,8 @@ def read_dependence(
     source = _only_source(
         clusters=clusters,
         strata=strata,
+        population=population,
+        replicates=replicates,
         locations=locations,
         bandwidth=bandwidth,
         neighbours=neighbours,
@@ -158,8 +180,15 @@ def read_dependence(
     if (small_sample and source != "clusters") or (grid is not None and source != "window"):
         raise ValueError("`small_sample` goes only with clusters, and `grid` only with `window`.")
     require_count(simulations, "simulations", 50)
+    if strata is None and lonely_psu != "refuse":
+        raise ValueError("`lonely_psu` goes only with `strata`.")
+    if strata is not None or population is not None:
+        return _stratified(units, clusters, strata, population, lonely_psu, small_sample)
     if source == "clusters":
-        return _clustered(units, clusters, strata, small_sample)
+        return _clustered(units, clusters, small_sample)
+    if replicates is not None:
+        estimator, codes = by_replicates(units, replicates)
+        return Dependence(source, estimator, implied_codes=codes)
     if source == "neighbours":
         return Dependence(source, by_neighbours(units, neighbours))
     if source == "window":
@@ -167,7 +196,8 @@ def read_dependence(
     if source == "bandwidth":
         points = places_of(units, locations, bandwidth)
         places = np.unique(points, axis=0, return_inverse=True)[1].ravel()
-        return Dependence(source, by_distance(points), places=np.tile(places, len(units.counts)))
+        places = np.tile(places, len(units.counts))
+        return Dependence(source, by_distance(points), implied_codes=places)
     if not callable(simulate):
         raise TypeError("`simulate` must be a function of the estimate and a random generator.")
     return Dependence(source, None, simulate=simulate, simulations=simulations)
@@ -179,43 +209,57 @@ def column_values(model: Any, labels: Any) -> Any:
         return labels
     if isinstance(labels, Crossed):
         return Crossed(*(named_columns(model, grouping) for grouping in labels.groupings))
+    if isinstance(labels, ReplicateWeights):
+        return ReplicateWeights(named_columns(model, labels.table), labels.scale, labels.df)
     return named_columns(model, labels)
 
 
 def _only_source(**arguments: Any) -> str:
     """Name the one way to estimate J that the arguments ask for. By default it is clusters."""
     given = [name for name, value in arguments.items() if value is not None]
-    sources = {{"strata": "clusters", "locations": "bandwidth"}.get(name, name) for name in given}
+    part_of = {"strata": "clusters", "population": "clusters", "locations": "bandwidth"}
+    sources = {part_of.get(name, name) for name in given}
     if len(sources) > 1:
         raise ValueError(f"{listing(given)} are different ways to estimate J. Give one of them.")
     return sources.pop() if sources else "clusters"
 
 
-def _clustered(
-    units: Units, clusters: Any, strata: Any, small_sample: SmallSample | None
-) -> Dependence:
-    """Choose the estimator for plain, crossed or stratified clusters."""
-    is_crossed, scaled = isinstance(clusters, Crossed), bool(small_sample == 1)
-    if is_crossed and strata is not None:
-        raise ValueError("`strata` go with plain clusters, and not with `Crossed` ones.")
-    if (is_crossed and isinstance(small_sample, str)) or (strata is not None and small_sample):
-        raise ValueError(
-            f"`small_sample={small_sample!r}` is for plain clusters. Leave it out: under `Crossed` "
-            "and `strata` the degrees of freedom allow for few groups."
-        )
-    if is_crossed:
-        ways = [units.codes(way, "A grouping of `Crossed`")[0] for way in clusters.groupings]
-        return Dependence("Crossed", by_crossed(ways, scaled), np.array(ways))
-    codes, labels = units.codes(clusters)
-    if strata is None:
+def _clustered(units: Units, clusters: Any, small_sample: SmallSample | None) -> Dependence:
+    """Choose the estimator for plain or crossed clusters."""
+    scaled = bool(small_sample == 1)
+    if not isinstance(clusters, Crossed):
+        codes, labels = units.codes(clusters)
         return Dependence("clusters", by_cluster(codes, labels, scaled), codes)
-    layers, names = units.codes(strata, "`strata`", combine=True)
-    # Surveys number their clusters afresh in each stratum.
-    codes = intersection(layers, codes)
-    stratum_of = np.zeros(codes.max() + 1, dtype=int)
-    stratum_of[codes] = layers
-    estimator = by_strata(codes, stratum_of, names)
-    return Dependence("strata", estimator, codes, strata=stratum_of)
+    if isinstance(small_sample, str):
+        raise _only_for_plain_clusters(small_sample)
+    ways = [units.codes(way, "A grouping of `Crossed`")[0] for way in clusters.groupings]
+    return Dependence("Crossed", by_crossed(ways, scaled), np.array(ways))
+
+
+def _stratified(
+    units: Units,
+    clusters: Any,
+    strata: Any,
+    population: Population,
+    lonely_psu: LonelyPSU,
+    small_sample: SmallSample | None,
+) -> Dependence:
+    """Read a survey's design. With a `population` alone, it has one stratum."""
+    if isinstance(clusters, Crossed):
+        raise ValueError(
+            "`strata` and `population` go with plain clusters, and not with `Crossed` ones."
+        )
+    if small_sample:
+        raise _only_for_plain_clusters(small_sample)
+    codes, design = read_strata(units, units.codes(clusters)[0], strata, population, lonely_psu)
+    return Dependence("strata", by_strata(codes, design), codes, strata=design)
+
+
+def _only_for_plain_clusters(small_sample: SmallSample) -> ValueError:
+    return ValueError(
+        f"`small_sample={small_sample!r}` is for plain clusters. Leave it out: under `Crossed`, "
+        "`strata` and `population` the degrees of freedom allow for few groups."
+    )
 
 
 def by_cluster(codes: np.ndarray, labels: pd.Index | None, scaled: bool) -> Estimator:
@@ -256,46 +300,14 @@ def by_crossed(groupings: list[np.ndarray], scaled: bool) -> Estimator:
     return estimate
 
 
-def by_strata(codes: np.ndarray, stratum_of: np.ndarray, names: pd.Index | None) -> Estimator:
-    """Sum the outer products of the clusters' scores about their stratum's mean.
-
-    A stratum of n clusters gets the factor n / (n - 1), as for sampling with replacement.
-    """
-    sizes = np.bincount(stratum_of)
-    if (sizes == 1).any():
-        assert names is not None
-        raise ValueError(
-            f"Stratum {listing(names[sizes == 1])} has one cluster, whose variance cannot be "
-            "estimated. Merge it with a similar stratum."
-        )
-
-    def estimate(found: Scores) -> Variability:
-        # A cluster with no data still counts, as a subpopulation's analysis needs.
-        scores = membership(codes) @ found.slopes
-        scores -= (membership(stratum_of) @ scores / sizes[:, None])[stratum_of]
-        matrix = scores.T @ (scores * (sizes / (sizes - 1))[stratum_of, None])
-        # It gives no degree of freedom, though, and nor does a stratum with no data.
-        has_data = membership(codes) @ abs(found.terms) > 0
-        count = int(has_data.sum())
-        df = max(count - len(np.unique(stratum_of[has_data])), 1)
-        return Variability(matrix, "clusters in strata", count, df=df)
-
-    return estimate
-
-
-def intersection(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Assign a code to each combination of two groupings that occurs."""
-    return pd.factorize(first * (second.max() + 1) + second)[0]
-
-
 def _outer_sum(
     found: Scores, codes: np.ndarray, scaled: bool
 ) -> tuple[np.ndarray, np.ndarray, int]:
     """Compute Σ s_g s_gᵀ, each cluster's log-likelihood, and the number of clusters with data."""
     member = membership(codes)
     scores, terms = member @ found.slopes, member @ found.terms
-    # A cluster whose data are all missing is none.
-    count = int((terms != 0).sum())
+    # A cluster whose data are all missing is none, and nor is one whose own effect is infinite.
+    count = int((abs(terms) > 1e-11 * abs(terms).mean()).sum())
     return (count / max(count - 1, 1) if scaled else 1) * scores.T @ scores, terms, count
 
 

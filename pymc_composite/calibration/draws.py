@@ -111,6 +111,8 @@ def check_calibration(
     noise = 2 * (mcse(method="median") + abs(draws.mean(axis=0) - median)) / se
     is_shifted = (abs(table["shift"]) > MAX_SHIFT + noise.fillna(0)) & (se > 0)
     is_unchecked = table.index.isin(fit.not_calibrated)
+    is_wrong_width, is_shifted = is_wrong_width & ~is_unchecked, is_shifted & ~is_unchecked
+    table.loc[is_unchecked, ["se", "ratio", "shift"]] = np.nan
     table["agree"] = ~(is_wrong_width | is_shifted | is_unchecked)
 
     doubts = []
@@ -128,7 +130,7 @@ def check_calibration(
             f"the estimate, above {MAX_SHIFT}. Unless an informative prior explains that, check "
             "that the chains have converged."
         )
-    if is_unchecked.any():
+    if is_unchecked.any() and fit.doubts:
         doubts.append(
             f"{listing(table.index[is_unchecked])} could not be calibrated, so there is no "
             "sandwich error to compare with. Its `godambe.doubts` give the remedy."
@@ -191,6 +193,8 @@ def open_faced_sandwich(
         raise ValueError(f"These draws are tempered in their shared parameters. {_CALIBRATE}")
     OwnRecord.of(idata, model)  # refuses another model's draws
     analysis = godambe(model, clusters=clusters, **options)._live
+    if not analysis.is_full_rank:
+        raise ValueError(f"The clusters do not inform every parameter. {_CALIBRATE}")
     likelihood = analysis.likelihood
     sandwich = analysis.widened
     rows = read_chains(idata, model, likelihood.flat).rows[:, likelihood.active]

@@ -14,6 +14,7 @@ import pandas as pd
 from scipy import optimize, stats
 
 from pymc_composite._density import FINE, Density, bfgs
+from pymc_composite.calibration.delta import Quantities
 from pymc_composite.calibration.sandwich import Analysis
 
 _STIFFNESS = 1e4  # the curvature of the penalty that holds values still, over the likelihood's
@@ -94,20 +95,20 @@ class HypothesisTest:
 
 @dataclass(frozen=True)
 class ProfileLikelihood:
-    """The likelihood, maximised with the natural values at `rows` held still."""
+    """The likelihood, maximised with some quantities held still."""
 
     analysis: Analysis
-    rows: np.ndarray
+    held: Quantities
 
     @np.errstate(all="ignore")
     def statistic(self, values: np.ndarray) -> float:
         """Compute the adjusted likelihood ratio statistic. It is NaN for values out of range."""
-        best, contrasts = self.analysis.best, self.analysis.contrasts[self.rows]
+        best, slopes = self.analysis.best, self.held.slopes
         offsets = values - self.natural(best.position)
         if not offsets.any():
             return 0.0
-        spread = contrasts @ self.analysis.sandwich.spread
-        wald, naive = (offsets @ np.linalg.solve(x @ x.T, offsets) for x in (spread, contrasts))
+        spread = slopes @ self.analysis.sandwich.spread
+        wald, naive = (offsets @ np.linalg.solve(x @ x.T, offsets) for x in (spread, slopes))
         return max(2 * (best.value - self._highest(values, naive)), 0.0) * wald / naive
 
     def limit(self, error: float, quantile: float) -> float:
@@ -131,7 +132,7 @@ class ProfileLikelihood:
 
     def _highest(self, values: np.ndarray, distance: float) -> float:
         """Maximise by the method of multipliers, which suits tied parameters as well."""
-        best, contrasts = self.analysis.best, self.analysis.contrasts[self.rows]
+        best, contrasts = self.analysis.best, self.held.slopes
         whiten = np.linalg.inv(np.linalg.cholesky(contrasts @ contrasts.T))
         held = whiten @ contrasts
         basis = best.basis - (1 - _STIFFNESS**-0.5) * best.basis @ held.T @ held
@@ -152,9 +153,25 @@ class ProfileLikelihood:
         return self.analysis.likelihood.density(self.analysis.units.arguments)
 
     def natural(self, position: np.ndarray) -> np.ndarray:
-        """Evaluate the natural values that are held, at an unconstrained position."""
-        arguments = self.analysis.units.arguments
-        return self.analysis.likelihood.natural(position[None], arguments)[0, self.rows]
+        """Evaluate the quantities that are held, at an unconstrained position."""
+        return self._evaluate(position[None])[0]
+
+    def jacobian(self, position: np.ndarray) -> np.ndarray:
+        """Differentiate them there, by central differences."""
+        _, basis, step = self.analysis.best.differences
+        above, below = np.split(self._evaluate(position + step * np.vstack([basis.T, -basis.T])), 2)
+        return (above - below).T / (2 * step) @ self._whiten
+
+    def _evaluate(self, positions: np.ndarray) -> np.ndarray:
+        """Evaluate them with any correction of the scales, so that the maximum is the estimate."""
+        assert self.held.evaluate is not None
+        return self.held.evaluate(
+            positions + (self.analysis.position - self.analysis.best.position)
+        )
+
+    @cached_property
+    def _whiten(self) -> np.ndarray:
+        return np.linalg.inv(self.analysis.best.basis)
 
 
 @dataclass(frozen=True)
@@ -169,10 +186,7 @@ class _AugmentedLagrangian:
         return np.apply_along_axis(lambda point: self.with_gradient(point)[0], -1, points)
 
     def with_gradient(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        analysis, rows = self.profile.analysis, self.profile.rows
         value, gradient = self.profile.density.with_gradient(point)
         offsets = self.whiten @ (self.profile.natural(point) - self.values)
-        axes = np.eye(len(point))
-        slopes = analysis.likelihood.natural_basis(point, axes, analysis.units.arguments)[rows]
-        pull = _STIFFNESS * offsets
+        slopes, pull = self.profile.jacobian(point), _STIFFNESS * offsets
         return value - pull @ offsets / 2, gradient - pull @ self.whiten @ slopes

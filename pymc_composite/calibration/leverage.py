@@ -35,8 +35,8 @@ from typing import Self
 import numpy as np
 from scipy import stats
 
-from pymc_composite._data.labels import membership
-from pymc_composite.calibration.matrices import matrix_power
+from pymc_composite.calibration.matrices import matrix_power, quadratic_forms
+from pymc_composite.calibration.surveys import Strata
 
 POWERS = {"CR2": -0.5, "CR3": -1.0}
 # With this many degrees of freedom, or more, a parameter's own sandwich error is sound.
@@ -48,6 +48,8 @@ _ALONE, _NEARLY_ALONE = 1 - 1e-6, 0.99
 _MOST_IF_INDEFINITE = 0.95  # if the likelihood is not concave
 _MOST_OF_A_SCALE = 0.75  # in the block of scale parameters, such as σ
 _MOST_IN_A_STRATUM = 0.5  # in `corrected_in_strata`
+NO_VARIANCE = 1e-9  # an eigenvalue of J is 0 if it is under this share of the largest
+_LEAST_OF_TYPICAL = 0.2  # the share of a typical variance that stands in for such an eigenvalue
 _SWEEPS = 10  # over the contrasts, to bring each one's variance to its target
 _TINY = 1e-100  # stands in for an eigenvalue that is not positive
 
@@ -92,7 +94,7 @@ class Leverage:
         """Compute A_g ŝ_g for each cluster."""
         return np.einsum("gik,gk->gi", self.corrections, scores)
 
-    def corrected_in_strata(self, scores: np.ndarray, strata: np.ndarray) -> np.ndarray:
+    def corrected_in_strata(self, scores: np.ndarray, strata: Strata) -> np.ndarray:
         """Centre the scores in their strata, and correct them for the leverage that is left.
 
         The survey's factor n / (n - 1) already allows for the leverage that a stratum's n clusters
@@ -101,17 +103,10 @@ class Leverage:
         positive. That caution makes up for the design's degrees of freedom, which take no account
         of how unequal the clusters are.
         """
-        member, sizes = membership(strata), np.bincount(strata)[strata, None]
-
-        def centred(values: np.ndarray) -> np.ndarray:
-            rows = values.reshape(len(values), -1)
-            return ((rows - (member @ rows)[strata] / sizes) * sizes / (sizes - 1)).reshape(
-                values.shape
-            )
-
-        values, axes = np.linalg.eigh(centred(self.hessians))
+        others = strata.size / np.maximum(strata.size - 1, 1)
+        values, axes = np.linalg.eigh(strata.centred(self.hessians) * others[:, None, None])
         left = self.of_eigenvalues(np.minimum(abs(values), _MOST_IN_A_STRATUM), axes, POWERS["CR3"])
-        return left.corrected(centred(scores)) * np.sqrt((sizes - 1) / sizes)
+        return left.corrected(strata.deviations(scores))
 
     def df(self, contrasts: np.ndarray) -> np.ndarray:
         """Compute the degrees of freedom of the variance of each row of `contrasts`."""
@@ -223,6 +218,21 @@ def scale_variances(
     return _match_variances(
         variability * factors[varies].min(), contrasts[varies], variances[varies], [max]
     )
+
+
+def filled_in(variability: np.ndarray, contrasts: np.ndarray) -> np.ndarray:
+    """Make a singular J positive, and keep the variance of each contrast as it is.
+
+    With fewer clusters than parameters, J is 0 in directions that chance decides. The error of any
+    one contrast is sound, but a posterior needs a width in every direction.
+    """
+    values, contrasts = np.linalg.eigvalsh(variability), contrasts[contrasts.any(axis=1)]
+    if values[0] > NO_VARIANCE * values[-1]:
+        return variability
+    variances = quadratic_forms(contrasts, variability)
+    typical = np.median(variances / (contrasts**2).sum(axis=1))
+    matrix = matrix_power(variability, 1, lowest=_LEAST_OF_TYPICAL * typical)
+    return _match_variances(matrix, contrasts, variances, [min, max] * _SWEEPS)
 
 
 def hessians_from_curvatures(curvatures: Curvatures, size: int) -> np.ndarray:

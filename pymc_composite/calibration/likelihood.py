@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.pytensorf import rewrite_pregrad
 from pytensor import scalar
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
@@ -201,14 +202,10 @@ class Likelihood:
         self.flat = flat = flatten(
             parts.frozen(changing), self.data_inputs, self.data.current, limit
         )
-        self.names = flat.parameters_of(counted)
-        if not self.names:
+        if not (names := flat.parameters_of(counted)):
             raise ValueError("No data bear on any parameter. Add observed variables or clues.")
-
-        # Where the position lies in that of the whole model.
-        self.active = np.concatenate([flat.spans[name] for name in self.names])
         self.whole_start = flat.start(self.data.current)
-        self.position = pt.vector("position", shape=self.active.shape, dtype="float64")
+        self._choose_parameters(names)
         self.terms = dict(zip(counted, self._own([flat.terms[k] for k in counted]), strict=True))
 
     @classmethod
@@ -269,6 +266,10 @@ class Likelihood:
         first, *others = (self._branches_at(x, *self.given(arguments)) for x in positions)
         return not all(all(map(np.array_equal, first, other)) for other in others)
 
+    def columns(self, names: Sequence[str]) -> np.ndarray:
+        """List where these variables lie in a position."""
+        return np.searchsorted(self.active, np.concatenate([self.flat.spans[k] for k in names]))
+
     def changing(self, example: Any) -> "Likelihood":
         """Rebuild the likelihood with an input for each `pm.Data` that `example` names."""
         return Likelihood(self.model, self._potentials, self._initvals, example)
@@ -281,6 +282,12 @@ class Likelihood:
         """Bind the log-likelihood to data. It will be maximised about `searches` times."""
         start = self.whole_start[self.active]
         return self._program.density(start, self.given(arguments), searches=searches)
+
+    def weighted_gradient(
+        self, position: np.ndarray, weights: Sequence[np.ndarray], arguments: Arguments = None
+    ) -> np.ndarray:
+        """Differentiate the sum of the terms, each array of them times an array of weights."""
+        return self._weighted_gradient(position, *weights, *self.given(arguments))[0]
 
     def constrain(
         self, positions: np.ndarray, arguments: Arguments = None
@@ -328,6 +335,14 @@ class Likelihood:
         return Kernel([self.position, *self.data_inputs], terms).function()
 
     @cached_property
+    def _weighted_gradient(self) -> Any:
+        terms = rewrite_pregrad(without_parameter_checks(list(self.terms.values())))
+        weights = [pt.tensor(dtype="float64", shape=term.type.shape) for term in terms]
+        total = pt.sum([(w * term).sum() for w, term in zip(weights, terms, strict=True)])
+        inputs = [self.position, *weights, *self.data_inputs]
+        return Kernel(inputs, [pt.grad(total, self.position)]).function()
+
+    @cached_property
     def _branches(self) -> list[pt.TensorVariable]:
         return branches(unchecked(list(self.terms.values())), self.position)
 
@@ -353,6 +368,12 @@ class Likelihood:
         whole = Objective.of(self.flat, total, likelihood_only=True)
         graphs = self._own([whole.target, whole.log_prior])
         return program_of(Objective(self.position, self.data_inputs, *graphs))
+
+    def _choose_parameters(self, names: list[str]) -> None:
+        self.names = names
+        # Where the position lies in that of the whole model.
+        self.active = np.concatenate([self.flat.spans[name] for name in names])
+        self.position = pt.vector("position", shape=self.active.shape, dtype="float64")
 
     def _own(self, graphs: list[pt.TensorVariable]) -> list[pt.TensorVariable]:
         """Rewrite graphs of the whole model's position as graphs of the likelihood's own."""

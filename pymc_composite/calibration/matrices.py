@@ -28,3 +28,8 @@ def pseudo_inverse(matrix: np.ndarray) -> np.ndarray:
     lengths = np.sqrt(np.where(np.diag(matrix) > 0, np.diag(matrix), np.inf))
     scale = np.outer(lengths, lengths)
     return np.linalg.pinv(matrix / scale, 1e-10, hermitian=True) / scale
+
+
+def quadratic_forms(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """Compute c M cᵀ for each row c."""
+    return ((rows @ matrix) * rows).sum(axis=1)

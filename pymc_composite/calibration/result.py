@@ -4,41 +4,24 @@ It holds the estimate and its sandwich covariance H⁻¹JH⁻¹ on the parameter
 makes intervals and tests from them. Models with and without random effects share this one type.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 from numpy.typing import ArrayLike
 from scipy import stats
 
 from pymc_composite._data.intervals import interval_probability
-from pymc_composite._data.labels import aligned, row_labels
-from pymc_composite._data.tables import as_floats
+from pymc_composite.calibration.catalogue import Catalogue
+from pymc_composite.calibration.delta import Quantities
 from pymc_composite.calibration.inference import HypothesisTest, ProfileLikelihood
-from pymc_composite.calibration.leverage import Leverage
 from pymc_composite.calibration.sandwich import Analysis
 from pymc_composite.errors import listing
 
-
-@dataclass(frozen=True)
-class DegreesOfFreedom:
-    """The degrees of freedom of each parameter, and the leverage for those of joint tests."""
-
-    each: np.ndarray
-    leverage: Leverage | None
-    contrasts: np.ndarray  # a row for each parameter, in the basis of the `leverage`
-    # For σ and its like, whose intervals are taken on the log scale: the bias there. Else NaN.
-    log_shifts: np.ndarray | None = None
-
-    def joint(self, rows: np.ndarray) -> float:
-        """Find those of a joint test: Tipton and Pustejovsky's, or else the fewest of any."""
-        if self.leverage is None or len(rows) == 1 or not self.contrasts[rows].any(axis=1).all():
-            return float(self.each[rows].min())
-        return float(self.leverage.joint_df(self.contrasts[rows]))
+type Contrasts = ArrayLike | Mapping[str, float] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +36,12 @@ class Godambe:
     Attributes
     ----------
     estimate : Series
-        The maximum of the likelihood, with no prior.
+        The maximum of the likelihood, with no prior. Beside fixed effects, σ and its like are by
+        default corrected for the residuals that those use up, and a parameter that they can undo,
+        such as an intercept, is NaN.
     se, naive_se : Series
-        The sandwich errors, and those that would hold if the likelihood were a true one.
+        The sandwich errors, and those that would hold if the likelihood were a true one. Both are
+        NaN for a parameter that is `not_calibrated`.
     se_mcse : Series
         The Monte Carlo error of `se`: 0 unless J was simulated.
     covariance : DataFrame
@@ -75,8 +61,8 @@ class Godambe:
     small_sample : {"CR2", "CR3"} or None
         The correction for leverage that J has had.
     not_calibrated : tuple of str
-        What keeps the model's own width, since one cluster alone informs it: nested effects by
-        name, and any other parameter by its label. The latter is a doubt.
+        What has no sandwich error, as when one cluster alone informs it: nested or absorbed effects
+        by name, and any other parameter by its label. In a posterior it keeps the model's own width.
     reliable : bool
         False if there was a warning, which `doubts` then holds.
 
@@ -107,6 +93,7 @@ class Godambe:
     _total_weight: float = field(repr=False)
     _cluster_terms: np.ndarray | None = field(repr=False)
     _cluster_labels: pd.Index | None = field(repr=False)
+    _catalogue: Catalogue = field(repr=False)  # what intervals and tests are computed from
     # A weighted checksum of the observations, where they can be seen, and each clue's weight.
     _checksum: float | None = field(default=None, repr=False)
     _weights: dict | None = field(default=None, repr=False)
@@ -115,18 +102,23 @@ class Godambe:
     # What the degrees of freedom and the profiles are computed from, when they are asked for.
     _analysis: Analysis | None = field(default=None, repr=False)
     _data: dict | None = field(default=None, repr=False)  # what the `pm.Data` held
-    _degrees: DegreesOfFreedom | None = field(default=None, repr=False)  # None for the normal law
     _has_effects: bool = field(default=False, repr=False)
 
     @cached_property
     def df(self) -> pd.Series:
         """Each parameter's degrees of freedom: Satterthwaite's for clusters, else the design's."""
-        return pd.Series(
-            self._degrees.each if self._degrees else self._live.df, self.estimate.index
-        )
+        df = self._catalogue.parameters.df if self._uses_df or self._has_effects else self._live.df
+        return pd.Series(df, self.estimate.index).where(self.se.notna())
 
-    def interval(self, prob: float | None = None, method: str = "wald") -> pd.DataFrame:
-        """Compute a confidence interval for each parameter.
+    def interval(
+        self,
+        prob: float | None = None,
+        method: str = "wald",
+        *,
+        var_names: str | Sequence[str] | None = None,
+        contrasts: Contrasts = None,
+    ) -> pd.DataFrame:
+        """Compute a confidence interval for each parameter, or for any functions of them.
 
         Parameters
         ----------
@@ -137,12 +129,17 @@ class Godambe:
             likelihood ratio accepts, which follow any skew. Both take Student's t with `df`,
             wherever `summary` shows that. The first is then taken on the log scale for σ and its
             like, about a value that allows for the fitted means, as `calibrate` does. A model with
-            effects has only the plain form of the first.
+            random effects has only the plain form of the first.
+        var_names : str or list of str, optional
+            Parameters or Deterministics, whole or by the label of an element. The error of a
+            Deterministic comes from the delta method.
+        contrasts : DataFrame, array_like or mapping, optional
+            Linear combinations, as for `test`.
 
         Returns
         -------
         DataFrame
-            With ``lower`` and ``upper``.
+            With ``lower`` and ``upper``, which are NaN for what the clusters cannot check.
 
         Examples
         --------
@@ -154,29 +151,39 @@ class Godambe:
         """
         prob = interval_probability(prob, "prob")
         self._require_method(method, "profile")
-        df = self._degrees.each if self._degrees else np.full(len(self.se), np.inf)
-        quantiles = np.outer(stats.t.ppf((1 + prob) / 2, df), [-1, 1])
-        errors = self.se.to_numpy()
-        limits = self.estimate.to_numpy()[:, None] + errors[:, None] * quantiles
-        if self._degrees and (shifts := self._degrees.log_shifts) is not None:
-            logs, centres = ~np.isnan(shifts), self.estimate.to_numpy()[:, None]
-            steps = shifts[logs, None] + errors[logs, None] / centres[logs] * quantiles[logs]
-            limits[logs] = centres[logs] * np.exp(steps)
-        for row in np.flatnonzero(errors) if method == "profile" else ():
-            profile = ProfileLikelihood(self._live, np.array([row]))
+        found = self._catalogue.chosen(var_names, contrasts)
+        if method == "wald":
+            self._require_monotone(found, "`method='profile'`")
+        centres, errors = found.estimate[:, None], self._catalogue.law.errors(found.slopes)
+        quantiles = np.outer(stats.t.ppf((1 + prob) / 2, found.df), [-1, 1])
+        limits, logs = centres + errors[:, None] * quantiles, ~np.isnan(found.log_shifts)
+        steps = found.log_shifts[logs, None] + errors[logs, None] / centres[logs] * quantiles[logs]
+        limits[logs] = centres[logs] * np.exp(steps)
+        for row in np.flatnonzero(errors > 0) if method == "profile" else ():
+            profile = ProfileLikelihood(self._live, found.select(np.array([row])))
             limits[row] = [profile.limit(errors[row], quantile) for quantile in quantiles[row]]
-        return pd.DataFrame(limits, self.estimate.index, ["lower", "upper"])
+        return pd.DataFrame(limits, found.labels, ["lower", "upper"])
 
-    def test(self, values: Mapping[str, ArrayLike], method: str | None = None) -> HypothesisTest:
-        """Test that some parameters have the given values, all at once.
+    def test(
+        self,
+        values: Mapping[str, ArrayLike] | ArrayLike | None = None,
+        method: str | None = None,
+        *,
+        contrasts: Contrasts = None,
+    ) -> HypothesisTest:
+        """Test that some parameters, Deterministics or contrasts have given values, all at once.
 
         Parameters
         ----------
-        values : mapping
-            By the label of an element, such as ``"b[1]"``, or by the name of a whole variable.
+        values : mapping or array_like
+            By the label of an element, such as ``"b[1]"``, or by the name of a whole variable or
+            Deterministic. With `contrasts`, a value for each of those, which is 0 by default.
         method : {"likelihood_ratio", "wald"}, optional
             The first maximises over the other parameters, and rescales the fall by the sandwich.
-            It is the default, except for a model with effects, which has only Wald's.
+            It is the default, except for a model with random effects, which has only Wald's.
+        contrasts : DataFrame, array_like or mapping, optional
+            A row for each constraint, and a column for each parameter. A table needs only the
+            columns that it uses, named by their labels. A mapping of those is one constraint.
 
         Returns
         -------
@@ -197,33 +204,32 @@ class Godambe:
         """
         method = method or ("wald" if self._has_effects else "likelihood_ratio")
         self._require_method(method, "likelihood_ratio")
-        wanted = self._by_element(values)
-        if unchecked := [label for label in wanted.index if label in self.not_calibrated]:
-            raise ValueError(
-                f"{listing(unchecked)} could not be calibrated, and so has no test. Test others."
-            )
-        rows = self.estimate.index.get_indexer(wanted.index)
+        found, wanted = self._catalogue.hypothesis(values, contrasts)
+        law = self._catalogue.law
         errors, covariance = (
-            self.se.to_numpy()[rows],
-            self.covariance.to_numpy()[np.ix_(rows, rows)],
+            law.errors(found.slopes),
+            found.slopes @ law.covariance @ found.slopes.T,
         )
+        if np.isnan(errors).any():
+            raise ValueError(
+                f"{listing(found.labels[np.isnan(errors)])} could not be calibrated, and so has no "
+                "test: one cluster alone informs it, or the data do not determine it. Test others."
+            )
         if not errors.all() or np.linalg.eigvalsh(covariance / np.outer(errors, errors))[0] < 1e-10:
             raise ValueError(
-                f"The values of {listing(wanted.index)} are tied to each other, or fixed, as the "
-                "shares of a simplex are. Leave one of them out."
+                f"The values of {listing(found.labels)} are tied to each other or fixed, as the "
+                "shares of a simplex are, or they outnumber the clusters. Leave some of them out."
             )
-        offsets = wanted.to_numpy() - self.estimate.to_numpy()[rows]
         if method == "wald":
+            self._require_monotone(found, "`method='likelihood_ratio'`")
+            offsets = wanted - found.estimate
             statistic = offsets @ np.linalg.solve(covariance, offsets)
-        elif np.isnan(
-            statistic := ProfileLikelihood(self._live, rows).statistic(wanted.to_numpy())
-        ):
+        elif np.isnan(statistic := ProfileLikelihood(self._live, found).statistic(wanted)):
             raise ValueError(
-                f"The likelihood cannot be maximised with {listing(wanted.index)} at these values. "
+                f"The likelihood cannot be maximised with {listing(found.labels)} at these values. "
                 "Give values strictly inside the range of the parameters."
             )
-        df = self._degrees.joint(rows) if self._degrees else np.inf
-        test = HypothesisTest.of(float(statistic), len(rows), df, method)
+        test = HypothesisTest.of(float(statistic), len(wanted), law.joint_df(found), method)
         return replace(test, doubts=self.doubts)
 
     @property
@@ -236,11 +242,32 @@ class Godambe:
         """Whether nothing is in doubt."""
         return not self.doubts
 
-    def summary(self) -> pd.DataFrame:
-        """Tabulate the estimate and its errors."""
-        columns = {"estimate": self.estimate, "se": self.se, "naive_se": self.naive_se}
-        columns |= {"df": self.df} if self._degrees else {}
-        return pd.DataFrame(columns | ({"se_mcse": self.se_mcse} if self.se_mcse.any() else {}))
+    def summary(
+        self, var_names: str | Sequence[str] | None = None, *, contrasts: Contrasts = None
+    ) -> pd.DataFrame:
+        """Tabulate the estimate and errors of each parameter, or of any functions of them.
+
+        Parameters
+        ----------
+        var_names, contrasts : optional
+            As for `interval`.
+
+        Examples
+        --------
+        >>> with pm.Model():
+        ...     rate = pm.HalfFlat("rate")
+        ...     _ = pm.Deterministic("wait", 1 / rate)
+        ...     _ = pm.Poisson("z", rate, observed=np.tile([0, 0, 0, 8], 10))
+        ...     pmc.godambe(progressbar=False).summary("wait").round(2)
+              estimate    se  naive_se    df
+        wait       0.5  0.14      0.06  39.0
+        """
+        found = self._catalogue.chosen(var_names, contrasts)
+        self._require_monotone(found, "`interval(method='profile')`")
+        table = self._catalogue.table(found)
+        table = table if self._uses_df else table.drop(columns="df")
+        is_simulated = self.se_mcse.any() and found is self._catalogue.parameters
+        return table.assign(se_mcse=self.se_mcse) if is_simulated else table
 
     def __repr__(self) -> str:
         line = f"magnitude {self.magnitude:.4g}, J from {self.source}"
@@ -253,14 +280,12 @@ class Godambe:
     def __getstate__(self) -> dict[str, Any]:
         # The model and its compiled functions are not things to store.
         known: dict[str, Any] = {"df": self.df} if self._analysis else {}
-        # Nor are thousands of Hessians, with which a joint test has ample degrees of freedom.
-        if (
-            self._degrees
-            and (leverage := self._degrees.leverage)
-            and leverage.corrections.size > 10**5
-        ):
-            known["_degrees"] = replace(self._degrees, leverage=None)
-        return vars(self) | known | {"_analysis": None}
+        return vars(self) | known | {"_analysis": None, "_catalogue": self._catalogue.stored()}
+
+    @property
+    def _uses_df(self) -> bool:
+        """Whether intervals and tests take Student's t, and not the normal law."""
+        return bool(np.isfinite(self._catalogue.parameters.df).any())
 
     @property
     def _live(self) -> Analysis:
@@ -280,22 +305,20 @@ class Godambe:
                 "the calibrated draws, which follow any skew."
             )
 
-    def _by_element(self, values: Any) -> pd.Series:
-        """Expand the values to test, given by variable or by element, to one for each element."""
-        labels = self.estimate.index
-        found: dict[str, float] = {}
-        for key, given in dict(values).items():
-            name = getattr(key, "name", key)
-            own = [k for k in labels if k == name or k.startswith(f"{name}[")]
-            numbers = as_floats(given, f"The value of {name!r}")
-            if isinstance(given, pd.Series | xr.DataArray) and numbers.ndim == 1:
-                cells = [k[len(name) + 1 : -1] for k in own]
-                numbers = aligned(numbers, row_labels(given), cells, f"The value of {name!r}")
-            if not own or numbers.size not in (1, len(own)) or not np.isfinite(numbers).all():
-                raise ValueError(
-                    f"Give a finite value for each parameter to test, among {listing(labels)}."
-                )
-            found |= dict(zip(own, np.resize(numbers, len(own)), strict=True))
-        if not found:
-            raise ValueError(f"Name a parameter to test, among {listing(labels)}.")
-        return pd.Series(found)
+    def _require_monotone(self, found: Quantities, remedy: str) -> None:
+        if found.turns.any():
+            remedy = "" if self._has_effects else f"{remedy}, or "
+            raise ValueError(
+                f"{listing(found.labels[found.turns])} turns back within two errors of the "
+                "estimate, as a square does near 0 or a ratio near its pole, so the delta method "
+                f"fails. Use {remedy}the draws of `pmc.calibrate`."
+            )
+
+
+def doubt_of_unchecked(labels: pd.Index) -> str:
+    """Word the warning that some parameters of a calibrated model keep their plain width."""
+    return (
+        f"{listing(labels)} could not be calibrated: one cluster alone informs each, or only the "
+        "prior pins it down. Its draws have the model's own width. Drop it, make it a random "
+        "effect, or use smaller clusters if they are independent."
+    )

@@ -6,12 +6,13 @@ clusters, and computes one only when it is asked for. A `Sandwich` is the pair o
 linear maps that calibration derives from them.
 
 Matrices are held in the basis F of the maximum, for which FᵀHF is the identity. That keeps them
-well conditioned, whatever the units of the parameters.
+well conditioned, whatever the units of the parameters. With fixed effects, J is estimated along the
+first axes alone, which the clusters *check*. After them come the directions that one cluster alone
+informs, and then any that absorbed effects can undo: see `fixed`.
 """
 
 import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -21,7 +22,7 @@ from scipy import linalg
 
 from pymc_composite._data.labels import membership
 from pymc_composite._data.memory import require_memory
-from pymc_composite._density import Maximum, conditional_scales
+from pymc_composite._density import MAX_PARAMETERS, Maximum, conditional_scales
 from pymc_composite._pymc.progress import Report, silent
 from pymc_composite._pymc.types import Seed
 from pymc_composite.calibration.curvature import (
@@ -31,16 +32,22 @@ from pymc_composite.calibration.curvature import (
     span_for,
 )
 from pymc_composite.calibration.dependence import Dependence, SmallSample, by_simulation
+from pymc_composite.calibration.fixed.absorb import Absorbed, absorb
+from pymc_composite.calibration.fixed.incidental import Incidental
+from pymc_composite.calibration.fixed.lone import set_lone_aside
 from pymc_composite.calibration.leverage import (
+    NO_VARIANCE,
     POWERS,
     FirstOrderLeverage,
     Leverage,
+    filled_in,
     hessians_from_curvatures,
     scale_variances,
     t_ratio,
 )
 from pymc_composite.calibration.likelihood import Likelihood, kish
-from pymc_composite.calibration.units import Units, Variability
+from pymc_composite.calibration.matrices import matrix_power, quadratic_forms
+from pymc_composite.calibration.units import Scores, Units, Variability
 from pymc_composite.errors import listing
 
 # With fewer degrees of freedom than this, the plain sandwich gets a warning.
@@ -53,54 +60,41 @@ _NEGLIGIBLE_IN_STRATA = 1.1
 # The clusters' Hessians are measured unasked if they hold at most so many numbers, and if they
 # take at most so many evaluations of a term or else some parameter has few degrees of freedom.
 _AFFORDABLE_CELLS, _AFFORDABLE_TERMS, _SCARCE_DF = 10**7, 5 * 10**8, 15
+# A value has no error if more than this share of its variance lies in unchecked directions.
+_MOST_UNCHECKED = 0.01
+_MOST_BIAS = 0.5  # in errors, at which a 95% interval covers 92% of the time
+_NOTHING_CHECKED = (
+    "No parameter is informed by several clusters: there is one cluster, or each has parameters of "
+    "its own. Use smaller ones if they are still independent, or else `godambe(simulate=...)`."
+)
 
 
 @dataclass(frozen=True)
 class Sandwich:
     """H and J at the estimate, in unconstrained space.
 
-    H is held as its `basis` F, and J as FᵀJF. The properties assume that there is no `fault`.
+    H is held as its `basis` F, and J as FᵀJF. Past the first `checked` axes, J is the model's own.
     """
 
     position: np.ndarray
     basis: np.ndarray
-    variability: Variability
-
-    def fault(self, names: Callable[[np.ndarray], str]) -> str | None:
-        """Say why J cannot be inverted, if so. `names` maps flagged coordinates to their names."""
-        source, count, size = self.variability.source, self.variability.count, len(self.position)
-        if count <= (1 if source == "crossed clusters" else size):
-            found = "is one cluster" if (source, count) == ("clusters", 1) else "are too few"
-            return (
-                f"There {found}: J needs more independent {source} ({count:.0f}) than parameters "
-                f"({size}). Use smaller ones if they are still independent, or else "
-                "`godambe(simulate=...)`."
-            )
-        variances, axes = np.linalg.eigh(self.variability.matrix)
-        if (lost := variances < 1e-9 * variances.max()).any():
-            loadings = abs(self.basis @ axes[:, lost]) / conditional_scales(self.basis)[:, None]
-            negative = " Sums over neighbours can go negative: use `window` or `simulate`."
-            return (
-                f"J is not positive definite in {names((loadings > 0.05).any(axis=1))}. Each "
-                f"parameter must be informed by several {source}."
-                + (negative if source == "neighbourhoods" else "")
-            )
-        return None
+    matrix: np.ndarray
+    checked: int
 
     @cached_property
     def spread(self) -> np.ndarray:
         """L, with LLᵀ equal to J in the basis. So FL is a square root of the sandwich."""
-        return np.linalg.cholesky(self.variability.matrix)
+        return matrix_power(self.matrix, 0.5)
 
     @property
     def penalty(self) -> float:
-        """The trace of H⁻¹J, which is the effective number of parameters."""
-        return float(np.trace(self.variability.matrix))
+        """The trace of H⁻¹J, which is the effective number of parameters that are checked."""
+        return float(np.diag(self.matrix)[: self.checked].sum())
 
     @property
     def magnitude(self) -> float:
         """The power that gives the likelihood ratio the mean of a true one."""
-        return len(self.position) / self.penalty
+        return self.checked / self.penalty
 
     @property
     def curvature_map(self) -> np.ndarray:
@@ -130,13 +124,64 @@ class Analysis:
     dependence: Dependence
     best: Maximum
     is_kinked: bool
-    variability: Variability  # before any correction for leverage
+    variability: Variability  # along the checked axes, before any correction for leverage
     small_sample: SmallSample | None
+    absorbed: Absorbed | None = None
 
     @property
     def likelihood(self) -> Likelihood:
         """What was maximised."""
         return self.units.likelihood
+
+    @property
+    def checked(self) -> int:
+        """The number of axes along which J was estimated."""
+        return len(self.variability.matrix)
+
+    @property
+    def has_fixed_effects(self) -> bool:
+        """Whether any effects were absorbed, or any directions set aside."""
+        return self.absorbed is not None or self.checked < len(self.best.position)
+
+    @property
+    def is_full_rank(self) -> bool:
+        """Whether J is positive in every direction of every parameter."""
+        values = np.linalg.eigvalsh(self.variability.matrix)
+        return not self.has_fixed_effects and bool(values[0] > NO_VARIANCE * values[-1])
+
+    @cached_property
+    def unchecked(self) -> tuple[np.ndarray, ...]:
+        """Quadratic forms, of which one is positive for a contrast that the clusters cannot check.
+
+        Either too much of its variance lies in the directions that were set aside, or J gives it
+        none at all.
+        """
+        if self.is_full_rank:
+            return ()
+        matrix, identity = self.variability.matrix, np.eye(len(self.best.position))
+        least = NO_VARIANCE * np.trace(matrix) * identity
+        return self.mostly_past(self.checked), least - self.completed(matrix, np.trace(matrix))
+
+    def mostly_past(self, count: int) -> np.ndarray:
+        """Make the form that is positive if a contrast has much variance past the first axes."""
+        return np.diag((np.arange(len(self.best.position)) >= count) - _MOST_UNCHECKED)
+
+    def completed(self, matrix: np.ndarray, variance: float) -> np.ndarray:
+        """Extend a J from the checked axes to all, with this `variance` along each of the rest."""
+        return linalg.block_diag(matrix, variance * np.eye(len(self.best.position) - self.checked))
+
+    @cached_property
+    def incidental(self) -> Incidental:
+        """The pull of the fixed effects on the other parameters."""
+        return Incidental.of(self.units, self.best, self.checked, self.absorbed)
+
+    @cached_property
+    def position(self) -> np.ndarray:
+        """The estimate: the maximum, with σ and its like corrected for any fixed effects."""
+        is_corrected = self.has_fixed_effects and not isinstance(self.small_sample, bool)
+        if not is_corrected or not self.likelihood.is_positive.any():
+            return self.best.position
+        return self.best.position + self._is_dispersion * self._incidental_bias
 
     @cached_property
     def correction(self) -> str | None:
@@ -150,7 +195,7 @@ class Analysis:
         if self._first_order.shortfall.max() < _NEGLIGIBLE**2 - 1 or not self.leverage:
             return None
         plain, corrected = (
-            ((self.contrasts @ x) * self.contrasts).sum(axis=1)
+            quadratic_forms(self.checked_contrasts, x)
             for x in (self.variability.matrix, self._corrected)
         )
         return "CR3" if (corrected > _NEGLIGIBLE_IN_STRATA**2 * plain).any() else None
@@ -162,45 +207,68 @@ class Analysis:
         return bool(self.correction or by_design)
 
     @cached_property
+    def corrected(self) -> np.ndarray:
+        """J along the checked axes, after any correction."""
+        return self._corrected if self.correction else self.variability.matrix
+
+    @cached_property
     def sandwich(self) -> Sandwich:
         """H and J, after any correction."""
-        return self._sandwich_with(self._corrected if self.correction else self.variability.matrix)
+        return self._sandwich_with(self.corrected)
 
     @cached_property
     def widened(self) -> Sandwich:
-        """The sandwich whose normal intervals of 95% are this one's intervals."""
-        matrix = self.sandwich.variability.matrix
+        """The sandwich of full rank whose normal intervals of 95% are this one's intervals."""
+        contrasts = self.checked_contrasts
+        matrix = filled_in(self.corrected, contrasts)
         if not self.uses_df:
-            return self.sandwich
+            return self._sandwich_with(matrix)
         if not self.own_leverage:
-            return self._sandwich_with(
-                scale_variances(matrix, self.contrasts, t_ratio(self.df) ** 2)
-            )
-        matrix, basis = self.own_leverage.widened(matrix, self.contrasts), self.best.basis
+            return self._sandwich_with(scale_variances(matrix, contrasts, t_ratio(self.df) ** 2))
+        matrix, basis = self.own_leverage.widened(matrix, contrasts), self.best.basis
         # Each scale then gets its further widening by itself, which widens no coefficient.
-        further = t_ratio(self.df) / t_ratio(self.own_leverage.df(self.contrasts))
+        further = t_ratio(self.df) / t_ratio(self.own_leverage.df(contrasts))
         factors = np.where(self.curvature.slopes != 0, further[:, None], 1).max(axis=0)
-        scaling = np.linalg.solve(basis, factors[:, None] * basis)
+        scaling = np.linalg.solve(basis, factors[:, None] * basis)[: self.checked, : self.checked]
         return self._sandwich_with(scaling @ matrix @ scaling.T)
 
     @cached_property
     def contrasts(self) -> np.ndarray:
         """The derivatives of each natural value along the axes of the maximum's basis."""
-        best = self.best
-        return self.likelihood.natural_basis(best.position, best.basis, self.units.arguments)
+        return self.likelihood.natural_basis(self.position, self.best.basis, self.units.arguments)
+
+    @cached_property
+    def is_checked(self) -> np.ndarray:
+        """Flags for the natural values that have a sandwich error."""
+        flags = [quadratic_forms(self.contrasts, form) <= 0 for form in self.unchecked]
+        return np.all([np.ones(len(self.contrasts), bool), *flags], axis=0)
+
+    @cached_property
+    def checked_contrasts(self) -> np.ndarray:
+        """The `contrasts` along the checked axes, with a row of 0 for a value that has no error."""
+        return self.contrasts[:, : self.checked] * self.is_checked[:, None]
 
     @cached_property
     def curvature(self) -> UnitCurvature:
         """The means to measure each unit's curvature."""
-        return UnitCurvature(self.units, self.best, self.variability, self.is_kinked)
+        matrix = self.completed(self.variability.matrix, self.units.typical_weight)
+        variability = replace(self.variability, matrix=matrix)
+        return UnitCurvature(self.units, self.best, variability, self.is_kinked)
+
+    @cached_property
+    def mean_axes(self) -> np.ndarray:
+        """Orthonormal columns that span the checked directions in which no scale moves."""
+        rows = self.best.basis[self.curvature.is_scale]
+        rows = rows[:, : self.checked] / np.linalg.norm(rows, axis=1, keepdims=True)
+        rows = rows[np.linalg.norm(rows, axis=1) > 0.5]
+        return linalg.null_space(rows) if len(rows) else np.eye(self.checked)
 
     @cached_property
     def leverage(self) -> Leverage | None:
         """The clusters' leverage. It is None under other designs, and if it costs too much."""
         if self.dependence.source not in ("clusters", "strata"):
             return None
-        size = len(self.best.position)
-        power = POWERS["CR3" if self.small_sample == "CR3" else "CR2"]
+        size, power = self.checked, _power(self.small_sample)
         shape = (self._membership.shape[0], size, size)
         if isinstance(self.small_sample, str):
             require_memory(shape, "The clusters' Hessians", "Leave `small_sample` out.", copies=8)
@@ -221,7 +289,7 @@ class Analysis:
         """The degrees of freedom of each natural value."""
         if self.variability.df is not None:
             return np.full(len(self.contrasts), float(self.variability.df))
-        df = self.leverage.df(self.contrasts) if self.leverage else self._first_order.df
+        df = self.leverage.df(self.checked_contrasts) if self.leverage else self._first_order.df
         return np.maximum(df * self.df_shares, 1)
 
     @property
@@ -242,20 +310,43 @@ class Analysis:
                 f"few as {self.df.min():.1f} degrees of freedom, below {FEW_DF}. So the plain "
                 "sandwich's intervals are too narrow. Leave `small_sample` out."
             )
-        return doubts
+        return doubts + (self._doubts_of_fixed_effects() if self.has_fixed_effects else [])
+
+    def _doubts_of_fixed_effects(self) -> list[str]:
+        """Name the parameters, other than scales, that the effects' noise biases."""
+        moves = np.linalg.solve(self.best.basis, self._incidental_bias * ~self._is_dispersion)
+        errors = np.sqrt(quadratic_forms(self.checked_contrasts, self.corrected))
+        ratios = abs(self.checked_contrasts @ moves[: self.checked]) / np.maximum(errors, 1e-300)
+        if not (is_biased := ratios > _MOST_BIAS).any():
+            return []
+        return [
+            f"Each fixed effect is fitted from few rows, and in a model that is not linear or "
+            f"Poisson that biases the rest: {listing(self.likelihood.labels[is_biased])} by about "
+            f"{ratios.max():.2g} errors, above {_MOST_BIAS}. Make the effects random and use "
+            "`pmc.calibrate` or, for binary data, condition on them with `pmc.cox_partial`."
+        ]
+
+    @cached_property
+    def _incidental_bias(self) -> np.ndarray:
+        return self.incidental.shift(self.units.typical_weight)
+
+    @property
+    def _is_dispersion(self) -> np.ndarray:
+        """Flags for the logs of positive parameters, other than coefficients that are kept so."""
+        return self.likelihood.is_positive & ~self.curvature.is_natural
 
     def _sandwich_with(self, matrix: np.ndarray) -> Sandwich:
-        variability = replace(self.variability, matrix=matrix)
-        return Sandwich(self.best.position, self.best.basis, variability)
+        matrix = self.completed(matrix, self.units.typical_weight)
+        return Sandwich(self.best.position, self.best.basis, matrix, self.checked)
 
     @cached_property
     def _corrected(self) -> np.ndarray:
         """J, from scores that are corrected for their leverage."""
-        found, leverage = self.units.scores(self.best), self.leverage
-        if leverage is None:
+        if (leverage := self.leverage) is None:
             factors = 1 / (1 - self._first_order.shortfall)
-            return scale_variances(self.variability.matrix, self.contrasts, factors)
-        scores = self._membership @ found.slopes
+            return scale_variances(self.variability.matrix, self.checked_contrasts, factors)
+        found = _scores(self.units, self.dependence, self.best, self.small_sample, self.absorbed)
+        scores = self._membership @ found.first(self.checked).slopes
         if (strata := self.dependence.strata) is not None:
             scores = leverage.corrected_in_strata(scores, strata)
         else:
@@ -265,7 +356,7 @@ class Analysis:
     @cached_property
     def _first_order(self) -> FirstOrderLeverage:
         return FirstOrderLeverage.measured(
-            lambda along: self._cluster_curvatures(along)[-1], self.contrasts
+            lambda along: self._cluster_curvatures(along)[-1], self.checked_contrasts
         )
 
     def _is_affordable(self, shape: tuple[int, int, int]) -> bool:
@@ -281,10 +372,9 @@ class Analysis:
         They have a mean of 0 and much noise. Without them, a normal regression's CR2 is that of
         least squares.
         """
-        is_scale = self.curvature.is_scale
-        if not is_scale.any():
+        if not self.curvature.is_scale.any():
             return hessians
-        means = linalg.null_space(self.best.basis[is_scale])
+        means = self.mean_axes
         among_means = means @ means.T
         among_scales = np.eye(len(means)) - among_means
         return among_means @ hessians @ among_means + among_scales @ hessians @ among_scales
@@ -310,6 +400,7 @@ class Analysis:
 
         The result has the shape (1 or 2, cluster, direction).
         """
+        directions = np.pad(directions, ((0, 0), (0, len(self.best.position) - self.checked)))
         weights = self.units.weights.sample
         factors = np.ones((1, len(weights)))
         if np.ptp(weights[weights > 0]) > 1e-9 * weights.max():
@@ -333,25 +424,29 @@ def analyse(
 
     `searches` is about how many data sets will come this way.
     """
-    likelihood, estimator = units.likelihood, dependence.estimator
-
-    def spread(best: Maximum) -> np.ndarray:
-        """Estimate the sampling spread across which a kinked likelihood is differentiated."""
-        if estimator is None:
-            return naive_spread(best)
-        found = estimator(units.scores(best))
-        values, axes = np.linalg.eigh(found.matrix)
-        return (
-            span_for(found.count) * (axes * np.sqrt(np.maximum(values, 1e-4 * values[-1]))) @ axes.T
-        )
-
     report("Maximising", 0.2)
-    best, is_kinked = maximum_of(likelihood, units.arguments, searches, spread)
+    absorbed, is_kinked = absorb(units, dependence, report), False
+    if isinstance(absorbed, Absorbed):
+        units, best = absorbed.units, absorbed.best
+    elif absorbed is not None:
+        return absorbed
+    else:
+        _require_few(units.likelihood)
+        best, is_kinked = _dense_maximum(units, dependence, searches)
+    likelihood, estimator = units.likelihood, dependence.estimator
     if fault := best.fault(likelihood.names_of):
         return (units.arguments is None and likelihood.fault_of(best)) or fault
     report("Differentiating", 0.6)
+    # Without their priors, random effects would be fitted as fixed ones, which is another model.
+    may_be_singular = not (is_kinked or likelihood.is_hierarchical)
     if estimator is not None:
-        variability = estimator(units.scores(best))
+        size = len(best.position) - (absorbed.aliased_count if absorbed else 0)
+        if may_be_singular and size:
+            best, size = set_lone_aside(units, dependence, best, size)
+        if not size:
+            return _NOTHING_CHECKED
+        scores = _scores(units, dependence, best, small_sample, absorbed)
+        variability = estimator(scores.first(size))
     else:
         rng, simulate = np.random.default_rng(random_seed), dependence.simulate
         estimate = {k: v[0] for k, v in likelihood.constrain(best.position[None]).items()}
@@ -360,6 +455,75 @@ def analyse(
         at = replace(best, step=span_for(1)) if is_kinked else best
         count = dependence.simulations
         variability = by_simulation(likelihood.changing(first), at, data_sets, count, report)
-    if fault := Sandwich(best.position, best.basis, variability).fault(likelihood.names_of):
+    if fault := _fault_of(variability, best, likelihood, may_be_singular and dependence.has_groups):
         return fault
-    return Analysis(units, dependence, best, is_kinked, variability, small_sample)
+    found = Analysis(units, dependence, best, is_kinked, variability, small_sample, absorbed)
+    return found if found.is_full_rank or found.checked_contrasts.any() else _NOTHING_CHECKED
+
+
+def _dense_maximum(units: Units, dependence: Dependence, searches: float) -> tuple[Maximum, bool]:
+    """Maximise a likelihood of few parameters, and tell whether it has kinks."""
+
+    def spread(best: Maximum) -> np.ndarray:
+        """Estimate the sampling spread across which a kinked likelihood is differentiated."""
+        if dependence.estimator is None:
+            return naive_spread(best)
+        found = dependence.estimator(units.scores(best))
+        values, axes = np.linalg.eigh(found.matrix)
+        return (
+            span_for(found.count) * (axes * np.sqrt(np.maximum(values, 1e-4 * values[-1]))) @ axes.T
+        )
+
+    return maximum_of(units.likelihood, units.arguments, searches, spread)
+
+
+def _require_few(likelihood: Likelihood) -> None:
+    if (size := len(likelihood.active)) > MAX_PARAMETERS:
+        raise ValueError(
+            f"The model has {size} continuous parameters, and the limit is {MAX_PARAMETERS}. Fixed "
+            "effects do not count if each row reads one of them, as in `a[firm]`, and their prior "
+            "neither ties them together nor is learned. For random effects, use `pmc.calibrate`."
+        )
+
+
+def _power(small_sample: SmallSample | None) -> float:
+    return POWERS["CR3" if small_sample == "CR3" else "CR2"]
+
+
+def _scores(
+    units: Units,
+    dependence: Dependence,
+    best: Maximum,
+    small_sample: SmallSample | None,
+    absorbed: Absorbed | None,
+) -> Scores:
+    """Compute the units' scores, corrected for the leverage of absorbed effects if that is asked."""
+    found = units.scores(best)
+    if absorbed is None or isinstance(small_sample, bool):
+        return found
+    added = absorbed.leverage_correction(dependence, best, _power(small_sample))
+    return replace(found, slopes=found.slopes + added)
+
+
+def _fault_of(
+    variability: Variability, best: Maximum, likelihood: Likelihood, may_be_singular: bool
+) -> str | None:
+    """Say why J will not do, if so."""
+    source, count, size = variability.source, variability.count, len(variability.matrix)
+    if count <= (1 if may_be_singular or source == "crossed clusters" else size):
+        found = "is one cluster" if (source, count) == ("clusters", 1) else "are too few"
+        wanted = "one" if may_be_singular else f"parameters ({size})"
+        return (
+            f"There {found}: J needs more independent {source} ({count:.0f}) than {wanted}. Use "
+            "smaller ones if they are still independent, or else `godambe(simulate=...)`."
+        )
+    variances, axes = np.linalg.eigh(variability.matrix)
+    if not may_be_singular and (lost := variances < NO_VARIANCE * variances.max()).any():
+        moves = best.basis[:, :size] @ axes[:, lost]
+        culprits = (abs(moves) / conditional_scales(best.basis)[:, None] > 0.05).any(axis=1)
+        negative = " Sums over neighbours can go negative: use `window` or `simulate`."
+        return (
+            f"J is not positive definite in {likelihood.names_of(culprits)}. Each parameter must "
+            f"be informed by several {source}." + (negative if source == "neighbourhoods" else "")
+        )
+    return None

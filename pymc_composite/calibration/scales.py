@@ -11,8 +11,8 @@ parameter, which is calibrated on the log scale:
 """
 
 import numpy as np
-from scipy import linalg
 
+from pymc_composite.calibration.matrices import matrix_power
 from pymc_composite.calibration.sandwich import Analysis
 
 _MOST_TAIL = 1.5  # the factor by which an upper limit may overshoot the sandwich's
@@ -20,7 +20,7 @@ _MOST_TAIL = 1.5  # the factor by which an upper limit may overshoot the sandwic
 
 def log_shifts(analysis: Analysis) -> np.ndarray:
     """Compute how far the log of each scale falls short. It is NaN for the other values."""
-    at, arguments = analysis.best.position, analysis.units.arguments
+    at, arguments = analysis.position, analysis.units.arguments
     shifts, is_scale = np.full(len(analysis.contrasts), np.nan), analysis.df_shares < 1
     if is_scale.any():
         ends = analysis.likelihood.natural(np.array([at, at + bias_of_scales(analysis)]), arguments)
@@ -28,8 +28,10 @@ def log_shifts(analysis: Analysis) -> np.ndarray:
     return shifts
 
 
-def bias_of_scales(analysis: Analysis, stretch: np.ndarray | None = None) -> np.ndarray:
-    """Find how far the maximum, or a posterior under `stretch`, falls short in the scales.
+def bias_of_scales(
+    analysis: Analysis, stretch: np.ndarray | None = None, power: float = 1
+) -> np.ndarray:
+    """Find how far the maximum, or the posterior under an adjustment, falls short in the scales.
 
     The scales' gradient is averaged over the sampling distribution of the other parameters, to
     second order. The bias is the Newton step that this average calls for.
@@ -38,24 +40,22 @@ def bias_of_scales(analysis: Analysis, stretch: np.ndarray | None = None) -> np.
     is_scale = analysis.curvature.is_scale
     if analysis.is_kinked or not is_scale.any():
         return np.zeros(len(at))
-    density, means = (
-        analysis.likelihood.density(analysis.units.arguments),
-        linalg.null_space(basis[is_scale]),
-    )
+    density, means = analysis.likelihood.density(analysis.units.arguments), analysis.mean_axes
+    basis = basis[:, : analysis.checked]
 
     def drift(variability: np.ndarray) -> np.ndarray:
         """Compute that step, if the other parameters have this variance about the maximum."""
-        moves = (basis @ means @ np.linalg.cholesky(means.T @ variability @ means)).T / 10
+        moves = (basis @ means @ matrix_power(means.T @ variability @ means, 0.5)).T / 10
         total = sum(density.with_gradient(at + move)[1] for move in (*moves, *-moves))
         gradient = 50 * (total - 2 * len(moves) * density.with_gradient(at)[1]) @ basis
         return basis @ (gradient - means @ (means.T @ gradient))
 
-    shift = drift(analysis.sandwich.variability.matrix)
+    shift = drift(analysis.corrected)
     if stretch is not None:
-        shift -= np.linalg.solve(stretch, drift(np.eye(len(at))))
+        shift -= np.linalg.solve(stretch, drift(np.eye(analysis.checked) / power))
     # An expansion says nothing from further off than a standard error.
-    spread = (analysis.sandwich if stretch is None else analysis.widened).spread
-    errors = np.linalg.norm(np.linalg.solve(basis @ spread, shift))
+    own = analysis.sandwich if stretch is None and analysis.is_full_rank else analysis.widened
+    errors = np.linalg.norm(np.linalg.solve(own.basis @ own.spread, shift))
     return shift / max(errors, 1) if np.isfinite(errors) else np.zeros(len(at))
 
 

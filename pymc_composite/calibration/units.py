@@ -18,9 +18,9 @@ import pandas as pd
 from pymc_composite._data.labels import Rows, group_codes, is_serial, same_labels
 from pymc_composite._data.tables import as_index
 from pymc_composite._density import Maximum, slopes_along
-from pymc_composite.calibration.likelihood import Arguments, Likelihood, UnitWeights
+from pymc_composite.calibration.likelihood import Arguments, Likelihood, UnitWeights, kish
 from pymc_composite.errors import listing
-from pymc_composite.model.clue import replicate_axis
+from pymc_composite.model.clue import along_clue_axis, replicate_axis
 from pymc_composite.model.potential import replicate_labels
 from pymc_composite.model.record import refuse_counts
 
@@ -31,6 +31,10 @@ class Scores:
 
     terms: np.ndarray
     slopes: np.ndarray  # along each axis of the maximum's basis
+
+    def first(self, size: int) -> "Scores":
+        """Keep the slopes along the first `size` axes."""
+        return Scores(self.terms, self.slopes[:, :size])
 
     def by_unit(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Sum the slopes over variables that share `count` units, and flag those with data."""
@@ -93,6 +97,21 @@ class Units:
     def weights(self) -> UnitWeights:
         """The weights of every unit of each variable in turn."""
         return self.likelihood.read_weights(self.likelihood.given(self.arguments), self.counts)
+
+    @cached_property
+    def typical_weight(self) -> float:
+        """J over H, if the terms were independent."""
+        return kish(self.weights.sample * self.weights.clue)
+
+    def weighted_gradient(self, position: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Differentiate the sum of the units' log-likelihoods, each times its weight."""
+        arrays = [
+            np.ones(shape) * along_clue_axis(own, len(shape), self.axes[name])
+            for (name, shape), own in zip(
+                self.shapes.items(), self.split(weights).values(), strict=True
+            )
+        ]
+        return self.likelihood.weighted_gradient(position, arrays, self.arguments)
 
     def terms(self, position: np.ndarray) -> np.ndarray:
         """Evaluate the log-likelihood of every unit."""

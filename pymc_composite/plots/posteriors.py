@@ -163,7 +163,7 @@ def plot_calibration(
     forest = _PosteriorRows(draws, "fit", rows, labeller, ci_prob, ci_kind, stats, options)
     reach = special.ndtri(0.5 + forest.probability / 2) * np.array([-1, 1])
     for panel, key in enumerate(forest.keys):
-        known = godambe is not None and key in godambe.se
+        known = godambe is not None and key in godambe.se.dropna()
         band = godambe.estimate[key] + reach * godambe.se[key] if godambe and known else None
         forest.draw(
             panel, [f"C{i}" for i in range(len(trees))], band, "; grey: sandwich" if known else ""

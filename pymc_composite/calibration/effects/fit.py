@@ -16,11 +16,12 @@ from pymc_composite._density import FlatModel, element_labels
 from pymc_composite._pymc.bambi import uncentred
 from pymc_composite._pymc.symbolic import interpreted
 from pymc_composite.calibration.adjustment import EffectsAdjustment
+from pymc_composite.calibration.catalogue import Catalogue
+from pymc_composite.calibration.delta import Deterministics, Quantities, SamplingLaw
 from pymc_composite.calibration.leverage import Leverage
 from pymc_composite.calibration.likelihood import Likelihood
-from pymc_composite.calibration.matrices import pseudo_inverse
-from pymc_composite.calibration.result import DegreesOfFreedom, Godambe
-from pymc_composite.errors import listing
+from pymc_composite.calibration.matrices import pseudo_inverse, quadratic_forms
+from pymc_composite.calibration.result import Godambe, doubt_of_unchecked
 from pymc_composite.model.same_data import data_digests
 
 
@@ -54,8 +55,13 @@ class EffectsFit:
 _MAX_DERIVED = 50
 
 
-def tabulated_effects(fit: EffectsFit, likelihood: Likelihood) -> tuple[Godambe, pd.Series]:
-    """Label the fit on the natural scale, and find the sds that the posterior should have."""
+def tabulated_effects(
+    fit: EffectsFit, likelihood: Likelihood
+) -> tuple[Godambe, pd.Series, np.ndarray]:
+    """Label the fit on the natural scale.
+
+    With it come the sds that the posterior should have, and their ratios to the plain ones.
+    """
     flat, model = likelihood.flat, likelihood.model
     natural = uncentred(flat.natural, model)
     names = [*fit.reported, *_derived(flat, fit)]
@@ -81,30 +87,31 @@ def tabulated_effects(fit: EffectsFit, likelihood: Likelihood) -> tuple[Godambe,
     )
     labels, estimate, contrasts = labels[kept], estimate[kept], contrasts[kept]
 
-    def variances(covariance: np.ndarray) -> np.ndarray:
-        return ((contrasts @ covariance) * contrasts).sum(axis=1)
-
-    se, covariance = np.sqrt(variances(fit.covariance)), contrasts @ fit.covariance @ contrasts.T
-    is_unchecked = variances(fit.unchecked) > se**2 / 2
-    df, leverage, whitened = np.full(len(se), float(fit.df)), None, contrasts
-    if fit.leverage is not None:
-        leverage, whitened = fit.leverage[0], contrasts @ fit.leverage[1]
-        df = np.minimum(leverage.df(whitened), df)
+    leverage, to_leverage = fit.leverage or (None, None)
+    law = SamplingLaw(
+        fit.covariance,
+        fit.naive,
+        (fit.unchecked - fit.covariance / 2,),
+        design_df=float(fit.df),
+        leverage=leverage,
+        to_leverage=to_leverage,
+    )
+    no_shifts, no_turns = np.full(len(labels), np.nan), np.zeros(len(labels), bool)
+    parameters = Quantities(
+        labels, estimate, contrasts, law.df(contrasts), no_shifts, no_turns, None
+    )
+    everything = np.arange(len(fit.position))
+    derived = Deterministics(likelihood, fit.reported, everything, fit.position, fit.axes)
+    catalogue = Catalogue(parameters, law, derived, tuple(fit.uncalibrated))
+    is_unchecked, covariance = law.is_unchecked(contrasts), contrasts @ fit.covariance @ contrasts.T
     doubts = fit.doubts
     if is_unchecked.any():
-        doubts += (
-            f"{listing(labels[is_unchecked])} could not be calibrated: one cluster alone informs "
-            "each, or only the prior pins it down. Its error is the model's own. Drop it, make it "
-            "a random effect, or use smaller clusters if they are independent.",
-        )
+        doubts += (doubt_of_unchecked(labels[is_unchecked]),)
     curvature = pseudo_inverse(contrasts @ fit.naive @ contrasts.T)
     variability = curvature @ covariance @ curvature
     result = Godambe(
-        estimate=pd.Series(estimate, labels),
-        se=pd.Series(se, labels),
-        naive_se=pd.Series(np.sqrt(variances(fit.naive)), labels),
+        **catalogue.columns(),
         se_mcse=pd.Series(0.0, labels),
-        covariance=pd.DataFrame(covariance, labels, labels),
         H=pd.DataFrame(curvature, labels, labels),
         J=pd.DataFrame(variability, labels, labels),
         log_likelihood=fit.log_likelihood,
@@ -118,10 +125,11 @@ def tabulated_effects(fit: EffectsFit, likelihood: Likelihood) -> tuple[Godambe,
         small_sample=fit.correction,
         not_calibrated=(*labels[is_unchecked], *fit.uncalibrated),
         _data=data_digests(model),
-        _degrees=DegreesOfFreedom(np.where(is_unchecked, np.nan, df), leverage, whitened),
+        _catalogue=catalogue,
         _has_effects=True,
     )
-    return result, pd.Series(np.sqrt(variances(fit.widened)), labels)
+    sd, naive = (np.sqrt(quadratic_forms(contrasts, x)) for x in (fit.widened, fit.naive))
+    return result, pd.Series(sd, labels), sd / naive
 
 
 def _derived(flat: FlatModel, fit: EffectsFit) -> list[str]:
