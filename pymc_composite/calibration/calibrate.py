@@ -6,7 +6,7 @@ sets. There are three routes:
 
 | The model has | H and J come from |
 |---|---|
-| a sound sandwich of its own, fixed effects or not | `sandwich.analyse` |
+| a sound sandwich of its own, fixed effects or not | `analyse` |
 | effects that all lie within clusters | `effects.nested` |
 | shared effects, or any other need of its prior | `effects.shared` |
 
@@ -34,6 +34,7 @@ from pymc_composite.calibration.adjustment import (
     EffectsAdjustment,
     adjusted_model,
 )
+from pymc_composite.calibration.analyse import analyse
 from pymc_composite.calibration.dependence import (
     Bandwidth,
     Crossed,
@@ -61,7 +62,6 @@ from pymc_composite.calibration.effects.shared import calibrate_shared
 from pymc_composite.calibration.leverage import AMPLE_DF
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.record import CalibratedModel, Calibration
-from pymc_composite.calibration.sandwich import analyse
 from pymc_composite.calibration.sandwich_fit import SandwichFit
 from pymc_composite.calibration.surveys import LonelyPSU, Population, ReplicateWeights
 from pymc_composite.calibration.units import Units

@@ -2,8 +2,8 @@
 
 A fit has *axes* in unconstrained space, along which its estimate has the covariance V. A quantity
 whose slopes along them are c then has the variance cVcᵀ. Parameters, Deterministics and linear
-contrasts differ only in how c is found, so each is held as `Quantities`, and one `SamplingLaw` gives
-errors for them all.
+contrasts differ only in how c is found, so each is held as `Quantities`, and one `SamplingLaw`
+gives errors for them all.
 """
 
 from collections.abc import Callable, Sequence
@@ -77,7 +77,7 @@ class SamplingLaw:
 
     covariance: np.ndarray
     naive: np.ndarray  # if the likelihood were a true one
-    # The clusters cannot check a quantity if any of these quadratic forms is positive in its slopes.
+    # The clusters cannot check a quantity if one of these quadratic forms of its slopes is above 0.
     unchecked: tuple[np.ndarray, ...]
     aliased: np.ndarray | None = None  # likewise, for a quantity that the data do not determine
     design_df: float = np.inf  # the most that a quantity has; all it has if there is no `leverage`

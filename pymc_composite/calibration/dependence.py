@@ -7,8 +7,8 @@ With s_g the summed score of cluster g, and independent clusters,
 `read_dependence` checks the arguments before any search for the maximum, and returns a
 `Dependence`, whose `estimator` maps the units' scores to J. This module has the estimators for
 plain and crossed clusters, and for simulation. Those for strata and replicate weights are in
-`surveys`, and those for windows, distances and neighbours in `locations`. `sandwich.analyse`
-applies the estimator.
+`surveys`, and those for windows, distances and neighbours in `locations`. `analyse` applies the
+estimator.
 """
 
 import itertools

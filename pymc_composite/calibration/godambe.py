@@ -1,8 +1,8 @@
 """`godambe`: the maximum of a composite likelihood, with its sandwich errors.
 
 The estimate has the covariance H⁻¹JH⁻¹, whose inverse is the Godambe information (Varin, Reid and
-Firth 2011). `godambe` reads the model and its dependence, has `sandwich.analyse` estimate H and J
-in unconstrained space, and carries them to the natural scale by the delta method.
+Firth 2011). `godambe` reads the model and its dependence, has `analyse` estimate H and J in
+unconstrained space, and carries them to the natural scale by the delta method.
 """
 
 from dataclasses import replace
@@ -13,6 +13,7 @@ import pymc as pm
 
 from pymc_composite._pymc.progress import interruptible, staged_progress
 from pymc_composite._pymc.types import Clusters, Initvals, Potentials, Seed
+from pymc_composite.calibration.analyse import analyse
 from pymc_composite.calibration.catalogue import Catalogue
 from pymc_composite.calibration.comparison import checksum, total_weight
 from pymc_composite.calibration.delta import Deterministics, Quantities, SamplingLaw
@@ -28,7 +29,7 @@ from pymc_composite.calibration.dependence import (
 )
 from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.calibration.result import Godambe
-from pymc_composite.calibration.sandwich import Analysis, analyse
+from pymc_composite.calibration.sandwich import Analysis
 from pymc_composite.calibration.scales import log_shifts
 from pymc_composite.calibration.surveys import LonelyPSU, Population, ReplicateWeights
 from pymc_composite.calibration.units import Units

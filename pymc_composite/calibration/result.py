@@ -62,7 +62,7 @@ class Godambe:
         The correction for leverage that J has had.
     not_calibrated : tuple of str
         What has no sandwich error, as when one cluster alone informs it: nested or absorbed effects
-        by name, and any other parameter by its label. In a posterior it keeps the model's own width.
+        by name, and any other parameter by its label. A posterior leaves its width as it was.
     reliable : bool
         False if there was a warning, which `doubts` then holds.
 

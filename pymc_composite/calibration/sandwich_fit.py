@@ -94,7 +94,7 @@ class SandwichFit:
         return CalibrationMarker(CURVATURE, adjustment.stretch, record)
 
     def _beside_fixed_effects(self) -> Adjustment:
-        """Stretch the checked axes alone. The power makes the scale of sample weights immaterial."""
+        """Stretch the checked axes alone. The power undoes the scale of any sample weights."""
         analysis, (at, basis, step) = self.analysis, self.analysis.best.differences
         count, weight = analysis.checked, kish(analysis.units.weights.sample)
         centre = at + analysis.incidental.shift(weight)
@@ -107,7 +107,7 @@ class SandwichFit:
 
 
 def _with_effects_following(found: Adjustment, absorbed: Absorbed) -> EffectsAdjustment:
-    """Extend a map of the other parameters to the absorbed effects, which follow their regression."""
+    """Extend a map of the other parameters to the absorbed effects, along their regression."""
     embed, units, size = absorbed.embed, absorbed.whole, len(found.centre)
     read = np.zeros(embed.slopes.shape)
     read[embed.columns] = (found.stretch - np.eye(size)).T

@@ -7,7 +7,7 @@ for the effects alone. HW is measured from the exact gradient, at two passes ove
 of φ. What it leaves in the effects' rows corrects B, so that W is refined at each iteration.
 
 A parameter is *aliased* if the effects can undo any change in it, as with an intercept beside an
-effect for every firm. That is an eigenvalue of 0 in S, and no fault: the others are still estimated.
+effect for every firm. That is an eigenvalue of 0 in S, and no fault: the rest are still estimated.
 """
 
 from collections.abc import Sequence
@@ -168,7 +168,7 @@ def _climb(
         gains = is_active & (heights > best + least)
         move, best = np.where(gains, trial, move), np.where(gains, heights, best)
         is_growing = is_growing if done else gains
-        # A first step that gained is lengthened, and any other is shortened, for as long as it pays.
+        # A first step that gained is lengthened, and any other is shortened, while it pays.
         is_active = np.where(is_growing, gains, is_active & (gains | (move == 0)))
         trial = trial * np.where(is_growing, 3, 1 / 3)
         is_active &= abs(trial) > found.step
