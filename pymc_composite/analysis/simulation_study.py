@@ -36,11 +36,11 @@ from pymc_composite._density import (
 from pymc_composite._pymc.progress import interruptible, staged_progress
 from pymc_composite._pymc.types import Initvals, Potentials, Seed
 from pymc_composite.calibration.adjustment import METHODS
+from pymc_composite.calibration.analyse import analyse
 from pymc_composite.calibration.calibrate import Calibrator
 from pymc_composite.calibration.curvature import maximum_of
 from pymc_composite.calibration.dependence import Dependence, SmallSample, read_dependence
 from pymc_composite.calibration.likelihood import Likelihood
-from pymc_composite.calibration.sandwich import analyse
 from pymc_composite.calibration.units import Units
 from pymc_composite.errors import listing, require_count, warn
 
@@ -319,18 +319,22 @@ class SimulatedFit:
             )
             if isinstance(analysis, str):
                 raise ValueError(analysis)
-            best, spread = analysis.best, analysis.sandwich.spread
+            likelihood, position = analysis.likelihood, analysis.position
+            if absorbed := [name for name in self.study.reported if name not in likelihood.names]:
+                raise ValueError(f"{listing(absorbed)} holds fixed effects, which have no errors.")
+            errors = np.linalg.norm(analysis.contrasts @ analysis.sandwich.spread, axis=1)
+            errors[~analysis.is_checked] = np.nan
             df = analysis.df if analysis.uses_df else df
         else:
             best, _ = maximum_of(likelihood, self.arguments, calibrator.searches)
             if fault := best.fault(likelihood.names_of):
                 raise ValueError(fault)
-            spread = np.eye(len(best.position))
-        root = likelihood.natural_basis(best.position, best.basis @ spread, self.arguments)
-        half_width = stats.t.isf(tail, df) * np.linalg.norm(root, axis=1)
-        table = likelihood.natural(best.position[None], self.arguments) + np.outer(
-            [0, -1, 1], half_width
-        )
+            position = best.position
+            root = likelihood.natural_basis(position, best.basis, self.arguments)
+            errors = np.linalg.norm(root, axis=1)
+        estimate = likelihood.natural(position[None], self.arguments)[0]
+        half_width = stats.t.isf(tail, df) * errors
+        table = np.array([estimate, estimate - half_width, estimate + half_width])
         owners = np.array([label.partition("[")[0] for label in likelihood.labels])
         return np.hstack([table[:, owners == name] for name in self.study.reported])
 

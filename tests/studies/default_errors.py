@@ -13,10 +13,10 @@ import pandas as pd
 import pymc as pm
 
 import pymc_composite as pmc
+from pymc_composite.calibration.analyse import analyse
 from pymc_composite.calibration.dependence import read_dependence
 from pymc_composite.calibration.godambe import tabulated
 from pymc_composite.calibration.likelihood import Likelihood
-from pymc_composite.calibration.sandwich import analyse
 from pymc_composite.calibration.units import Units
 from tests.studies.scenarios import regression
 
