@@ -38,7 +38,7 @@ MAGNITUDE, CURVATURE = "calibration_magnitude", "calibration_curvature"
 OPEN_FACED = "calibration_open_faced"
 # The version of the rules that made a calibration.
 # Raise the version whenever the same call would give another adjustment.
-RULES, RULES_VERSION = "calibration_rules", 2
+RULES, RULES_VERSION = "calibration_rules", 3
 # A prefix to an observed variable's name, for the cluster of each replicate. Crossed clusterings
 # take one row each.
 CLUSTERS = "calibration_clusters::"
