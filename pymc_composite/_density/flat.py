@@ -230,7 +230,22 @@ class FlatModel:
     @property
     def prior_position(self) -> pt.TensorVariable:
         """A position drawn from the prior, as a graph of the random variables and the data."""
-        return pt.concatenate([as_tensor(_forward(self.parts, k)).ravel() for k in self.shapes])
+        return pt.concatenate(self.prior_pieces)
+
+    @property
+    def prior_pieces(self) -> list[pt.TensorVariable]:
+        """Each continuous variable's part of the `prior_position`."""
+        return [as_tensor(_forward(self.parts, k)).ravel() for k in self.shapes]
+
+    def from_pieces(self, pieces: Sequence[pt.TensorVariable]) -> list[pt.TensorVariable]:
+        """Build the continuous variables from each one's part of a position."""
+        given = {
+            self.values[name]: _as_value(piece.reshape(shape), self.values[name])
+            for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)
+        }
+        variables = [self.parts.free[name] for name in self.shapes]
+        graphs = _in_terms_of_values(variables, self.parts, self.values)
+        return lowered(substitute(lowered(graphs), given))
 
     @cached_property
     def spans(self) -> dict[str, np.ndarray]:
@@ -310,7 +325,7 @@ def flatten(
     for name, shape in shapes.items():
         end = offset + math.prod(shape)
         piece = position[offset:end].reshape(shape) if shape else position[offset]
-        pieces[values[name]] = in_place_of(values[name], piece.astype(values[name].dtype))
+        pieces[values[name]] = _as_value(piece, values[name])
         offset = end
 
     logps = _log_densities(parts, values)
@@ -338,6 +353,10 @@ def flatten(
         pieces,
         shapes,
     )
+
+
+def _as_value(piece: pt.TensorVariable, value: Variable) -> Variable:
+    return in_place_of(value, piece.astype(value.dtype))
 
 
 def _log_densities(parts: ModelParts, values: dict[str, Variable]) -> dict[str, Variable]:

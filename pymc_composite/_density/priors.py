@@ -24,7 +24,7 @@ from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.distribution import DiracDeltaRV
 from pymc.distributions.mixture import MixtureRV
 from pymc.distributions.multivariate import ICARRV
-from pymc.distributions.transforms import ChainedTransform, Ordered
+from pymc.distributions.transforms import ChainedTransform, Ordered, SimplexTransform
 from pymc.distributions.truncated import TruncatedRV
 from pymc.pytensorf import replace_vars_in_graphs
 from pytensor import scalar
@@ -34,6 +34,7 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.xtensor.type import XTensorType
 
+from pymc_composite._pymc.lean_graphs import LeanSimplex
 from pymc_composite._pymc.symbolic import (
     INTERPRETED,
     as_tensor,
@@ -208,6 +209,8 @@ def _transform_correction(rv: Variable, model: pm.Model) -> float | None:
 
 def _is_default(transform: Any, rv: Variable) -> bool:
     default = default_transform(rv)
+    if isinstance(transform, LeanSimplex):
+        return isinstance(default, SimplexTransform)
     if type(transform) is not type(default) or isinstance(default, ChainedTransform):
         return False
     # Only an interval's limits could differ and still fit. They are closures, with no equality.

@@ -12,10 +12,11 @@ from typing import Any
 
 import pymc as pm
 from pymc.logprob.transforms import Transform
-from pymc.model.fgraph import deepcopy_shared_variable
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import graph_inputs, walk_toposort
+
+from pymc_composite._pymc.upstream import deepcopy_shared_variable
 
 
 def copy_model(

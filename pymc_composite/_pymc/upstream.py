@@ -26,14 +26,25 @@ from pymc.distributions.multivariate import _LKJCholeskyCovRV
 from pymc.distributions.shape_utils import _change_dist_size
 from pymc.distributions.transforms import _default_transform
 from pymc.logprob.abstract import MeasurableOp, ValuedRV, _logprob
-from pymc.logprob.rewriting import early_measurable_ir_rewrites_db
+from pymc.logprob.rewriting import early_measurable_ir_rewrites_db, logprob_rewrites_db
+from pymc.model.fgraph import deepcopy_shared_variable
 from pymc.printing import str_for_dist
-from pytensor.compile.ops import DeepCopyOp
+from pytensor.compile.ops import DeepCopyOp, ViewOp
 from pytensor.gradient import DisconnectedGrad
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.replace import _vectorize_node
 from pytensor.graph.rewriting.basic import node_rewriter
+from pytensor.tensor.special import LogSumExp
+
+# Undocumented names that other modules use as they are.
+__all__ = [
+    "LogSumExp",
+    "MeasurableOp",
+    "ValuedRV",
+    "deepcopy_shared_variable",
+    "logprob_rewrites_db",
+]
 
 # Decorators that teach PyMC about one of our own random variables.
 register_logprob = _logprob.register
@@ -59,6 +70,17 @@ class ContiguousCopy(DeepCopyOp):
         return cotangents
 
 
+class Noted(ViewOp):
+    """The identity, with a `note` for whoever reads the model. Compiling removes it.
+
+    Every copy of a model shares its ops, and so has the note.
+    """
+
+    def __init__(self, note: Any) -> None:
+        super().__init__()
+        self.note = note
+
+
 def contiguous(values: pt.TensorVariable) -> pt.TensorVariable:
     """Copy `values` into an array that Numba knows to be contiguous.
 
@@ -69,7 +91,7 @@ def contiguous(values: pt.TensorVariable) -> pt.TensorVariable:
 
 
 stop_gradient = StopGradient()
-for _identity in StopGradient, ContiguousCopy:
+for _identity in StopGradient, ContiguousCopy, Noted:
     _vectorize_node.register(_identity, lambda op, node, x: op.make_node(x))
 
 

@@ -11,9 +11,10 @@ import pandas as pd
 import pymc as pm
 
 from pymc_composite._density import Maximum
+from pymc_composite._pymc.bambi import potential_roles, pymc_model
 from pymc_composite._pymc.types import Initvals, Potentials
 from pymc_composite.calibration.curvature import maximum_of
-from pymc_composite.calibration.likelihood import Likelihood, read_model
+from pymc_composite.calibration.likelihood import Likelihood
 from pymc_composite.errors import warn
 from pymc_composite.model.same_data import data_digests
 
@@ -97,8 +98,8 @@ def maximum_likelihood(
     ...     print(pmc.maximum_likelihood().estimate["p"].round(6))
     0.3
     """
-    inner, options = read_model(model, {"potentials": potentials})
-    likelihood = Likelihood(inner, options["potentials"], initvals)
+    inner = pymc_model(model)
+    likelihood = Likelihood(inner, potential_roles(model, inner, potentials), initvals)
     best, _ = maximum_of(likelihood)
     if fault := best.fault(likelihood.names_of):
         if (cause := likelihood.fault_of(best)) != fault:

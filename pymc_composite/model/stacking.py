@@ -21,8 +21,6 @@ from typing import Any, NoReturn
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.logprob.abstract import MeasurableOp, ValuedRV
-from pymc.logprob.rewriting import logprob_rewrites_db
 from pytensor.compile.mode import optdb
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
@@ -39,7 +37,12 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.subtensor import Subtensor, indices_from_subtensor
 
 from pymc_composite._pymc.symbolic import fixed_value
-from pymc_composite._pymc.upstream import register_logprob
+from pymc_composite._pymc.upstream import (
+    MeasurableOp,
+    ValuedRV,
+    logprob_rewrites_db,
+    register_logprob,
+)
 from pymc_composite.model.weighted import WeightedRV, unweighted
 
 # Fewer clues than this compile about as fast on their own.

@@ -2,7 +2,8 @@
 
 Each task runs in a fresh process with an empty folder for compiled code. The demo is timed from
 outside, as `make demo` would be. The others are timed after their imports. The median of three
-interleaved rounds counts.
+interleaved rounds counts. The times are CPU time, children included, so that other load on the
+machine hardly moves them.
 
     python -m tests.benchmarks.first_answer [TASK ...]
 """
@@ -13,8 +14,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from tests.benchmarks.timing import cpu_seconds
 
 ROUNDS = 3
 ROOT = Path(__file__).parents[2]
@@ -50,19 +52,19 @@ def run(task):
         script = example("penguins")
         known = script["penguins"].groupby("species").sample(5, random_state=0).index
         labels = script["species"].where(script["penguins"].index.isin(known))
-        start = time.perf_counter()
+        start = cpu_seconds()
         with pm.Model(coords={"species": list(script["SPECIES"]), "measure": script["MEASURES"]}):
             problem = script["pairs_of_measures"], script["SPECIES"]
             pmc.SuperCompositeEvidence("kind", *problem, per_replicate=True, observed=labels)
             pmc.hypothesis_summary(pm.sample(500, chains=2, random_seed=0))
-        return time.perf_counter() - start
+        return cpu_seconds() - start
     model = (
         thermometer_model() if name == "thermometer" else example("epilepsy")["epilepsy_model"](1.0)
     )
-    start = time.perf_counter()
+    start = cpu_seconds()
     model = pmc.calibrate(model, progressbar=False) if variant == "calibrated" else model
     pm.sample(model=model, chains=4, random_seed=0, quiet=True)
-    return time.perf_counter() - start
+    return cpu_seconds() - start
 
 
 def from_empty_caches(task):
@@ -76,10 +78,10 @@ def from_empty_caches(task):
 
         if task != "demo":
             return float(python(__file__, "--run", task).splitlines()[-1])
-        start = time.perf_counter()
+        start = cpu_seconds()
         for name in "epilepsy", "diabetes":
             python(ROOT / "examples" / f"{name}.py")
-        return time.perf_counter() - start
+        return cpu_seconds() - start
 
 
 def median_times(*tasks):

@@ -1,5 +1,6 @@
 """Timing shared by the benchmarks."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -19,6 +20,11 @@ def side_by_side(functions, rounds=15):
         for name, timer in timers.items():
             seconds[name].append(timer.timeit(calls[name]) / calls[name])
     return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def cpu_seconds():
+    """The CPU time of this process and of its finished children, such as a C compiler."""
+    return sum(os.times()[:4])
 
 
 def once(function):

@@ -27,6 +27,7 @@ from pymc_composite._density import in_place_of
 from pymc_composite._pymc.symbolic import (
     as_tensor,
     current_shape,
+    current_value,
     drawn_afresh,
     lowered,
     substitute,
@@ -81,12 +82,13 @@ def chosen(options: Sequence[tuple[Sequence[int], Variable]], theta: Any, count:
     return result
 
 
-def present_values(clue: BoundClue) -> np.ndarray:
-    """Flag the observations that are not missing, in a shape that broadcasts to the clue's data.
+def with_gaps(clue: BoundClue, fill: float = np.nan) -> np.ndarray:
+    """Evaluate the clue's observations, with `fill` in place of those that are missing.
 
-    A multivariate observation is one term of the log density, and so has a single flag.
+    A multivariate observation is one term of the log density, and so is missing as a whole.
     """
-    return clue.present[(..., *[None] * (clue.value.ndim - clue.present.ndim))]
+    present = clue.present[(..., *[None] * (clue.value.ndim - clue.present.ndim))]
+    return np.where(present, current_value(clue.value), fill)
 
 
 def given_nuisance(

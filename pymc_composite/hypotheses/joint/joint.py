@@ -27,7 +27,6 @@ from pytensor.graph.basic import Variable
 from pymc_composite._pymc.progress import Report
 from pymc_composite._pymc.symbolic import (
     current_shape,
-    current_value,
     drawn_afresh,
     fixed_value,
     lowered,
@@ -50,9 +49,9 @@ from pymc_composite.hypotheses.joint.forward import (
     group_by,
     index_within,
     inputs_at,
-    present_values,
     templates_of,
     training_data,
+    with_gaps,
 )
 from pymc_composite.hypotheses.problem import Problem, naming_hypothesis
 from pymc_composite.hypotheses.weighted import Stack, WeightedSubModel, compile_weighted
@@ -299,7 +298,7 @@ def _add_observed(
         if len(options) < len(templates) or {x.dtype for _, x in options} != {value.dtype}:
             # Under a hypothesis that lacks the clue its draws are NaN, so all must be floats.
             options.insert(0, ([], pt.full(shape, np.nan)))
-            value = pt.constant(np.where(present_values(clue), current_value(value), np.nan))
+            value = pt.constant(with_gaps(clue))
         draws = pt.specify_shape(chosen(options, theta, m), shape)
         scored = ScoredRV.rv_op(draws, density / len(observed), value)
         names.append(

@@ -1,6 +1,6 @@
 """The replicates of a problem with a θ for each: their known labels, and their class prior."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Self
@@ -14,6 +14,7 @@ from pymc_composite._data.labels import aligned, positions_by_label, row_labels
 from pymc_composite._data.tables import as_list, as_pandas
 from pymc_composite._pymc.symbolic import current_shape
 from pymc_composite.errors import listing
+from pymc_composite.hypotheses.problem import Problem
 from pymc_composite.model.binding import BoundClue
 from pymc_composite.model.clue import by_replicate_and_clue, replicate_axis
 
@@ -38,6 +39,16 @@ class Replicates:
         axes = [(c, replicate_axis(c.present.ndim, c.clue_axis)) for c in clues]
         dim = next((c.dims[axis] for c, axis in axes if c.dims and axis is not None), None)
         return cls(counts[clues[0].name], dim, clues[0].replicates)
+
+    def present(
+        self, problem: Problem, flags: Iterable[tuple[BoundClue, np.ndarray]]
+    ) -> np.ndarray:
+        """Tell, by replicate and clue, whether any term was observed, from each clue's flags."""
+        present = np.zeros((self.count, len(problem.clues)), dtype=bool)
+        for clue, own in flags:
+            span = problem.clues.spans[clue.name]
+            present[:, span] = by_replicate_and_clue(own, clue.clue_axis) > 0
+        return present
 
     def order_of(self, values: Any, what: str) -> np.ndarray:
         """Find the order that puts the rows of `values` in that of the replicates."""

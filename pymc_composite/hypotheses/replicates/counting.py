@@ -11,12 +11,14 @@ as it is. D is diagonal, and holds each shared parameter's naive error over its 
 copies of one clue count once, and independent clues each count in full.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pytensor.tensor as pt
 
+from pymc_composite._pymc.lean_graphs import concatenate
 from pymc_composite.hypotheses.replicates.information import MixtureScores
 
 # A variance that is too small by less than this factor is left alone.
@@ -77,6 +79,16 @@ class Tempering:
         moves = along * (ratios**-0.5 - 1) * prior_scales[:, None] / prior_scales[shared]
         return cls(shared, (position + prior_scales * step)[shared], moves)
 
-    def __call__(self, position: pt.TensorVariable) -> Any:
-        """Move a position."""
-        return position + (self.moves * (position[self.shared] - self.centre)).sum(axis=1)
+    def __call__(
+        self, pieces: Sequence[pt.TensorVariable], spans: Sequence[np.ndarray]
+    ) -> list[pt.TensorVariable]:
+        """Move a position that is given in `pieces`, whose coordinates are the `spans`.
+
+        To index the whole position, and cut it up again, would take seconds more to compile.
+        """
+        sources = [k for k, span in enumerate(spans) if np.isin(span, self.shared).any()]
+        coordinates = np.concatenate([spans[k] for k in sources])
+        selection = 1.0 * (self.shared[:, None] == coordinates)
+        offsets = concatenate([pieces[k] for k in sources]) - self.centre @ selection
+        moves = self.moves @ selection
+        return [x + (moves[s] * offsets).sum(axis=1) for x, s in zip(pieces, spans, strict=True)]

@@ -19,14 +19,14 @@ from pytensor.graph.traversal import graph_inputs
 from pymc_composite._density import at_each_draw
 from pymc_composite._pymc.symbolic import current_value
 from pymc_composite.errors import listing
-from pymc_composite.hypotheses.joint.forward import present_values
+from pymc_composite.hypotheses.joint.forward import with_gaps
 from pymc_composite.hypotheses.joint.summary import locate
 from pymc_composite.hypotheses.replicates.case_reader import Cases, members_of
 from pymc_composite.hypotheses.replicates.classes import PriorSource
 from pymc_composite.hypotheses.replicates.covariates import named_arrays
 from pymc_composite.hypotheses.replicates.mixture import mean_column, stand_ins
 from pymc_composite.hypotheses.replicates.new_data import NewData
-from pymc_composite.hypotheses.replicates.plan import FitPlan
+from pymc_composite.hypotheses.replicates.plan import FitPlan, noted_plan
 from pymc_composite.hypotheses.replicates.training import TrainingSet
 from pymc_composite.model.binding import BoundClue
 from pymc_composite.model.record import constants_of
@@ -48,8 +48,7 @@ class FittedTraining:
     def of(cls, idata: xr.DataTree, model: pm.Model | None, name: str | None) -> Self:
         """Look it up."""
         model, name = pm.modelcontext(model).root, locate(idata, name)
-        tag = getattr(model.named_vars.get(f"{name}_probability"), "tag", None)
-        if tag is None or not hasattr(tag, "training"):
+        if (noted := noted_plan(model.named_vars.get(f"{name}_probability"))) is None:
             raise ValueError(
                 f"The model has no SuperCompositeEvidence {name!r} with `per_replicate=True`. Pass "
                 "the model that was sampled. With one θ for all the data there is nothing to "
@@ -65,7 +64,8 @@ class FittedTraining:
                     f"The draws were fitted with the {what} {listing(fitted)}, and the model has "
                     f"{listing(own)}. Build it with the same ones, in the same order."
                 )
-        return cls(idata, model, name, tag.training, tag.plan, stand_ins(tag.training.problem))
+        training, plan = noted
+        return cls(idata, model, name, training, plan, stand_ins(training.problem))
 
     @property
     def count(self) -> int:
@@ -171,7 +171,7 @@ class FittedTraining:
         fitted = self.idata["observed_data"].data_vars if "observed_data" in self.idata else {}
         for clue in (c for c in self.training.clues if self._prefix + c.name in fitted):
             then = fitted[self._prefix + clue.name].to_numpy().ravel()
-            now = np.where(present_values(clue), current_value(clue.value), np.nan).ravel()
+            now = with_gaps(clue).ravel()
             if then.shape != now.shape or (
                 then.any() and not ((then == now) | np.isnan(now)).all()
             ):

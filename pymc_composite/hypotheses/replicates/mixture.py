@@ -23,9 +23,11 @@ import pytensor.tensor as pt
 from pymc.distributions.shape_utils import change_dist_size
 
 from pymc_composite._density import without_parameter_checks
+from pymc_composite._pymc.lean_graphs import logsumexp
 from pymc_composite._pymc.symbolic import (
     as_tensor,
     current_shape,
+    fixed_value,
     lowered,
     substitute,
     unchecked,
@@ -113,11 +115,11 @@ def clue_terms(
     """
     labelled = _has_label(allowed)
     mixing = pt.switch(allowed, pt.switch(labelled, 0.0, log_prior), -np.inf).T[..., None]
-    separate = pt.logsumexp(log_likelihood + mixing, axis=0)
+    separate = logsumexp(log_likelihood + mixing, axis=0)
     if not joint:
         return separate
     product = pt.switch(pt.as_tensor(weights) > 0, log_likelihood, 0.0).sum(axis=-1, keepdims=True)
-    together = pt.logsumexp(product + mixing, axis=0)
+    together = logsumexp(product + mixing, axis=0)
     return pt.switch(labelled, separate, together * _shares(present, weights))
 
 
@@ -125,12 +127,14 @@ def label_terms(
     log_prior: pt.TensorVariable, allowed: Any, present: np.ndarray, weights: Any
 ) -> pt.TensorVariable:
     """Compute the labels' part, shared out so that its weighted sum over the clues is log π_y."""
-    terms = pt.switch(allowed & _has_label(allowed), log_prior, 0.0).sum(axis=1)
-    shares = _shares(present, weights)
+    labels = allowed & _has_label(allowed)
+    terms, shares = pt.switch(labels, log_prior, 0.0).sum(axis=1), _shares(present, weights)
     # A replicate with no clue at all has nowhere to put its label's term, so the others take it.
     has_clue = shares.sum(axis=1) > 0
-    spare = pt.switch(has_clue, 0.0, terms).sum() / has_clue.sum()
-    return pt.switch(shares > 0, (terms + spare)[:, None] * shares, 0.0)
+    is_stranded = fixed_value((labels & ~has_clue[:, None]).any())
+    if is_stranded is None or is_stranded:
+        terms += pt.switch(has_clue, 0.0, terms).sum() / has_clue.sum()
+    return pt.switch(shares > 0, terms[:, None] * shares, 0.0)
 
 
 def class_probabilities(

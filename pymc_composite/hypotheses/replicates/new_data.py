@@ -18,7 +18,7 @@ from pymc_composite._pymc.symbolic import (
     substitute,
 )
 from pymc_composite.errors import listing
-from pymc_composite.hypotheses.joint.forward import present_values
+from pymc_composite.hypotheses.joint.forward import with_gaps
 from pymc_composite.hypotheses.problem import Problem
 from pymc_composite.hypotheses.replicates.case_reader import CaseReader, Cases, checked, members_of
 from pymc_composite.hypotheses.replicates.classes import Replicates
@@ -31,7 +31,7 @@ from pymc_composite.hypotheses.replicates.covariates import (
     varies_by_replicate,
 )
 from pymc_composite.model.binding import BoundClue
-from pymc_composite.model.clue import by_replicate_and_clue, replicate_axis
+from pymc_composite.model.clue import replicate_axis
 from pymc_composite.model.distributions import is_given_logp
 
 
@@ -126,14 +126,11 @@ class NewData:
     @property
     def present(self) -> np.ndarray:
         """Flags, by case and clue, for what was observed."""
-        present = np.zeros((self.replicates.count, len(self.problem.clues)), dtype=bool)
+        flags = []
         for clue in self.clues:
-            values = self.observed[clue.name]
-            flags = ~np.isnan(values).any(axis=tuple(range(clue.present.ndim, values.ndim)))
-            present[:, self.problem.clues.spans[clue.name]] = (
-                by_replicate_and_clue(flags, clue.clue_axis) > 0
-            )
-        return present
+            gaps = np.isnan(self.observed[clue.name])
+            flags.append((clue, ~gaps.any(axis=tuple(range(clue.present.ndim, gaps.ndim)))))
+        return self.replicates.present(self.problem, flags)
 
     @property
     def may_be_invalid(self) -> bool:
@@ -205,7 +202,7 @@ class NewData:
             if own.shape != new.shape or not (np.isclose(own, new) | np.isnan(new)).all():
                 differing.append(name)
         for clue in (c for c in self.clues if c.name in self.observations):
-            own = np.where(present_values(clue), current_value(clue.value), np.nan)
+            own = with_gaps(clue)
             rows = replicate_axis(clue.present.ndim, clue.clue_axis)
             own = own[None] if rows is None else np.moveaxis(own, rows, 0)
             new = self.observations[clue.name]

@@ -11,6 +11,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import toposort
 
 from pymc_composite._density import Mode
+from pymc_composite._pymc.lean_graphs import LeanSimplex, lean
 from pymc_composite._pymc.progress import Report
 from pymc_composite._pymc.symbolic import (
     as_tensor,
@@ -43,7 +44,7 @@ from pymc_composite.hypotheses.replicates.mixture import (
     mean_column,
     stand_ins,
 )
-from pymc_composite.hypotheses.replicates.plan import FitPlan, Mixture, plan_fit
+from pymc_composite.hypotheses.replicates.plan import FitPlan, Mixture, noting_plan, plan_fit
 from pymc_composite.hypotheses.replicates.training import TrainingSet
 from pymc_composite.model.binding import BoundClue
 from pymc_composite.model.clue import along_clue_axis, replicate_axis
@@ -75,7 +76,8 @@ def with_prevalence(clues: Callable[[Any], Any], prior: ClassPrior) -> Callable[
         return clues
 
     def declare(theta: Any) -> Any:
-        pm.Dirichlet(prior.learned_as, np.ones(prior.logs.type.shape))
+        (count,) = prior.logs.type.shape
+        pm.Dirichlet(prior.learned_as, np.ones(count), default_transform=LeanSimplex(count))
         return clues(theta)
 
     return declare
@@ -136,8 +138,7 @@ def add_per_replicate(
     in_full = plan.joint and training.has_default_weights
     pooling = np.ones(len(problem.clues)) if in_full else problem.live_weights()
     scores = class_probabilities(log_likelihood, log_prior, pooling, problem.null)
-    probability = additions.deterministic(f"{name}_probability", scores, dims)
-    probability.tag.training, probability.tag.plan = training, plan
+    additions.deterministic(f"{name}_probability", noting_plan(scores, training, plan), dims)
     _record(training, plan, additions, dims[1])
 
     shared = training.allowed, training.present, plan.weights.values
@@ -171,7 +172,7 @@ def add_per_replicate(
 
 def _log_likelihood_at(training: TrainingSet, values: dict[str, Variable]) -> pt.TensorVariable:
     inputs = stand_ins(training.problem)
-    graph = log_likelihoods(training.problem, inputs, training.clues)
+    graph = lean(log_likelihoods(training.problem, inputs, training.clues))
     return substitute([graph], {x: as_tensor(values[k]) for k, x in inputs.items()})[0]
 
 

@@ -9,10 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+from pytensor.graph.basic import Variable
 
 from pymc_composite._density import Mode
 from pymc_composite._pymc.progress import Report
 from pymc_composite._pymc.symbolic import is_discrete
+from pymc_composite._pymc.upstream import Noted
 from pymc_composite.errors import listing
 from pymc_composite.hypotheses.replicates.counting import Tempering, weights_that_count_once
 from pymc_composite.hypotheses.replicates.information import DependentPair
@@ -40,6 +42,19 @@ class FitPlan:
     refusal: str | None = None
 
 
+def noting_plan(probabilities: Variable, training: TrainingSet, plan: FitPlan) -> Variable:
+    """Attach to the class probabilities what `predict` needs of the model."""
+    return Noted((training, plan))(probabilities)
+
+
+def noted_plan(deterministic: Variable | None) -> tuple[TrainingSet, FitPlan] | None:
+    """Read that back from the model's variable. None means that it has no θ per replicate."""
+    node = getattr(deterministic, "owner", None)
+    while node and not isinstance(node.op, Noted) and len(node.inputs) == 1:
+        node = node.inputs[0].owner  # a deterministic is a copy of its expression
+    return node.op.note if node and isinstance(node.op, Noted) else None
+
+
 def plan_fit(
     training: TrainingSet, fit_weights: PoolWeights | None, mixture: Mixture, report: Report
 ) -> FitPlan:
@@ -57,32 +72,47 @@ def plan_fit(
 def _choose(
     training: TrainingSet, plan: FitPlan, is_default: bool, mixture: Mixture, report: Report
 ) -> FitPlan:
-    counts = training.label_counts
-    is_too_few = training.replicates.count <= len(counts) and not counts.any()
-    if mixture is None and training.has_own_parameters and is_too_few:
-        raise ValueError(
-            f"Too few replicates, with no labels, to learn what {len(counts)} classes look like. "
-            "Add replicates or labels. To score these cases with a fit that you have, pass this "
-            "model to `pmc.predict`."
-        )
+    if mixture is None:
+        _require_enough_replicates(training)
     if training.side.start.size > MAX_PROBED:
-        is_safe = training.is_labelled or (
-            mixture == "joint" or (mixture == "separate" and plan.weights.current.sum() < 1 + 1e-9)
-        )
-        if is_default or not is_safe:
-            raise ValueError(
-                f"With over {MAX_PROBED} parameters, what each clue informs is not worked out. "
-                "Pass `fit_weights`. Unless all replicates have labels, also pass `mixture`: "
-                "'joint', or 'separate' with `fit_weights` that sum to 1."
-            )
+        _require_no_choice(training, plan, is_default, mixture)
         return _started(training, replace(plan, joint=mixture == "joint"), report)
-
     if not training.is_labelled and (mixture == "joint" or (not mixture and _in_doubt(training))):
         in_full = _fixed(1.0 * (plan.weights.current > 0)) if is_default else plan.weights
         joint = _started(training, FitPlan(in_full, joint=True), report)
         if mixture == "joint" or _needs_joint(training, joint, report):
             return joint
+    return _counting_once(training, plan, is_default, report)
 
+
+def _require_enough_replicates(training: TrainingSet) -> None:
+    counts = training.label_counts
+    is_too_few = training.replicates.count <= len(counts) and not counts.any()
+    if training.has_own_parameters and is_too_few:
+        raise ValueError(
+            f"Too few replicates, with no labels, to learn what {len(counts)} classes look like. "
+            "Add replicates or labels. To score these cases with a fit that you have, pass this "
+            "model to `pmc.predict`."
+        )
+
+
+def _require_no_choice(
+    training: TrainingSet, plan: FitPlan, is_default: bool, mixture: Mixture
+) -> None:
+    """Refuse a model that is too large to probe, unless the user's arguments settle the plan."""
+    counts_once = mixture == "separate" and plan.weights.current.sum() < 1 + 1e-9
+    if is_default or not (training.is_labelled or mixture == "joint" or counts_once):
+        raise ValueError(
+            f"With over {MAX_PROBED} parameters, what each clue informs is not worked out. "
+            "Pass `fit_weights`. Unless all replicates have labels, also pass `mixture`: "
+            "'joint', or 'separate' with `fit_weights` that sum to 1."
+        )
+
+
+def _counting_once(
+    training: TrainingSet, plan: FitPlan, is_default: bool, report: Report
+) -> FitPlan:
+    """Choose the weights and any tempering under which separate mixtures count a replicate once."""
     by_clue, by_prior = training.informs[:, :-1], training.informs[:, -1:]
     informs = by_clue if training.is_labelled else by_clue | by_prior
     cautious = FitPlan(_fixed(plan.weights.current / plan.weights.current.sum()))

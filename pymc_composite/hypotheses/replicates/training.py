@@ -34,15 +34,15 @@ from pymc_composite._density import (
 from pymc_composite._pymc.progress import Report
 from pymc_composite._pymc.symbolic import (
     as_tensor,
-    current_value,
     lowered,
     random_ancestors,
     substitute,
 )
 from pymc_composite.errors import listing
-from pymc_composite.hypotheses.joint.forward import present_values
+from pymc_composite.hypotheses.joint.forward import with_gaps
 from pymc_composite.hypotheses.problem import Problem
 from pymc_composite.hypotheses.replicates.classes import ClassPrior, Replicates
+from pymc_composite.hypotheses.replicates.counting import Tempering
 from pymc_composite.hypotheses.replicates.information import MixtureScores
 from pymc_composite.hypotheses.replicates.mixture import clue_terms, join_clues, label_terms
 from pymc_composite.hypotheses.weighted import Stack, WeightedSubModel
@@ -83,11 +83,7 @@ class TrainingSet:
     @cached_property
     def present(self) -> np.ndarray:
         """Flags, by replicate and clue, for what was observed."""
-        present = np.zeros((self.replicates.count, len(self.problem.clues)), dtype=bool)
-        for clue in self.clues:
-            span = self.problem.clues.spans[clue.name]
-            present[:, span] = by_replicate_and_clue(clue.present, clue.clue_axis) > 0
-        return present
+        return self.replicates.present(self.problem, [(c, c.present) for c in self.clues])
 
     def log_prior_at(self, values: Mapping[str, Variable]) -> pt.TensorVariable:
         """Build the log class prior, with these values of the free variables."""
@@ -151,17 +147,13 @@ class TrainingSet:
         """Name, for a message, the variables that the flagged coordinates belong to."""
         return listing(k for k, span in self.side.flat.spans.items() if coordinates[span].any())
 
-    def moved(
-        self, values: Mapping[str, Variable], move: Callable[[Any], Any]
-    ) -> dict[str, Variable]:
+    def moved(self, values: Mapping[str, Variable], move: Tempering) -> dict[str, Variable]:
         """Apply a `move` of the unconstrained position to `values` of the free variables."""
         flat, null = self.side.flat, self.problem.null
         known = {rv: in_place_of(rv, as_tensor(values[k])) for k, rv in flat.parts.free.items()}
         known |= {rv: flat.parts.data[k] for k, rv in flat.parts.observed.items()}
-        (position,) = lowered(substitute([flat.prior_position], known))
-        natural = substitute(
-            [flat.natural[k] for k in flat.shapes], {flat.position: move(position)}
-        )
+        pieces = lowered(substitute(flat.prior_pieces, known))
+        natural = flat.from_pieces(move(pieces, list(flat.spans.values())))
         natural = self.stack.evaluate_one(lambda side: natural, flat.position, null)
         return dict(zip(flat.shapes, natural, strict=True))
 
@@ -210,8 +202,7 @@ class TrainingSet:
         """Sum each replicate's standardised observations."""
         levels = np.zeros(self.replicates.count)
         for clue in self.clues:
-            values = np.where(present_values(clue), current_value(clue.value), 0.0)
-            totals = by_replicate_and_clue(values, clue.clue_axis)
+            totals = by_replicate_and_clue(with_gaps(clue, 0.0), clue.clue_axis)
             present = self.present[:, self.problem.clues.spans[clue.name]]
             centred = present * (totals - totals.sum(axis=0) / present.sum(axis=0))
             levels += np.nan_to_num(centred / centred.std(axis=0)).sum(axis=1)
