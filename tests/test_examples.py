@@ -20,7 +20,6 @@ def load(name):
     return runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py"))
 
 
-@pytest.mark.filterwarnings("ignore:The probabilities of 'kind' are in doubt")
 def test_penguins_from_five_labels_and_from_none():
     scores, rand = load("penguins")["main"](repeats=3)
     assert scores.loc["composite, pairs", "accuracy"] >= 0.9

@@ -21,6 +21,8 @@ from pymc_composite.calibration.matrices import matrix_power, quadratic_forms
 from pymc_composite.errors import listing
 
 _CHECKED_CELLS = 4 * 10**6  # a long Deterministic is checked for turns in so many values in all
+# A quantity with no slope is a constant only if it also stays put at so many errors away.
+_FAR_PROBES = (-20, -2, 2, 20)
 
 # Maps rows of positions to rows of values.
 type Evaluate = Callable[[np.ndarray], np.ndarray]
@@ -161,7 +163,7 @@ class Deterministics:
         labels = element_labels(self.likelihood.model, {name: shape})
         is_flat = ~slopes.any(axis=1)
         if is_flat.any():
-            is_flat &= (along(np.vstack([2 * root, -2 * root])) != estimate).any(axis=0)
+            is_flat &= (along(np.vstack([k * root for k in _FAR_PROBES])) != estimate).any(axis=0)
         is_step = is_flat | ~np.isfinite(np.c_[estimate, slopes]).all(axis=1)
         if is_step.any():
             raise ValueError(

@@ -45,8 +45,8 @@ def test_a_difference_has_the_paired_t_interval_and_test(fit):
     for asked in {"var_names": "difference"}, {"contrasts": weights}, {"contrasts": [-1, 1, 0, 0]}:
         limits = fit.interval(0.95, **asked).iloc[0].tolist()
         assert limits == pytest.approx(paired.confidence_interval(), rel=1e-4)
-    assert fit.test({"difference": 0}, "wald").pvalue == pytest.approx(paired.pvalue, rel=1e-3)
-    assert fit.test(contrasts=weights).pvalue == pytest.approx(paired.pvalue, rel=0.05)
+    assert fit.test({"difference": 0}, "wald").p_value == pytest.approx(paired.pvalue, rel=1e-3)
+    assert fit.test(contrasts=weights).p_value == pytest.approx(paired.pvalue, rel=0.05)
 
 
 def test_a_ratio_has_the_error_of_the_delta_method(fit):
@@ -79,7 +79,7 @@ def test_joint_contrasts_have_hotellings_test(fit):
     gaps = np.column_stack([site_means(k) - site_means(0) for k in (1, 2)]) - [0.3, -1]
     squared = 30 * gaps.mean(axis=0) @ np.linalg.solve(np.cov(gaps.T), gaps.mean(axis=0))
     test = fit.test(wanted, "wald", contrasts=table)
-    assert test.pvalue == pytest.approx(stats.f.sf(squared * 28 / 58, 2, 28), rel=1e-3)
+    assert test.p_value == pytest.approx(stats.f.sf(squared * 28 / 58, 2, 28), rel=1e-3)
 
 
 def test_the_elements_of_a_deterministic_have_their_labels(fit):

@@ -157,12 +157,12 @@ def replicates(table=TABLE, scale=SCALE):
         (DESIGN | {"population": np.where(PSU == 3, np.nan, 9)}, "gaps"),
         (DESIGN | {"lonely_psu": "drop"}, "Choose one of"),
         (replicates(np.where(PSU[:, None] == 1, np.nan, TABLE)), "has gaps, at the positions 6, 7"),
-        (replicates(TABLE[1:]), "179"),
+        (replicates(TABLE[1:]), "a row for each of the 180"),
         (replicates(TABLE[::-1]), "do not average to the model's sample weights"),
         (replicates(TABLE / WEIGHT[:, None]), "do not average to the model's sample weights"),
         (replicates(scale=1), "scale"),
         (replicates(scale=np.ones(5)), "scale"),
-        (replicates() | {"clusters": PSU}, "`clusters`.*`replicates`|`replicates`.*`clusters`"),
+        (replicates() | {"clusters": PSU}, "Give one of them"),
     ],
 )
 def test_a_design_that_cannot_be_right_is_refused(options, message):
