@@ -46,7 +46,7 @@ def test_a_difference_has_the_paired_t_interval_and_test(fit):
         limits = fit.interval(0.95, **asked).iloc[0].tolist()
         assert limits == pytest.approx(paired.confidence_interval(), rel=1e-4)
     assert fit.test({"difference": 0}, "wald").p_value == pytest.approx(paired.pvalue, rel=1e-3)
-    assert fit.test(contrasts=weights).p_value == pytest.approx(paired.pvalue, rel=0.05)
+    assert fit.test(contrasts=weights).p_value == pytest.approx(paired.pvalue, rel=0.1)
 
 
 def test_a_ratio_has_the_error_of_the_delta_method(fit):

@@ -179,7 +179,7 @@ def absorb(units: Units, dependence: Dependence, report: Report) -> Absorbed | s
     slopes = joint.profile.directions / np.diag(joint.profile.directions[columns])
     embed = Embedding(joint.position, columns, slopes)
     profiled = replace(units, likelihood=ProfiledLikelihood(likelihood, names, embed, density))
-    best = _classified(profiled, joint, columns)
+    best = _classified(profiled, joint, columns, _has_finite_effects(effects, joint))
     if fault := best.fault(profiled.likelihood.names_of):
         return fault
     return Absorbed(effects, units, density, joint, profiled, embed, best)
@@ -201,20 +201,30 @@ def _effects_to_absorb(units: Units, dependence: Dependence) -> list[IndexedEffe
     return [x for x in found if x.name in nested or len(x.columns) > _MOST_REPORTED]
 
 
-def _classified(units: Units, joint: JointMaximum, columns: np.ndarray) -> Maximum:
+def _has_finite_effects(effects: list[IndexedEffects], joint: JointMaximum) -> np.ndarray:
+    """Flag the units that read no effect which has gone to infinity."""
+    ends = np.cumsum([len(x.columns) for x in effects])
+    by_variable = zip(effects, np.split(joint.block.is_finite, ends[:-1]), strict=True)
+    return np.all([np.append(is_finite, True)[x.element] for x, is_finite in by_variable], axis=0)
+
+
+def _classified(
+    units: Units, joint: JointMaximum, columns: np.ndarray, counts: np.ndarray
+) -> Maximum:
     """Check that the likelihood falls both ways along each direction that is not aliased.
 
     Along an aliased one it must stay level. If it does not, the ridge is curved, as it is between
-    non-centred effects and their scale.
+    non-centred effects and their scale. Only the units flagged in `counts` are summed, since an
+    infinite effect would make up for any move, and is held at a finite value here.
     """
     at, basis, unit = (
         joint.position[columns],
         joint.profile.basis[columns],
         value_scale(joint.value),
     )
-    top = units.terms(at)
+    top, steps = units.terms(at)[counts], (unit**0.5, -(unit**0.5))
     falls = np.array(
-        [[(top - units.terms(at + k * unit**0.5 * x)).sum() for k in (1, -1)] for x in basis.T]
+        [[(top - units.terms(at + step * x)[counts]).sum() for step in steps] for x in basis.T]
     )
     is_aliased, shape = joint.profile.is_aliased, "peak"
     is_wrong = is_aliased & ~(abs(falls).max(axis=1) < 0.01 * unit)
