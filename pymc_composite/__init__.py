@@ -13,6 +13,7 @@ from pymc_composite.analysis.log_likelihood import replicate_log_likelihood
 from pymc_composite.analysis.loo import loo
 from pymc_composite.analysis.maximum_likelihood import MaximumLikelihood, maximum_likelihood
 from pymc_composite.analysis.simulation_study import simulation_study
+from pymc_composite.analysis.survival import survival_curves
 from pymc_composite.calibration.calibrate import calibrate
 from pymc_composite.calibration.comparison import compare_clic
 from pymc_composite.calibration.dependence import Crossed
@@ -39,6 +40,7 @@ from pymc_composite.hypotheses.replicates.clue_table import clue_log_likelihood
 from pymc_composite.hypotheses.replicates.prediction import predict
 from pymc_composite.likelihoods.bivariate_normal import bivariate_normal_logcdf
 from pymc_composite.likelihoods.conditional import Neighbourhood, conditional_clue, lattice_clue
+from pymc_composite.likelihoods.cox import cox_partial
 from pymc_composite.likelihoods.fields.vecchia import vecchia_normal
 from pymc_composite.likelihoods.marginal import block_clues, pairwise_clue, pairwise_normal
 from pymc_composite.likelihoods.max_stable import pairwise_max_stable
@@ -51,6 +53,7 @@ from pymc_composite.plots.field import plot_field
 from pymc_composite.plots.graph import plot_graph
 from pymc_composite.plots.odds import plot_odds
 from pymc_composite.plots.posteriors import plot_calibration, plot_clues
+from pymc_composite.plots.survival import plot_survival
 from pymc_composite.plots.weights import plot_weights
 from pymc_composite.pooling.learning.explanation import Explanation, explain
 from pymc_composite.pooling.learning.learn_weights import learn_weights
@@ -91,6 +94,7 @@ __all__ = [
     "clue_posteriors",
     "compare_clic",
     "conditional_clue",
+    "cox_partial",
     "empirical_bayes",
     "estimate_prevalence",
     "explain",
@@ -117,6 +121,7 @@ __all__ = [
     "plot_field",
     "plot_graph",
     "plot_odds",
+    "plot_survival",
     "plot_weights",
     "pool",
     "pooling_graph",
@@ -126,6 +131,7 @@ __all__ = [
     "simulation_study",
     "site_pairs",
     "sphere",
+    "survival_curves",
     "vecchia_normal",
 ]
 

@@ -3,21 +3,25 @@
 Some likelihoods are far quicker as a hand-written loop, the *kernel*, than as a graph. Each such
 operation also has a *plain form*: the same function built from PyTensor's own operations. The plain
 form is used under JAX, which cannot call Numba, and for any derivative that the kernel does not
-supply.
+supply. A `CallbackOp` is the exception: no graph could do its work as quickly and as exactly, so
+JAX calls back to its kernel.
 """
 
 import functools
 import hashlib
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.compile.mode import optdb
+from numba.extending import is_jitted
+from pytensor.compile.mode import get_mode, optdb
 from pytensor.gradient import DisconnectedType, disconnected_type
-from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 
@@ -29,11 +33,12 @@ class KernelOp(Op):
     """An operation computed by a Numba function from arrays to a tuple of arrays.
 
     A subclass sets `kernel`, and defines `shapes` and `plain`. Integer inputs are indices and are
-    cast to int32. All other inputs, and the outputs, are float64.
+    cast to int32. All other inputs are float64, and so by default are the outputs.
     """
 
     __props__ = ()
     kernel: Any
+    output_dtype = "float64"
 
     def shapes(self, *inputs: Sequence[Any]) -> list[Sequence[Any]]:
         """Compute the shapes of the outputs from those of the inputs."""
@@ -49,7 +54,7 @@ class KernelOp(Op):
         tensors = map(pt.as_tensor, given)
         inputs = [x.astype("int32" if is_discrete(x) else "float64") for x in tensors]
         shapes = self.shapes(*(x.type.shape for x in inputs))
-        return Apply(self, inputs, [pt.tensor(dtype="float64", shape=shape) for shape in shapes])
+        return Apply(self, inputs, [pt.tensor(dtype=self.output_dtype, shape=x) for x in shapes])
 
     def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Sequence[Any]]:
         """Compute the shapes of the outputs, for PyTensor's rewrites."""
@@ -120,6 +125,10 @@ class PointwiseOp(KernelOp):
         return [cotangents[0] * outputs[1]]
 
 
+class CallbackOp(KernelOp):
+    """An operation with no plain form. Any `pullback` is of its first output alone."""
+
+
 def is_connected(cotangent: Variable) -> bool:
     """Tell whether the cost depends on the output that this cotangent belongs to."""
     return not isinstance(cotangent.type, DisconnectedType)
@@ -135,7 +144,9 @@ def _compiled(kernel: Any, inputs: Sequence[Any]) -> Any:
 
 
 @node_rewriter([KernelOp])
-def _to_plain_form(graph: Any, node: Apply) -> list[Variable]:
+def _to_plain_form(graph: Any, node: Apply) -> list[Variable] | None:
+    if isinstance(node.op, CallbackOp):
+        return _register_callbacks()
     own = [x.type() for x in node.inputs]
     return substitute(node.op.plain(*own), dict(zip(own, node.inputs, strict=True)))
 
@@ -151,8 +162,66 @@ def _register() -> None:
         call = (lambda *x: kernel(*x)) if node.nout > 1 else (lambda *x: kernel(*x)[0])
         call.__name__ = kernel.__name__
         # PyTensor's cache holds a copy of the kernel, which must not outlive the kernel's source.
-        modules: list[Any] = [inspect.getmodule(kernel.py_func), elementary]
+        callees = filter(is_jitted, kernel.py_func.__globals__.values())
+        modules: dict[Any, None] = dict.fromkeys(
+            [*(inspect.getmodule(f.py_func) for f in (kernel, *callees)), elementary]
+        )
         source = kernel.__name__ + "".join(map(inspect.getsource, modules))
         return numba_njit(call), hashlib.sha256(source.encode()).hexdigest()
 
     optdb.register("pymc_composite_plain_forms", dfs_rewriter(_to_plain_form), "jax", position=0.1)
+
+
+@functools.cache
+def _register_callbacks() -> None:
+    """Register with JAX once it is asked for, since it is optional and slow to import."""
+    import jax
+    from pytensor.link.jax.dispatch import jax_funcify
+
+    @jax_funcify.register(CallbackOp)
+    def for_jax(op: CallbackOp, node: Apply, **_: Any) -> Callable:
+        dtype = jax.dtypes.canonicalize_dtype(op.output_dtype)
+        varies = [not isinstance(x, Constant) for x in node.inputs]
+
+        def on_host(*arrays: Any) -> list[np.ndarray]:
+            sent = iter(arrays)  # each costs a transfer, so the constants stay here
+            given = [
+                np.asarray(next(sent) if flag else x.data, x.dtype)
+                for x, flag in zip(node.inputs, varies, strict=True)
+            ]
+            return [x.astype(dtype, copy=False) for x in op.run(*given)]
+
+        @jax.custom_vjp
+        def call(*arrays: Any) -> list:
+            kinds = [jax.ShapeDtypeStruct(x, dtype) for x in op.shapes(*map(np.shape, arrays))]
+            sent = itertools.compress(arrays, varies)
+            return jax.pure_callback(on_host, kinds, *sent, vmap_method="sequential")
+
+        def forward(*arrays: Any) -> tuple[list, list]:
+            results = call(*arrays)
+            return results, [*arrays, *results]
+
+        def backward(saved: list, cotangents: list) -> tuple:
+            graph, has_gradient = _pullback_graph(node)
+            found = iter(jax_funcify(graph)(*saved, cotangents[0]))
+            return tuple(next(found) if flag else None for flag in has_gradient)
+
+        call.defvjp(forward, backward)
+        return call if node.nout > 1 else lambda *arrays: call(*arrays)[0]
+
+
+def _pullback_graph(node: Apply) -> tuple[FunctionGraph, list[bool]]:
+    """Build for JAX the map from a node's inputs, outputs and first cotangent to its gradients.
+
+    The flags tell which of the inputs have a gradient.
+    """
+    inputs, outputs = ([x.type() for x in group] for group in (node.inputs, node.outputs))
+    cotangent = outputs[0].type()
+    read = [
+        x if isinstance(x, Constant) else own for x, own in zip(node.inputs, inputs, strict=True)
+    ]
+    slopes = node.op.pullback(read, outputs, [cotangent])
+    flags = [isinstance(x, pt.TensorVariable) for x in slopes]
+    graph = FunctionGraph([*inputs, *outputs, cotangent], list(itertools.compress(slopes, flags)))
+    get_mode("JAX").optimizer.rewrite(graph)
+    return graph, flags

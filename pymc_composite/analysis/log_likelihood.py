@@ -196,9 +196,13 @@ class LikelihoodTerms:
         inputs = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
         outputs = []
         for v in self.variables:
-            logp = _elementwise_logp(model, v.name, inputs, weighted, plain)
+            logp = self._finished(v.name, _elementwise_logp(model, v.name, inputs, weighted, plain))
             outputs.append(power * by_replicate_and_clue(logp, v.clue_axis).sum(axis=axis))
         return in_blocks(at_each_draw(idata, model, inputs, outputs, self.progressbar))
+
+    def _finished(self, name: str, logp: Any) -> Any:
+        """Let a subclass rewrite the graph of one variable's terms."""
+        return logp
 
     def _stored_terms_serve(self, weighted: bool, plain: bool) -> bool:
         idata, adjustment = self.idata, calibration_of(self.idata)

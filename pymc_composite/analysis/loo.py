@@ -7,7 +7,8 @@ weights w_is ∝ 1 / f_i(θ_s) stand for the posterior without that group, and i
 
 In ordinary LOO g_i is f_i. Here g_i has no calibration and its clues' weights sum to 1, so that
 fits with different weights are scored on one scale. ArviZ smooths the weights, as in Vehtari,
-Gelman and Gabry (2017).
+Gelman and Gabry (2017). The part that comes from a group of rows of `cox_partial` is more than
+their own terms: see `cox_left_out.py`.
 
 Only one array of draws by groups is held. It starts as log f, and is overwritten a few groups at a
 time by log w, which ArviZ's result keeps. The terms of log g are added up as they are computed.
@@ -29,6 +30,7 @@ from pymc_composite._density import with_chains
 from pymc_composite._pymc.bambi import is_bambi, named_columns
 from pymc_composite._pymc.symbolic import is_discrete
 from pymc_composite._pymc.types import Clusters
+from pymc_composite.analysis.cox_left_out import LeftOutTerms
 from pymc_composite.analysis.log_likelihood import (
     BLOCK_SIZE,
     Blocks,
@@ -45,6 +47,7 @@ from pymc_composite.model.record import (
     CLUSTERS,
     OPEN_FACED,
     constants_of,
+    interacting_variables,
     refuse_counts,
     single_fields,
 )
@@ -68,6 +71,10 @@ def loo(
 
     Random effects that lie within the cluster that is left out are integrated over their prior, so
     the score is that of a new cluster. That needs the `model`.
+
+    For `cox_partial` the score is what the cluster adds to the log partial likelihood, by its own
+    events and by its place in the others' risk sets. That needs the `model` too, and a frailty
+    within the cluster is refused.
 
     Parameters
     ----------
@@ -117,7 +124,10 @@ def loo(
             "ratios. Use the draws as they were, or those of `pmc.calibrate`."
         )
     grouping = Grouping(idata, variables, clusters)
-    fitted, scored = marginal_terms(terms, grouping) or _fitted_and_scored(terms)
+    if interacting_variables(idata) & {v.name for v in variables}:
+        fitted, scored = _fitted_and_scored(LeftOutTerms(terms, grouping))
+    else:
+        fitted, scored = marginal_terms(terms, grouping) or _fitted_and_scored(terms)
     table = grouping.tabulate(fitted)
     kept = _groups_with_data(table)
     efficiency = _relative_efficiency(table, kept)

@@ -47,6 +47,7 @@ from pymc_composite.calibration.dependence import (
     read_dependence,
 )
 from pymc_composite.calibration.effects.fit import EffectsFit, tabulated_effects
+from pymc_composite.calibration.effects.interacting import own_effects, separable_graphs
 from pymc_composite.calibration.effects.joint import Joint, JointGraphs
 from pymc_composite.calibration.effects.nested import calibrate_nested
 from pymc_composite.calibration.effects.pilot import Coordinates
@@ -320,6 +321,12 @@ class Calibrator:
             density = likelihood.density(units.arguments)
             start[likelihood.active] = finite_start(density, np.random.default_rng(0))[0]
         point = ordinary_point(joint, start)
+        if ("separable", key) not in self._compiled:
+            example = likelihood.data.current
+            self._compiled["separable", key] = separable_graphs(graphs.flat, units.axes, example)
+        if separable := self._compiled["separable", key]:
+            probe = replace(joint, graphs=separable, calls=1)
+            _refuse_frailties(own_effects(probe, point, dependence.groupings(count)))
         roles = sort_variables(joint, point, dependence.groupings(count))
         free = likelihood.flat.parts.free
         if named := [name for name in roles.nested if not isinstance(free[name], TensorVariable)]:
@@ -376,6 +383,16 @@ def _effects_of(problem: EffectsProblem) -> str | None:
 def _refuse(cause: str | None, obstacle: str | None) -> None:
     if obstacle:
         raise ValueError(f"{cause} {obstacle}")
+
+
+def _refuse_frailties(names: list[str]) -> None:
+    if names:
+        raise ValueError(
+            f"{listing(names)} gives clusters effects of their own, which cannot be integrated out "
+            "one by one where clusters share risk sets, as in `cox_partial`. A frailty models the "
+            "dependence, so sample that model as it is. To calibrate, leave those effects out, or "
+            "make them the `strata` of `cox_partial`."
+        )
 
 
 def _require_few(size: int) -> None:

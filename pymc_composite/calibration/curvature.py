@@ -22,6 +22,7 @@ from scipy.stats import special_ortho_group
 from pymc_composite._density import FINE, Density, Maximum, bfgs, find_maximum, step_lengths
 from pymc_composite.calibration.likelihood import Arguments, Likelihood
 from pymc_composite.calibration.units import Units, Variability
+from pymc_composite.model.interacting import interacting_part
 
 # Across kinks: about how many directions H is measured along, and how often at the most.
 _DIRECTIONS, _MAX_ROUNDS = 48, 25
@@ -59,6 +60,8 @@ def maximum_of(
     """
     density = likelihood.density(arguments, searches)
     best = find_maximum(density)
+    if (cancelled := cancelled_coordinates(likelihood, arguments)).any():
+        return replace(best, shape="ridge", culprits=cancelled), False
     is_peak = best.shape == "peak"
     if not likelihood.may_have_kinks:
         return best, False
@@ -73,6 +76,23 @@ def maximum_of(
     if smoothed is None and is_peak:
         return replace(best, shape="kink", converged=False), False
     return smoothed or best, smoothed is not None
+
+
+def cancelled_coordinates(likelihood: Likelihood, arguments: Arguments) -> np.ndarray:
+    """Flag what cancels between interacting rows, as an intercept does in a partial likelihood.
+
+    Its gradient is not 0 but rounding error, which a search would take for the likelihood's shape.
+    """
+    start = likelihood.whole_start[likelihood.active]
+    if all(interacting_part(rv) is None for rv in likelihood.model.observed_RVs):
+        return np.zeros(len(start), bool)
+    point = start + np.random.default_rng(0).uniform(1e-3, 2e-3, len(start))
+
+    def terms(position: np.ndarray) -> np.ndarray:
+        return np.hstack([x.ravel() for x in likelihood.terms_at(position, arguments).values()])
+
+    here = terms(point)
+    return np.array([np.allclose(terms(x), here, 1e-9, 1e-10) for x in point + np.eye(len(point))])
 
 
 def hides_kinks(density: Density, best: Maximum, spread: np.ndarray) -> bool:

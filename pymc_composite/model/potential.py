@@ -38,6 +38,7 @@ from pymc_composite.model.clue import (
     by_replicate_and_clue,
     replicate_axis,
 )
+from pymc_composite.model.interacting import InteractingRV
 from pymc_composite.model.pool_weights import (
     PoolWeights,
     ReplicateWeighting,
@@ -216,6 +217,8 @@ def weighted_variable(
             lengths[axis] = model.dim_lengths[clue.dims[axis]]
     dist = change_dist_size(clue.dist, lengths)
     if by_row is not None:
+        if by_row.mean is None and isinstance(dist.owner.op, InteractingRV):
+            dist = dist.owner.op.counted(dist)
         rows = replicate_axis(ndim, clue.clue_axis)
         dist = WeightedRV.rv_op(dist, along_clue_axis(by_row.values, ndim, rows))
     return WeightedRV.rv_op(dist, weights)

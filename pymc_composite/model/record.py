@@ -8,7 +8,8 @@ A pool ``p`` writes these constants, which samplers copy to the ``constant_data`
 - ``p_weight_position`` over ``(p_weight_data, p_clue)`` and ``p_weights_rescaled``, for weights
   that are one `pm.Data`: its name, where each clue's weight stands in it, and `normalize`;
 - ``p_sample_weight_mean``, by which any sample weights were divided, or ``p_counted`` for `counts`;
-- ``p_one_field`` over ``p_variable``, if one holds a single field whose terms are sites.
+- ``p_one_field`` over ``p_variable``, if one holds a single field whose terms are sites;
+- ``p_interacting`` over ``p_variable``, if one is an `InteractingRV`.
 
 Weights that are any other expression of data are the deterministic ``p_weights``.
 """
@@ -30,6 +31,7 @@ from pymc_composite._pymc.symbolic import current_value
 from pymc_composite.errors import listing
 from pymc_composite.model.binding import BoundClue, clue_index
 from pymc_composite.model.distributions import SitesRV
+from pymc_composite.model.interacting import InteractingRV
 from pymc_composite.model.pool_weights import PoolWeights, ReplicateWeighting
 
 # The names under which a calibration stores its power (magnitude adjustment) or its matrix
@@ -46,11 +48,13 @@ CLUSTERS = "calibration_clusters::"
 # variables.
 JOINTLY_SCORED = "_observed_variable"
 SAMPLE_WEIGHT_MEAN, COUNTED, ONE_FIELD = "sample_weight_mean", "counted", "one_field"
+INTERACTING = "interacting"
 
 _SUFFIXES = (
     SAMPLE_WEIGHT_MEAN,
     COUNTED,
     ONE_FIELD,
+    INTERACTING,
     "clue",
     "variable",
     "clue_axis",
@@ -131,6 +135,8 @@ def new_record(
     is_one_field = [isinstance(c.dist.owner.op, SitesRV) and c.dist.ndim == 1 for c in clues]
     if any(is_one_field):
         constant(ONE_FIELD, np.array(is_one_field, int), "variable")
+    if any(interacts := [isinstance(c.dist.owner.op, InteractingRV) for c in clues]):
+        constant(INTERACTING, np.array(interacts, int), "variable")
     if isinstance(weights.values, np.ndarray):
         constant("weights", weights.values, "clue")
     elif weights.source is not None:
@@ -189,6 +195,11 @@ def counted_variables(source: xr.DataTree | pm.Model) -> set[str]:
 def single_fields(source: xr.DataTree | pm.Model) -> set[str]:
     """Name the observed variables whose terms are sites, each given its neighbours."""
     return _flagged_variables(source, ONE_FIELD)
+
+
+def interacting_variables(source: xr.DataTree | pm.Model) -> set[str]:
+    """Name the observed variables in which each row's term depends on the other rows."""
+    return _flagged_variables(source, INTERACTING)
 
 
 def refuse_counts(source: xr.DataTree | pm.Model, names: Iterable[str]) -> None:

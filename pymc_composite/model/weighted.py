@@ -40,6 +40,7 @@ from pymc_composite._pymc.upstream import (
 )
 from pymc_composite.model.clue import ClueLayout
 from pymc_composite.model.distributions import GivenLogpRV, SitesRV
+from pymc_composite.model.interacting import InteractingRV
 from pymc_composite.model.scored import ScoredRV
 
 
@@ -114,7 +115,10 @@ def weighted_logp(
     """
     weights = pt.as_tensor(weights)
     fixed = fixed_value(weights)
-    allows_for_gaps = isinstance(unweighted(dist)[0].owner.op, ScoredRV | SitesRV)
+    inner, others = unweighted(dist)
+    if isinstance(inner.owner.op, InteractingRV) and not all(weights.broadcastable):
+        return inner.owner.op.logp(value, *inner.owner.inputs[2:], weights=pt.mul(weights, *others))
+    allows_for_gaps = isinstance(inner.owner.op, ScoredRV | SitesRV)
     missing = None if allows_for_gaps else missing_terms(value, ndim_supp)
     if missing is None and fixed is not None and fixed.all():
         return weights * pm.logp(dist, value)

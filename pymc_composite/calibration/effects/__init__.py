@@ -14,6 +14,7 @@ correlation of the nested effects, such as τ.
 1. Sort the variables. `joint` evaluates the model's log density term by term, so that nothing else
    here needs to know its family. `roles` finds each variable's kind, and `blocks` finds which
    nested effects occur in the same terms. `problem` gathers these for one data set.
+   `interacting` finds the effects that risk sets would hide.
 2. Estimate H and J, of the likelihood that is left when `marginal` has integrated out the nested
    effects. With no shared effects, `nested` does so at the mode that `peak` finds. Otherwise
    `shared` does so at the mean of a `pilot` run of NUTS, along the `directions` that the data

@@ -17,6 +17,7 @@ from pymc_composite.errors import listing
 from pymc_composite.hypotheses.problem import Problem
 from pymc_composite.model.binding import BoundClue
 from pymc_composite.model.clue import by_replicate_and_clue, replicate_axis
+from pymc_composite.model.interacting import interacting_part
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,12 @@ class Replicates:
     @classmethod
     def of(cls, clues: list[BoundClue]) -> Self:
         """Read the axis, which must have one length in all the clues."""
+        if tied := [c.name for c in clues if interacting_part(c.dist) is not None]:
+            raise ValueError(
+                f"Each row of {listing(tied)} is in the other rows' risk sets, so it cannot have a "
+                "hypothesis of its own. Give all the rows one θ, or model the baseline hazard "
+                "with a distribution such as `pm.Weibull` under `pm.Censored`."
+            )
         counts = {c.name: len(by_replicate_and_clue(c.present, c.clue_axis)) for c in clues}
         if len(set(counts.values())) > 1:
             raise ValueError(
