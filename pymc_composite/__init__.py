@@ -6,6 +6,7 @@ from typing import Any
 
 from pymc_composite._data.places import sphere
 from pymc_composite._density import clear_caches
+from pymc_composite.analysis.check_pairs import check_pairs
 from pymc_composite.analysis.clues import clue_contributions, clue_posteriors
 from pymc_composite.analysis.empirical_bayes import EmpiricalBayes, empirical_bayes
 from pymc_composite.analysis.krige import krige
@@ -40,6 +41,7 @@ from pymc_composite.hypotheses.replicates.clue_table import clue_log_likelihood
 from pymc_composite.hypotheses.replicates.prediction import predict
 from pymc_composite.likelihoods.bivariate_normal import bivariate_normal_logcdf
 from pymc_composite.likelihoods.conditional import Neighbourhood, conditional_clue, lattice_clue
+from pymc_composite.likelihoods.copula import pairwise_copula
 from pymc_composite.likelihoods.cox import cox_partial
 from pymc_composite.likelihoods.fields.vecchia import vecchia_normal
 from pymc_composite.likelihoods.marginal import block_clues, pairwise_clue, pairwise_normal
@@ -52,6 +54,7 @@ from pymc_composite.plots.contributions import plot_contributions
 from pymc_composite.plots.field import plot_field
 from pymc_composite.plots.graph import plot_graph
 from pymc_composite.plots.odds import plot_odds
+from pymc_composite.plots.pairs import plot_pairs
 from pymc_composite.plots.posteriors import plot_calibration, plot_clues
 from pymc_composite.plots.survival import plot_survival
 from pymc_composite.plots.weights import plot_weights
@@ -88,6 +91,7 @@ __all__ = [
     "block_clues",
     "calibrate",
     "check_calibration",
+    "check_pairs",
     "clear_caches",
     "clue_contributions",
     "clue_log_likelihood",
@@ -112,6 +116,7 @@ __all__ = [
     "nuisance_summary",
     "open_faced_sandwich",
     "pairwise_clue",
+    "pairwise_copula",
     "pairwise_max_stable",
     "pairwise_normal",
     "pairwise_ordinal",
@@ -121,6 +126,7 @@ __all__ = [
     "plot_field",
     "plot_graph",
     "plot_odds",
+    "plot_pairs",
     "plot_survival",
     "plot_weights",
     "pool",

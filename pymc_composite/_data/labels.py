@@ -182,6 +182,30 @@ def read_positions(given: Any, count: int, labels: pd.Index | None, what: str) -
     return array.astype(int)
 
 
+@dataclass(frozen=True, eq=False)
+class Groups:
+    """The replicates of long data, which each hold several of its rows."""
+
+    codes: np.ndarray  # the position of each row's group among the `labels`
+    labels: pd.Index
+    row_labels: pd.Index | None = None
+
+    def by_group(self, given: Any, what: str, entry: str) -> Any:
+        """Reduce entries for the rows, which must agree within each group, to one for each."""
+        rows = Rows(len(self.codes), "rows", self.row_labels, self.row_labels is not None)
+        given = rows.take(given, what, entry)
+        values = group_codes([given], what, combine=True)[0]
+        first = np.unique(self.codes, return_index=True)[1]
+        if (differs := values != values[first][self.codes]).any():
+            raise ValueError(
+                f"{what} varies within the group {listing([self.labels[self.codes[differs][0]]])}, "
+                f"whose rows are one replicate. Give {entry} that all of a group's rows share."
+            )
+        if isinstance(given, pd.Series | pd.DataFrame):
+            return given.iloc[first].set_axis(self.labels)
+        return given[first] if isinstance(given, np.ndarray) else [given[i] for i in first]
+
+
 @dataclass(frozen=True)
 class Rows:
     """The rows of an observed variable, with which per-replicate arguments are aligned."""
@@ -190,12 +214,15 @@ class Rows:
     description: str  # for messages, as in "replicates of 'z'"
     labels: pd.Index | None = None
     own_labels: bool = False  # True if they came with the data, and not from the model's coords
+    groups: Groups | None = None  # if these rows are the groups of long data
 
     def take(self, given: Any, what: str, entry: str = "a label") -> Any:
         """Reorder a table, column, array or list so that its rows match these.
 
         In error messages, `what` names the argument and `entry` says what each row should hold.
         """
+        if self.groups and isinstance(given, Sized) and len(given) == len(self.groups.codes):
+            given = self.groups.by_group(given, what, entry)
         labels = row_labels(given)
         given = given.to_numpy() if isinstance(given, xr.DataArray) else as_pandas(given)
         if isinstance(given, str) or not isinstance(given, Sized) or len(given) != self.count:

@@ -21,7 +21,7 @@ import pymc as pm
 import xarray as xr
 from pymc.logprob.utils import replace_rvs_by_values
 
-from pymc_composite._data.labels import Rows, group_codes, membership
+from pymc_composite._data.labels import Groups, Rows, group_codes, membership
 from pymc_composite._data.memory import require_memory
 from pymc_composite._data.stored_labels import storable_labels
 from pymc_composite._density import at_each_draw, with_chains
@@ -37,6 +37,7 @@ from pymc_composite.model.record import (
     constants_of,
     jointly_scored,
     read_records,
+    recorded_groups,
 )
 from pymc_composite.model.weighted import WeightedRV, weighted_logp
 
@@ -58,6 +59,7 @@ class Observed:
     clue_axis: int | None
     weights: pd.Series  # of this variable's clues
     pool_weight: float  # the sum of the weights over the whole pool
+    groups: Groups | None = None  # the replicates of long data
 
 
 @with_chains
@@ -123,7 +125,14 @@ def select_observed(idata: xr.DataTree, var_names: str | Sequence[str] | None) -
             "`SuperCompositeEvidence(per_replicate=True)`, or pool the clues under one θ."
         )
     variables = [
-        Observed(name, pool.name, pool.clue_axes[name], pool.weights_of(name), pool.weights.sum())
+        Observed(
+            name,
+            pool.name,
+            pool.clue_axes[name],
+            pool.weights_of(name),
+            pool.weights.sum(),
+            recorded_groups(idata, pool.name, name),
+        )
         for name, pool in pools.items()
         if name in names
     ]
@@ -274,9 +283,9 @@ class Grouping:
         for v, count in zip(self.variables, counts, strict=True):
             if isinstance(clusters, Mapping) and v.name not in clusters:
                 raise ValueError(f"As a mapping, `clusters` needs the key {v.name!r}.")
-            index = indexes.get(_replicate_dim(self.idata, v))
+            index = v.groups.labels if v.groups else indexes.get(_replicate_dim(self.idata, v))
             given = clusters[v.name] if isinstance(clusters, Mapping) else clusters
-            rows = Rows(count, f"replicates of {v.name!r}", index)
+            rows = Rows(count, f"replicates of {v.name!r}", index, bool(v.groups), v.groups)
             columns.append(rows.take(given, "`clusters`"))
         return group_codes(columns, "`clusters`")
 
@@ -314,6 +323,8 @@ class Grouping:
                 f"The variables have different numbers of replicates: {by_name}. Give each the "
                 "same rows, with NaN where it is missing, or choose among them with `var_names`."
             )
+        if groups := next((v.groups for v in self.variables if v.groups), None):
+            return {"replicate": groups.labels}, None
         observed = self.idata["observed_data"]
         dim = next(filter(None, (_replicate_dim(self.idata, v) for v in self.variables)), None)
         if dim is not None and observed.sizes[dim] == counts[0]:

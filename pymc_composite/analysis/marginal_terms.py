@@ -61,6 +61,7 @@ def marginal_terms(
     flat = uncalibrated(model)
     axes = {v.name: replicate_axis(flat.terms[v.name].ndim, v.clue_axis) for v in variables}
     counts = {k: 1 if x is None else idata["observed_data"][k].shape[x] for k, x in axes.items()}
+    counts |= {v.name: len(v.groups.labels) for v in variables if v.groups}
     codes, labels = grouping.codes(list(counts.values()))
     if longest < min(len(labels) / 2, _SOME_EFFECTS):
         return None

@@ -54,6 +54,7 @@ from pymc_composite.calibration.likelihood import ChangingData, Likelihood
 from pymc_composite.calibration.sandwich import Sandwich
 from pymc_composite.model.calibrated import CalibratedRV, Moved, NestedRV, checked_power
 from pymc_composite.model.clue import along_clue_axis
+from pymc_composite.model.potential import groups_of
 
 METHODS = ("curvature", "magnitude")
 # Up to this many variables, the map is written out for each pair of them.
@@ -195,6 +196,7 @@ class EffectsAdjustment(NamedTuple):
         for name, axis in self.layout.unit_axes:
             value = model.rvs_to_values.get(model[name], _unregistered(model[name]))
             ndim, count = likelihood.terms[name].ndim, 1 if axis is None else value.shape[axis]
+            count = len(groups.labels) if (groups := groups_of(model, name)) else count
             found[name] = along_clue_axis(by_unit[start : start + count], ndim, axis)
             start = start + count
         return found

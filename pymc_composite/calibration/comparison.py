@@ -19,6 +19,7 @@ from pymc_composite.calibration.units import Units
 from pymc_composite.errors import listing
 from pymc_composite.model.clue import along_clue_axis
 from pymc_composite.model.distributions import is_given_logp
+from pymc_composite.model.potential import groups_of
 
 
 def compare_clic(fits: Mapping[str, Godambe]) -> pd.DataFrame:
@@ -131,6 +132,8 @@ def checksum(units: Units) -> float | None:
         hashes = pd.util.hash_array(values.ravel()).reshape(values.shape) / 2**64
         weights = pools[name].weights_of(name).to_numpy() if name in pools else np.ones(1)
         hashes *= along_clue_axis(weights, values.ndim, axis)
+        if groups := groups_of(model, name):
+            by_unit[name] = by_unit[name][groups.codes]
         hashes *= along_clue_axis(by_unit[name], values.ndim, units.axes[name])
         total += hashes[~np.isnan(values)].sum()
     return total

@@ -180,7 +180,7 @@ def _labels_of(units: Units) -> pd.Index | None:
 def _geometry(units: Units) -> Any:
     """Look up the sites of the units, if they are clues that a builder made."""
     model = units.likelihood.model
-    known = (geometry_of(model, name) for name in units.counts)
+    known = (geometry_of(model, k) for k, axis in units.axes.items() if axis is not None)
     return None if units.are_replicates else next(filter(None, known), None)
 
 

@@ -21,7 +21,7 @@ from pymc_composite._density import Maximum, slopes_along
 from pymc_composite.calibration.likelihood import Arguments, Likelihood, UnitWeights, kish
 from pymc_composite.errors import listing
 from pymc_composite.model.clue import along_clue_axis, replicate_axis
-from pymc_composite.model.potential import replicate_labels
+from pymc_composite.model.potential import groups_of, replicate_labels
 from pymc_composite.model.record import refuse_counts
 
 
@@ -195,7 +195,7 @@ class Units:
         has_own = self.are_replicates and own is not None and len(own) == count
         coords = model.coords.get(dims[axis]) if dims and axis is not None else None
         labels = as_index(coords) if coords and len(coords) == count else own if has_own else None
-        return Rows(count, f"{self.kind} of {name!r}", labels, has_own)
+        return Rows(count, f"{self.kind} of {name!r}", labels, has_own, groups_of(model, name))
 
 
 def _are_out_of_step(a: pd.Index, b: pd.Index) -> bool:

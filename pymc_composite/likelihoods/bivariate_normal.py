@@ -6,6 +6,8 @@ the corners' densities over the correlation. Its error is absolute, near 1e-15.
 Improbable rectangles and strong correlations take a rotation instead. With X = αU + βV and
 Y = αU - βV for independent U and V, the probability is the integral over V of that of an interval
 of U. Nothing cancels there, so the error is relative, however far out the rectangle lies.
+
+An orthant, as two binary values have, is a rectangle with one corner and a quarter of the work.
 """
 
 from typing import Any
@@ -14,7 +16,13 @@ import numpy as np
 import pytensor.tensor as pt
 from scipy import special
 
-from pymc_composite._numerics.elementary import LOG_2_PI, mills_ratio, quick_exp, quick_log
+from pymc_composite._numerics.elementary import (
+    LOG_2_PI,
+    LOG_PEAK,
+    mills_ratio,
+    quick_exp,
+    quick_log,
+)
 from pymc_composite._numerics.jit import inlined, vectorised
 from pymc_composite._pymc.kernel_op import PointwiseOp
 from pymc_composite._pymc.symbolic import as_tensor
@@ -222,6 +230,108 @@ class LogRectangle(PointwiseOp):
         )
         terms = weights * (stop - start) * pt.exp((least - at**2 - gap**2) / 2) * ratio
         return pt.switch(is_empty, -np.inf, pt.log(terms.sum(axis=(0, 1))) - least / 2 - LOG_2_PI)
+
+
+@vectorised
+def _orthants_by_plackett(
+    h: np.ndarray, k: np.ndarray, corr: np.ndarray, found: np.ndarray, ends: np.ndarray
+) -> None:
+    """Fill `found` with log probabilities, or with NaN where they need the rotation."""
+    strongest = 0.0
+    for i in range(len(h)):
+        strongest = max(strongest, abs(corr[i]))
+    rule = _WEAK if strongest < _MOST_WEAK else _MODERATE if strongest < _MOST_MODERATE else _STRONG
+    for i in range(len(h)):
+        tail1 = quick_exp(-h[i] * h[i] / 2) * mills_ratio(abs(h[i]))
+        tail2 = quick_exp(-k[i] * k[i] / 2) * mills_ratio(abs(k[i]))
+        found[i] = tail1 if h[i] < 0 else _ROOT_2_PI - tail1
+        found[i] *= tail2 if k[i] < 0 else _ROOT_2_PI - tail2
+        ends[i] = corr[i] / (1 + np.sqrt(1 - corr[i] ** 2))
+    for j in range(rule.shape[1]):
+        node, weight = rule[0, j], 2 * rule[1, j]
+        for i in range(len(h)):
+            t = node * ends[i]
+            more, less = 1 + t * t, (1 - t * t) ** 2
+            inverse = 1 / (more * less)
+            form = (2 * t * h[i] * k[i] - more * (h[i] * h[i] + k[i] * k[i]) / 2) * more * more
+            found[i] += weight * ends[i] * less * inverse * quick_exp(form * inverse)
+    for i in range(len(h)):
+        is_sound = (found[i] > 2 * np.pi * _LEAST_PROBABLE) & (abs(corr[i]) < _MOST_STRONG)
+        found[i] = quick_log(found[i]) - LOG_2_PI if is_sound else np.nan
+
+
+@vectorised
+def _orthant_derivatives(
+    h: np.ndarray, k: np.ndarray, corr: np.ndarray, logs: np.ndarray, found: np.ndarray
+) -> None:
+    for i in range(len(h)):
+        inverse = 1 / np.sqrt((1 - corr[i]) * (1 + corr[i]))
+        u, v = (k[i] - corr[i] * h[i]) * inverse, (h[i] - corr[i] * k[i]) * inverse
+        corner = quick_exp(-(h[i] * h[i] + u * u) / 2 - LOG_2_PI - logs[i])
+        tail1, tail2 = corner * mills_ratio(abs(u)), corner * mills_ratio(abs(v))
+        side1 = quick_exp(LOG_PEAK - h[i] * h[i] / 2 - logs[i])
+        side2 = quick_exp(LOG_PEAK - k[i] * k[i] / 2 - logs[i])
+        found[0, i] = tail1 if u < 0 else side1 - tail1
+        found[1, i] = tail2 if v < 0 else side2 - tail2
+        found[2, i] = corner * inverse
+
+
+@vectorised
+def _log_orthant(arguments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    given = np.ascontiguousarray(arguments)
+    values, derivatives = np.empty(given.shape[1]), np.empty(given.shape)
+    found, terms = np.empty((3, _BLOCK)), np.empty(_ROTATED.shape[1])
+    for start in range(0, len(values), _BLOCK):
+        own = slice(start, start + _BLOCK)
+        h, k, corr, logs = given[0, own], given[1, own], given[2, own], values[own]
+        _orthants_by_plackett(h, k, corr, logs, found[0])
+        for i in range(len(h)):
+            if np.isnan(logs[i]) and not np.isnan(h[i] + k[i] + corr[i]):
+                is_valid, low = abs(corr[i]) < 1, -2 * FAR
+                logs[i] = (
+                    _by_rotation(low, h[i], low, k[i], corr[i], terms) if is_valid else -np.inf
+                )
+        _orthant_derivatives(h, k, corr, logs, found)
+        for row in range(3):
+            slopes = derivatives[row, own]
+            for i in range(len(h)):
+                slopes[i] = 0.0 if logs[i] == -np.inf else found[row, i]
+    return values, derivatives
+
+
+class LogOrthant(PointwiseOp):
+    """log P(X < h, Y < k), as a function of h, k and the correlation."""
+
+    kernel = _log_orthant
+
+    def values(self, h: Any, k: Any, corr: Any) -> pt.TensorVariable:
+        """Compute the log probability as that of a rectangle."""
+        low = pt.full_like(h, -2 * FAR)
+        return LogRectangle().values(low, h, low, k, corr)
+
+
+@vectorised
+def _log_interval(arguments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    given = np.ascontiguousarray(arguments)
+    values, derivatives = np.empty(given.shape[1]), np.empty(given.shape)
+    for i in range(len(values)):
+        low, high = given[0, i], given[1, i]
+        gap, ratio = _interval(low, high)
+        values[i] = LOG_PEAK - gap * gap / 2 + quick_log(ratio) if ratio > 0 else np.nan
+        derivatives[0, i] = -quick_exp((gap - low) * (gap + low) / 2) / ratio
+        derivatives[1, i] = quick_exp((gap - high) * (gap + high) / 2) / ratio
+    return values, derivatives
+
+
+class LogInterval(PointwiseOp):
+    """log P(a < X < b) for one standard normal, as a function of a and b."""
+
+    kernel = _log_interval
+
+    def values(self, low: Any, high: Any) -> pt.TensorVariable:
+        """Compute the log probability with PyTensor's own operations."""
+        gap, ratio = _plain_interval(low, high)
+        return LOG_PEAK - gap**2 / 2 + pt.log(ratio)
 
 
 def _plain_interval(low: Any, high: Any) -> tuple[pt.TensorVariable, pt.TensorVariable]:

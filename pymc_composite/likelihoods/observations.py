@@ -206,7 +206,9 @@ class Field:
         """Label the replicates of `clue`, and name each of its members after its sites."""
         clue.labels[0] = self.replicates
         fits = coordinates is not None and len(coordinates) == self.shape[1]
-        clue.geometry = Geometry(groups, self.shape[1], coordinates if fits else None)
+        clue.geometry = Geometry(
+            groups, self.shape[1], coordinates if fits else None, self.site_order
+        )
         if self.sites is not None and not is_serial(self.sites):
             texts = np.array([str(site) for site in self.sites], dtype=object)
             names = pd.Index(list(map("-".join, texts[groups])))

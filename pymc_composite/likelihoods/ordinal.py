@@ -80,7 +80,7 @@ def pairwise_ordinal(
     ...     pmc.pairwise_ordinal("items", answers, thresholds=cut, corr=corr, pairs=pairs)
     Clue('items', clues=3, replicates=3)
     """
-    codes, categories = _as_codes(name, observed)
+    codes, categories = as_codes(name, observed)
     field, coordinates = Field.read(name, codes), coordinates_of_pairs(pairs)
     pairs = field.pairs(pairs)
     cuts, counts = _read_thresholds(field, thresholds)
@@ -93,7 +93,7 @@ def pairwise_ordinal(
     return field.labelled(Clue(name, dist, field.values[:, pairs], clue_axis=1), pairs, coordinates)
 
 
-def _as_codes(name: str, observed: Any) -> tuple[Any, dict[int, pd.Index]]:
+def as_codes(name: str, observed: Any) -> tuple[Any, dict[int, pd.Index]]:
     """Replace ordered categories by their codes, and return the categories of each such item."""
     table = as_pandas(observed)
     if not isinstance(table, pd.DataFrame):

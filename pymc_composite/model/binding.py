@@ -18,6 +18,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, graph_inputs
 
 from pymc_composite._data.labels import (
+    Groups,
     is_serial,
     is_shuffled,
     reordering,
@@ -35,7 +36,7 @@ from pymc_composite._pymc.symbolic import (
     unchecked,
 )
 from pymc_composite.errors import listing, warn
-from pymc_composite.model.clue import Clue, Geometry, replicate_axis
+from pymc_composite.model.clue import Clue, Geometry, present_terms, replicate_axis
 from pymc_composite.model.distributions import GivenLogpRV
 from pymc_composite.model.weighted import observed_tensor
 from pymc_composite.pooling.weights import ClueIndex
@@ -57,6 +58,7 @@ class BoundClue:
     new_dims: dict[str, tuple[Sequence[Any] | None, int]]
     replicates: pd.Index | None  # their labels, if any clue of the pool has them
     geometry: Geometry | None
+    groups: Groups | None = None
 
 
 def clue_list(clues: Clue | Iterable[Clue]) -> list[Clue]:
@@ -75,9 +77,17 @@ def clue_list(clues: Clue | Iterable[Clue]) -> list[Clue]:
     return given
 
 
-def bind_clues(clues: Clue | Iterable[Clue], model: pm.Model) -> list[BoundClue]:
+def bind_clues(
+    clues: Clue | Iterable[Clue], model: pm.Model, *, allows_copulas: bool = False
+) -> list[BoundClue]:
     """Align one clue or several with `model` and with each other."""
     given = clue_list(clues)
+    copulas = [c.name for c in given if not getattr(c.dist.owner.op, "needs_whole_terms", True)]
+    if copulas and not allows_copulas:
+        raise ValueError(
+            f"Clue {listing(copulas)} is a copula, which goes only in a `CompositePotential`. Fit "
+            "a model for each hypothesis, and compare them with `pmc.compare_clic` or `pmc.loo`."
+        )
     aligner = Aligner(model, given)
     aligned = [aligner.align(clue) for clue in given]
     bound = []
@@ -85,16 +95,14 @@ def bind_clues(clues: Clue | Iterable[Clue], model: pm.Model) -> list[BoundClue]
         _refuse_foreign_variables(clue, model)
         dist, observed = drop_missing_conditions(clue, observed, model)
         value = observed_tensor(clue.name, observed, dist.dtype)
-        present = np.ones(clue.batch_shape, dtype=bool)
-        if isinstance(observed, np.ndarray):
-            present &= ~np.isnan(observed).reshape((*present.shape, -1)).any(axis=-1)
+        present = present_terms(clue, observed)
         new_dims = {
             dim: (aligner.coords[dim], length)
             for dim, length in aligner.new_lengths.items()
             if dim in (clue.dims or ())
         }
         axes = clue.clue_axis, _members(clue, labels), clue.dims, labels, new_dims
-        places = aligner.replicates(clue), clue.geometry
+        places = aligner.replicates(clue), clue.geometry, clue.groups
         bound.append(BoundClue(clue.name, dist, value, present, *axes, *places))
     return bound
 
@@ -144,10 +152,21 @@ class Aligner:
             known = self.coords.get(clue.dims[rows]) if clue.dims and rows is not None else None
             if known is not None:
                 self._keep_order(clue, as_index(known))
+        for clue in clues:
+            if clue.groups and any(is_shuffled(clue.groups.labels, x) for x in self.orders):
+                raise ValueError(
+                    f"The groups of clue {clue.name!r} are in sorted order, and another clue's dim "
+                    "lists them in another. Sort that dim's coords."
+                )
+            self.orders += [clue.groups.labels] if clue.groups else []
 
     def align(self, clue: Clue) -> tuple[Any, list[pd.Index | None]]:
         """Reorder the clue's observations, and return them with the labels of each axis."""
         observed, ordered = clue.observed, []
+        if clue.groups:  # its rows stay as they are, for its groups and pairs follow them
+            if clue.labels[0] is not None:
+                self._refuse_other_order(clue, clue.labels[0])
+            return observed, clue.labels
         for axis, labels in enumerate(clue.labels):
             wanted = self._wanted(clue, axis)
             order = reordering(labels, wanted, f"Clue {clue.name!r}")
@@ -161,6 +180,8 @@ class Aligner:
 
     def replicates(self, clue: Clue) -> pd.Index | None:
         """Find labels for the clue's replicates: the first known set that has their number."""
+        if clue.groups:
+            return clue.groups.labels
         rows = _rows(clue)
         alike = (o for o in self.orders if rows is not None and len(o) == clue.shape[rows])
         return next(alike, None)

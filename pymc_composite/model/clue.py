@@ -18,7 +18,7 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.basic import Variable
 
-from pymc_composite._data.labels import axis_labels
+from pymc_composite._data.labels import Groups, axis_labels
 from pymc_composite._data.tables import as_floats, table_axes
 from pymc_composite._pymc.repairs import repaired_dist
 from pymc_composite._pymc.symbolic import (
@@ -30,7 +30,7 @@ from pymc_composite._pymc.symbolic import (
     random_ancestors,
 )
 from pymc_composite._pymc.types import TensorLike
-from pymc_composite.model.distributions import given_logp
+from pymc_composite.model.distributions import SitesRV, given_logp
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +40,7 @@ class Geometry:
     groups: np.ndarray  # (member, site in it): positions among the sites
     site_count: int
     coordinates: pd.DataFrame | None  # (site, axis), with the user's column names and any dates
+    labels: pd.Index | None = None  # of the sites
 
     def centres(self, coordinates: np.ndarray) -> np.ndarray:
         """Compute the mean of the coordinates of each member's sites."""
@@ -60,6 +61,7 @@ class ClueLayout:
 
     replicates: pd.Index | None  # their labels, by which labelled `clusters` are lined up
     geometry: Geometry | None
+    groups: Groups | None = None
 
 
 class Clue:
@@ -97,6 +99,8 @@ class Clue:
     # Pairs of members that are conditional on each other, where a builder knows them.
     neighbours: np.ndarray | None = None
     geometry: Geometry | None = None
+    # For long data whose log density has a term for each group of rows, and not for each row.
+    groups: Groups | None = None
 
     def __init__(
         self,
@@ -170,6 +174,8 @@ class Clue:
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The shape of the elementwise log density."""
+        if self.groups:
+            return (len(self.groups.labels),)
         return self.shape[: len(self.shape) - self.dist.owner.op.ndim_supp]
 
     def __repr__(self) -> str:
@@ -282,6 +288,17 @@ class Clue:
             f"has shape {self.batch_shape} and dims {tuple(names[:ndim])}. Give the position of "
             "one of those axes, or its name in `dims`."
         )
+
+
+def present_terms(clue: Clue, observed: Any) -> np.ndarray:
+    """Flag the terms of the log density that have the observations that they need."""
+    if not isinstance(observed, np.ndarray):
+        return np.ones(clue.batch_shape, dtype=bool)
+    if clue.groups:
+        return np.bincount(clue.groups.codes, ~np.isnan(observed)) > 0
+    seen, op = ~np.isnan(observed).reshape((*clue.batch_shape, -1)), clue.dist.owner.op
+    needs_all = not isinstance(op, SitesRV) or op.needs_whole_terms
+    return np.asarray(seen.all(axis=-1) if needs_all else seen.any(axis=-1))
 
 
 def replicate_axis(ndim: int, clue_axis: int | None) -> int | None:

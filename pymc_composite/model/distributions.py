@@ -107,6 +107,7 @@ class SitesRV(SymbolicRandomVariable):
 
     default_output = 1
     term_axes = 0  # how many of the last axes make up one term of the log density
+    needs_whole_terms = True  # whether a term drops out if it lacks any of its values
     labels: Any = None  # what the builder knows of the sites beyond numbers; see each subclass
 
     @classmethod

@@ -119,7 +119,9 @@ def replicate_weights(
     values = current_value(as_tensor(given)) if isinstance(given, Variable) else given
     for clue in clues:
         present = by_replicate_and_clue(clue.present, clue.clue_axis).any(axis=1)
-        rows = Rows(len(present), f"replicates of {clue.name!r}", clue.replicates, own_labels=True)
+        rows = Rows(
+            len(present), f"replicates of {clue.name!r}", clue.replicates, True, clue.groups
+        )
         ordered, has_data = as_floats(rows.take(values, what, "a weight"), what), has_data | present
     if ordered.ndim != 1 or not ((ordered >= 0).all() and 0 < ordered @ has_data < np.inf):
         raise ValueError(f"{what} must be one number for each replicate: {rule}.")
@@ -139,6 +141,10 @@ def replicate_weights(
     if not isinstance(given, Variable):
         return ReplicateWeighting(pt.constant(ordered / (mean or 1)), mean)
     tensor = as_tensor(given)
+    if len(values) != len(ordered):
+        raise ValueError(
+            f"As `pm.Data`, {what} must have one number for each group, in sorted order."
+        )
     valid = pt.all(tensor >= 0) & (tensor.sum() > 0) & (tensor.sum() < np.inf)
     tensor = CheckAndRaise(ValueError, f"{what} must be {rule}.")(tensor, valid)
     if counts is None:

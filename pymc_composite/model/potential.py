@@ -16,7 +16,7 @@ from pymc.distributions.shape_utils import change_dist_size
 from pymc.util import check_dist_not_registered
 from pytensor.graph.basic import Variable
 
-from pymc_composite._data.labels import require_unique
+from pymc_composite._data.labels import Groups, require_unique
 from pymc_composite._data.tables import as_floats
 from pymc_composite._pymc.repairs import repaired_dist
 from pymc_composite._pymc.symbolic import (
@@ -117,12 +117,12 @@ class CompositePotential:
         model = pm.modelcontext(None)
         if not isinstance(name, str) or not name or "/" in name:
             raise TypeError(f"The first argument is the pool's name, without '/', not {name!r}.")
-        bound = bind_clues(clues, model)
+        bound = bind_clues(clues, model, allows_copulas=True)
         resolved = pool_weights(
             weights, clue_index(bound), normalize, model, f"The weights of {name!r}"
         )
         require_counted_data(bound, resolved.current, f"Pool {name!r}")
-        require_free_names(model, bound, reserved_names(model.name_for(name)))
+        require_free_names(model, bound, reserved_names(model.name_for(name), bound))
         means = (x.data for x in model.root.data_vars if x.name.endswith(f"_{SAMPLE_WEIGHT_MEAN}"))
         by_row = replicate_weights(sample_weight, counts, bound, next(map(float, means), None))
         variables = register_pool(model, name, bound, resolved, by_row)
@@ -193,7 +193,7 @@ def register_pool(
         # A clue that drops out whole stays on its own, for its parameters may be undefined.
         is_fixed = isinstance(weights.values, np.ndarray)
         counts = weights.values[span.start] > 0 if is_fixed else by_row is None
-        rv.owner.op.may_stack = bool(counts and clue.present.any())
+        rv.owner.op.may_stack = bool(counts and clue.present.any() and not clue.groups)
     # Nothing above has touched the model, so bad input leaves it as it was.
     for clue in clues:
         register_clue(model, clue, variables[clue.name])
@@ -234,7 +234,7 @@ def register_clue(model: pm.Model, clue: BoundClue, variable: pt.TensorVariable)
     del model.values_to_rvs[model.rvs_to_values[variable]]
     model.create_value_var(variable, default_transform=None, transform=None, value_var=clue.value)
     variable.tag.observations = clue.value  # PyMC's own, which `register_rv` has just set
-    variable.owner.op.layout = ClueLayout(clue.replicates, clue.geometry)
+    variable.owner.op.layout = ClueLayout(clue.replicates, clue.geometry, clue.groups)
     print_as_distribution(variable)
 
 
@@ -289,6 +289,11 @@ def replicate_labels(model: pm.Model, name: str) -> pd.Index | None:
 def geometry_of(model: pm.Model, name: str) -> Geometry | None:
     """Look up the sites that a clue's members are made of, if a builder made it."""
     return _layout_of(model[name]).geometry
+
+
+def groups_of(model: pm.Model, name: str) -> Groups | None:
+    """Look up the groups of a clue of long data, which are its replicates."""
+    return _layout_of(model[name]).groups
 
 
 def _layout_of(rv: Variable) -> ClueLayout:

@@ -9,7 +9,8 @@ A pool ``p`` writes these constants, which samplers copy to the ``constant_data`
   that are one `pm.Data`: its name, where each clue's weight stands in it, and `normalize`;
 - ``p_sample_weight_mean``, by which any sample weights were divided, or ``p_counted`` for `counts`;
 - ``p_one_field`` over ``p_variable``, if one holds a single field whose terms are sites;
-- ``p_interacting`` over ``p_variable``, if one is an `InteractingRV`.
+- ``p_interacting`` over ``p_variable``, if one is an `InteractingRV`;
+- ``p_y_group_of_row``, and ``p_y_group_size`` over ``p_y_group``, for a clue ``y`` of long data.
 
 Weights that are any other expression of data are the deterministic ``p_weights``.
 """
@@ -27,6 +28,8 @@ from arviz_base import dict_to_dataset
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants
 from pytensor.graph.basic import Variable
 
+from pymc_composite._data.labels import Groups
+from pymc_composite._data.stored_labels import storable_labels
 from pymc_composite._pymc.symbolic import current_value
 from pymc_composite.errors import listing
 from pymc_composite.model.binding import BoundClue, clue_index
@@ -80,9 +83,10 @@ class PoolRecord:
         return self.weights[self.variable_of_clue == variable]
 
 
-def reserved_names(pool: str) -> list[str]:
+def reserved_names(pool: str, clues: Sequence[BoundClue] = ()) -> list[str]:
     """List the variable and dim names that the record of `pool` may take."""
-    return [f"{pool}_{suffix}" for suffix in _SUFFIXES]
+    groups = [f"{c.name}_group{end}" for c in clues if c.groups for end in ("", "_size", "_of_row")]
+    return [f"{pool}_{suffix}" for suffix in (*_SUFFIXES, *groups)]
 
 
 @dataclass(frozen=True)
@@ -132,11 +136,20 @@ def new_record(
     constant("variable_of_clue", np.repeat(np.arange(len(clues)), sizes), "clue")
     if by_row is not None:
         constant(*((COUNTED, 1) if by_row.mean is None else (SAMPLE_WEIGHT_MEAN, by_row.mean)))
-    is_one_field = [isinstance(c.dist.owner.op, SitesRV) and c.dist.ndim == 1 for c in clues]
+    is_one_field = [
+        isinstance(c.dist.owner.op, SitesRV) and c.dist.ndim == 1 and not c.groups for c in clues
+    ]
     if any(is_one_field):
         constant(ONE_FIELD, np.array(is_one_field, int), "variable")
     if any(interacts := [isinstance(c.dist.owner.op, InteractingRV) for c in clues]):
         constant(INTERACTING, np.array(interacts, int), "variable")
+    for clue in clues:
+        if clue.groups:
+            coords[f"{pool}_{clue.name}_group"] = storable_labels(clue.groups.labels)
+            constant(
+                f"{clue.name}_group_size", np.bincount(clue.groups.codes), f"{clue.name}_group"
+            )
+            constant(f"{clue.name}_group_of_row", clue.groups.codes)
     if isinstance(weights.values, np.ndarray):
         constant("weights", weights.values, "clue")
     elif weights.source is not None:
@@ -177,6 +190,14 @@ def constants_of(source: xr.DataTree | pm.Model) -> xr.Dataset:
         return source["constant_data"].to_dataset() if "constant_data" in source else xr.Dataset()
     coords, dims = coords_and_dims_for_inferencedata(source)
     return dict_to_dataset(find_constants(source), coords=coords, dims=dims, sample_dims=[])
+
+
+def recorded_groups(idata: xr.DataTree, pool: str, name: str) -> Groups | None:
+    """Read the groups of an observed variable of long data, which are its replicates."""
+    constants, dim = constants_of(idata), f"{pool}_{name.rpartition('::')[2]}_group"
+    if f"{dim}_of_row" not in constants:
+        return None
+    return Groups(constants[f"{dim}_of_row"].to_numpy(), constants.indexes[dim].rename(None))
 
 
 def jointly_scored(source: xr.DataTree | pm.Model) -> set[str]:
