@@ -207,17 +207,17 @@ class PairCells:
 
 
 def _analysis_of(fit: Any) -> Analysis:
-    if not isinstance(fit, Godambe) or fit.analysis is None:
+    if not isinstance(fit, Godambe) or fit._analysis is None:
         raise TypeError(
             "Give what `pmc.godambe(model)` returns. A pickled result leaves its model behind, and "
             "that of a model with random effects has no maximum to check."
         )
-    if fit.analysis.dependence.estimator is None:
+    if fit._analysis.dependence.estimator is None:
         raise ValueError(
             "The errors of the pairs need a declared dependence, and not `simulate`. Call "
             "`godambe` with `clusters`, `bandwidth` or `window`."
         )
-    return fit.analysis
+    return fit._analysis
 
 
 def _clue_named(analysis: Analysis, name: str | None) -> str:

@@ -311,7 +311,7 @@ class Analysis:
             f"Each fixed effect is fitted from few rows, and in a model that is not linear or "
             f"Poisson that biases the rest: {listing(self.likelihood.labels[is_biased])} by about "
             f"{ratios.max():.2g} errors, above {_MOST_BIAS}. Make the effects random and use "
-            "`pmc.calibrate` or, for binary data, condition on them with `pmc.cox_partial`."
+            "`pmc.calibrate` or, for binary data, make them the `strata` of `pmc.cox_partial`."
         ]
 
     @cached_property

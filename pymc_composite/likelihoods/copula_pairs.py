@@ -108,7 +108,7 @@ class Pairing:
         return cls(field, groups, pairs, are_all=False)
 
     def correlations(self, corr: Any) -> tuple[pt.TensorVariable, pt.TensorVariable, str | None]:
-        """Read the correlations of these pairs and of all pairs, or say why the latter are not had."""
+        """Read the correlations of these pairs and of all pairs, with any bar to the latter."""
         corr = corr if callable(corr) else self._number_or_matrix(corr)
         chosen = self._of_pairs(corr, self.pairs)
         start = values_near_start(chosen)

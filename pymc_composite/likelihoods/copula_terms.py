@@ -10,8 +10,8 @@ a pair's log[f(y₁, y₂) / (f(y₁) f(y₂))] is
 | a point and an atom | log[Φ((b₂ - ρz₁)/s) - Φ((a₂ - ρz₁)/s)] - log P₂ |
 | two atoms | log of their rectangle under the bivariate normal - log P₁ - log P₂ |
 
-Each P is taken from the same scores as its numerator, so that their rounding errors cancel. A binary
-value's interval is a half-line, and two of those make an orthant, which is far quicker.
+Each P is taken from the same scores as its numerator, so that their rounding errors cancel. A
+binary value's interval is a half-line, and two of those make an orthant, which is far quicker.
 
 Arrays here have sites, or pairs, along their first axis, and any replicates along the second.
 """
