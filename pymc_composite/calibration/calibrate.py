@@ -15,7 +15,7 @@ maximum. It is made, and anything impossible is refused, before any sampling.
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
