@@ -121,8 +121,10 @@ class Baseline:
         if not count:
             return np.empty((member.shape[0], 0)), np.empty((self.count, 0))
         directions = directions[:count] * sizes[:count, None] / len(deviations) ** 0.5
-        ends = [[self._terms(centre + h * x)[0] for x in directions] for h in (_STEP, -_STEP)]
-        scores = member @ np.subtract(*ends).T / (2 * _STEP)
+        above, below = (
+            np.array([self._terms(centre + h * x)[0] for x in directions]) for h in (_STEP, -_STEP)
+        )
+        scores = member @ (above - below).T / (2 * _STEP)
         axes, lengths, turn = np.linalg.svd(scores, full_matrices=False)
         kept = lengths > 1e-4 * lengths[0]
         totals = np.array(

@@ -151,7 +151,8 @@ class PairCells:
         model, parts = analysis.likelihood.model, analysis.likelihood.flat.parts
         geometry, groups = geometry_of(model, name), groups_of(model, name)
         assert geometry is not None
-        dist, shape = unweighted(parts.observed[name])[0], (len(geometry.groups),)
+        dist = unweighted(parts.observed[name])[0]
+        shape: tuple[int, ...] = (len(geometry.groups),)
         is_copula = isinstance(dist.owner.op, CopulaRV)
         # A copula sums its pairs, so only a shift for each cell can tell their scores apart.
         shape = (analysis.units.shapes[name][0], *shape) if is_copula and not groups else shape

@@ -143,9 +143,9 @@ def survival_curves(
                 cases = codes == code
                 curves[i, cases] = np.exp(-np.exp(new[i, cases, None] + sums[passed]))
 
-    has_labels = labels is not None and len(labels) == len(codes)
-    coords = {"case": storable_labels(labels) if has_labels else np.arange(len(codes))}
-    coords |= {"time": coordinate, **fitted.coords}
+    coords: dict[str, Any] = {"case": np.arange(len(codes)), "time": coordinate, **fitted.coords}
+    if labels is not None and len(labels) == len(codes):
+        coords["case"] = storable_labels(labels)
     if strata is not None:
         coords["stratum"] = "case", storable_labels(clue.stratum_labels(codes))
     dims = ("chain", "draw", "case", "time")

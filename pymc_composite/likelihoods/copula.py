@@ -170,7 +170,8 @@ def _read_margins(field: Field, margins: Any) -> tuple[list[pt.TensorVariable], 
             "table, one for each column."
         )
     model = pm.Model.get_context(error_if_none=False) or pm.Model(model=None)
-    dists, kept = [], []
+    dists: list[pt.TensorVariable] = []
+    kept: list[Any] = []
     for i, (margin, own) in enumerate(parts):
         try:
             clue = Clue(field.name, margin, own)  # which checks the distribution against the values
@@ -180,7 +181,8 @@ def _read_margins(field: Field, margins: Any) -> tuple[list[pt.TensorVariable], 
         if clue.dist.owner.op.ndim_supp:
             raise ValueError(f"{what} must be distributions of one number, and not multivariate.")
         dist, own = drop_missing_conditions(clue, clue.observed, model)
-        dists, kept = [*dists, dist], [*kept, own]
+        dists.append(dist)
+        kept.append(own)
     if isinstance(field.values, np.ndarray):
         field = replace(field, values=np.stack(kept, axis=-1).reshape(rows, columns))
     return dists, field
@@ -204,7 +206,8 @@ def _families_of(
                 f"{where(i)} has the distribution {str(error)!r}, which has no `logcdf`. Choose "
                 "another, or give it one with `pm.CustomDist.dist(logp=..., logcdf=...)`."
             ) from None
-        families, parameters = [*families, family], [*parameters, own]
+        families.append(family)
+        parameters.append(own)
     for i, names in categories.items():
         node = dists[i % len(dists)].owner
         count = 2 if isinstance(node.op, pm.Bernoulli.rv_type) else None

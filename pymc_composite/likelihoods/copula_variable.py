@@ -196,7 +196,8 @@ def _correlated_normals(
     offsets: np.ndarray,
     rows: np.ndarray,
 ) -> tuple[np.ndarray]:
-    scores, factor, factorised = np.empty(len(noise)), np.empty((0, 0)), (-1, -1)
+    scores, factor = np.empty(len(noise)), np.empty((0, 0))
+    factorised = (np.int64(-1), np.int64(-1))
     for g in range(len(offsets)):
         size = starts[g + 1] - starts[g]
         if size > len(factor):

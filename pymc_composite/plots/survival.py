@@ -63,7 +63,7 @@ def plot_survival(
     """
     curves, ci_prob = _by_case(curves), interval_probability(ci_prob)
     time, title = _time_axis(curves["time"].to_numpy())
-    cases = shortened(label_of(labeller, "case", curves["case"].to_numpy()))
+    cases = shortened(label_of(labeller, "case", list(curves["case"].to_numpy())))
     cases = cases if len(set(cases)) == len(cases) else [f"{i}: {x}" for i, x in enumerate(cases)]
     pc_kwargs = pc_kwargs | {"aes": {"color": ["case"], **pc_kwargs.get("aes", {})}}
     options = PlotOptions(plot_collection, backend, aes_by_visuals, visuals, pc_kwargs)
