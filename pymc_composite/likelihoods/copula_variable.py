@@ -121,7 +121,7 @@ def paired_values(design: CopulaDesign, value: Any, parameters: Parameters) -> P
     else:
         assert data is not None
         seen = np.ma.masked_array(data, gaps)
-        value = pt.constant(np.where(gaps, seen.max(axis=0).filled(seen.max()), data))
+        value = pt.constant(np.where(gaps, np.ma.filled(seen.max(axis=0), seen.max()), data))
     if len(design.margins) == 1:
         kind, ends = ends_of(design.margins[0], value, parameters)
         kinds, ends = [kind] * design.sites, Ends(*(x.T for x in ends))

@@ -130,7 +130,7 @@ MARGINS = {
 
 def value_and_gradient(model, mode=None):
     total, inputs = model.observedlogp, model.value_vars
-    return pm.compile(inputs, [total, *pm.gradient(total, inputs)[None]], mode=mode)
+    return pm.compile(inputs, [total, pt.stack(pt.grad(total, inputs))], mode=mode)
 
 
 def assert_follows(function, wanted, at):
@@ -223,6 +223,19 @@ def test_long_data_with_unequal_groups_and_gaps(form):
     assert found == pytest.approx(visits_by_definition(data, 0.3, 0.6), abs=1e-5)
 
 
+def test_a_gap_is_harmless_where_other_values_lie_outside_its_support():
+    y, trials = np.array([9, np.nan, 1]), np.array([10, 2, 3])
+    with pm.Model() as model:
+        margin = pm.Binomial.dist(trials, pm.Flat("p", initval=0.5))
+        clue = pmc.pairwise_copula("y", y, margins=margin, corr=pm.Flat("c"), groups=[0, 0, 0])
+        pmc.CompositePotential("pool", clue)
+
+    def wanted(p, corr):
+        return by_definition(np.transpose(described(stats.binom(trials, p), y)), lambda i, j: corr)
+
+    assert_follows(value_and_gradient(model), wanted, np.array([0.6, 0.3]))
+
+
 def test_no_correlation_gives_the_plain_likelihood():
     data = visits(1)
     plain = np.nansum(stats.poisson.logpmf(data["y"], 2 * np.exp(0.3 * data["x"])))
@@ -254,6 +267,7 @@ def test_a_count_far_in_the_tail_keeps_its_value_and_gradient(name):
         assert function(1.5, corr)[1][0] == pytest.approx(slope, rel=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:J rests on 59 independent clusters")
 @pytest.mark.parametrize("name", ["ohio", "epilepsy", "births"])
 def test_fits_equal_the_reference(name):
     wanted = reference.answers("copulas")[name]
