@@ -265,7 +265,10 @@ def _classes(cells: PairCells, fitted: np.ndarray, by: Any) -> tuple[np.ndarray,
                 "Each pair is seen once, and the model gives them all one dependence. Say which "
                 "to check together, with `by`."
             )
-        codes, bins = pd.factorize(pd.qcut(fitted, _BINS, duplicates="drop"), sort=True)
+        levels = fitted.round(6)
+        if len(np.unique(levels)) > _BINS:
+            levels = pd.qcut(fitted, _BINS, duplicates="drop")
+        codes, bins = pd.factorize(levels, sort=True)
         return codes, pd.Index(bins, name="model's")
     ends = pairs.T if sites is None else [sites[end] for end in pairs.T]
     codes, labels = pd.MultiIndex.from_arrays(ends).factorize()

@@ -65,7 +65,7 @@ def in_closed_form(z):
     alone = [optimize.brentq(lambda r, k=k: scores(r)[:, k].sum(), -0.9, 0.9) for k in range(10)]
     slopes = (scores(common + 1e-5) - scores(common - 1e-5)).sum(axis=0)
     left = scores(common) - np.outer(scores(common).sum(axis=1), slopes / slopes.sum())
-    return common, alone, left.sum(axis=0) / np.sqrt(len(z)) / left.std(axis=0, ddof=1)
+    return common, alone, left.sum(axis=0) / np.linalg.norm(left, axis=0)
 
 
 @pytest.mark.parametrize("builder", BUILDERS)
@@ -76,7 +76,9 @@ def test_each_builder_gives_the_score_test_in_closed_form(builder):
     table, (common, alone, statistic) = table.loc[list(map(tuple, PAIRS))], in_closed_form(z)
     np.testing.assert_allclose(table["model"], common, atol=1e-5)
     np.testing.assert_allclose(table["alone"], alone, atol=1e-5)
-    np.testing.assert_allclose(table["z"], statistic, rtol=0.05)
+    # Far from the null, a score test depends a little on the scale of the shift.
+    np.testing.assert_allclose(table["z"].iloc[0], statistic[0], rtol=0.1)
+    np.testing.assert_allclose(table["z"].iloc[1:], statistic[1:], rtol=0.01)
 
 
 @pytest.mark.slow
@@ -129,7 +131,6 @@ def test_two_factors_miss_pairs_of_ten_personality_items():
         clue = pmc.pairwise_ordinal("answers", answers, thresholds=cuts, corr=corr, pairs=pairs)
         pmc.CompositePotential("pool", clue)
     table = checked(model)
-    print(table.head(20))
     assert table["misses"].sum() >= 5 and table.loc[("C1", "C2"), "z"] > 4
 
     axes = pmc.plot_pairs(table, backend="matplotlib").viz["figure"].item().axes[0]

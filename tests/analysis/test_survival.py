@@ -107,7 +107,8 @@ def test_loo_equals_leaving_out_by_quadrature(size):
     whole = log_evidence(data)
     wanted = [whole - log_evidence(data[clusters != c]) for c in np.unique(clusters)]
     found = pmc.loo(sample(model), model=model, clusters=clusters, progressbar=False)
-    np.testing.assert_allclose(found.elpd_i, wanted, atol=0.05)
+    # A row that is in no risk set has nothing to predict.
+    np.testing.assert_allclose(found.elpd_i, [x for x in wanted if abs(x) > 1e-9], atol=0.05)
 
 
 @pytest.mark.slow
@@ -130,7 +131,7 @@ def test_calibration_undoes_copied_rows_in_coefficients_and_curves():
 
 def frailty_model(data, centre):
     with pm.Model() as model:
-        frailty = pm.Normal("frailty", 0, pm.HalfNormal("tau"), shape=centre.max() + 1)
+        frailty = pm.Normal("frailty", 0, pm.HalfNormal("tau"), shape=len(set(centre)))
         log_hazard = pm.Normal("b") * data["x"].to_numpy() + frailty[centre]
         clue = pmc.cox_partial("y", data["time"], event=data["event"], log_hazard=log_hazard)
         pmc.CompositePotential("pool", clue)
