@@ -60,7 +60,7 @@ def plot_pairs(
     missed = table[table["misses"]].sort_values("z", key=abs, ascending=False)
     x, y, reach = missed["model"].to_numpy(), missed["alone"].to_numpy(), 2 * missed["se"]
 
-    ends = np.array([table[["alone", "model"]].min(None), table[["alone", "model"]].max(None)])
+    ends = np.quantile(table[["alone", "model"]], [0, 1])
     panels.draw("ref_line", "line", 0, ends, ends, color="B3", width=1)
     points = fitting["model"].to_numpy(), fitting["alone"].to_numpy()
     panels.draw("point_estimate", "scatter", 0, *points, color="C0", size=16)

@@ -23,11 +23,12 @@ def pair_ratio(one, other, corr):
         return stats.norm.pdf(b2, corr * b1, scale) / stats.norm.pdf(b2)
 
     def given(z):
-        return special.ndtr((b2 - corr * z) / scale) - special.ndtr((a2 - corr * z) / scale)
+        ends = (np.array([a2, b2]) - corr * z) / scale
+        return np.ptp(special.ndtr(-ends if ends[0] > 0 else ends))
 
     if a1 == b1:
         return given(b1) / (special.ndtr(b2) - special.ndtr(a2))
-    joint = integrate.quad(lambda z: given(z) * np.exp(-(z**2) / 2), a1, b1, epsabs=0, epsrel=1e-11)[0]
+    joint = integrate.quad(lambda z: given(z) * np.exp(-(z**2) / 2), a1, b1, epsabs=0)[0]
     return joint / np.sqrt(2 * np.pi) / (np.ptp(one) * np.ptp(other))
 
 
