@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy import linalg
 
-from pymc_composite._density import curvature
+from pymc_composite._density import Density, curvature
 from pymc_composite.calibration.adjustment import AdjustedNames, Adjustment, EffectsAdjustment
 from pymc_composite.calibration.fixed.absorb import Absorbed
 from pymc_composite.calibration.godambe import tabulated
@@ -31,7 +31,8 @@ from pymc_composite.calibration.scales import (
 from pymc_composite.model.calibrated import CalibrationMarker
 from pymc_composite.model.record import CURVATURE, MAGNITUDE
 
-# A prior is weak if, in every checked direction, it has under this share of the data's precision.
+# A prior is weak if, in every checked direction, and on average over any fixed effects, it has under
+# this share of the data's precision.
 _WEAK_PRIOR = 0.25
 
 
@@ -61,12 +62,18 @@ class SandwichFit:
     @property
     def has_weak_prior(self) -> bool:
         """Whether the prior, the effects' included, adds little to what the clusters say."""
-        analysis = self.analysis
-        wanted, at = analysis.widened, analysis.position
-        moves = (wanted.basis @ wanted.spread)[:, : analysis.checked].T
-        log_prior = analysis.likelihood.density(analysis.units.arguments).log_prior
-        bends = 2 * log_prior(at) - log_prior(at + moves / 10) - log_prior(at - moves / 10)
-        return bool((100 * bends < _WEAK_PRIOR).all())
+        analysis, absorbed = self.analysis, self.analysis.absorbed
+        wanted, density = analysis.widened, analysis.likelihood.density(analysis.units.arguments)
+        moves = (wanted.basis @ wanted.spread).T
+        # Along an aliased direction the prior is all that there is.
+        moves = moves[: len(moves) - (absorbed.aliased_count if absorbed else 0)]
+        checked, aside = np.split(_bends(density, analysis.position, moves), [analysis.checked])
+        # A prior that shrinks the effects makes them random ones, and moves the other estimates.
+        shares = [*checked, aside.sum() / max(len(aside), 1)]
+        if absorbed:
+            bends = _bends(absorbed.density, absorbed.embed.origin, np.array(absorbed.unit_moves()))
+            shares += list(bends / [len(x.columns) for x in absorbed.effects])
+        return bool((np.array(shares) < _WEAK_PRIOR).all())
 
     def marker(self, observed: frozenset[str]) -> CalibrationMarker:
         """Record the calibration, in the constant that marks the model and its draws."""
@@ -119,3 +126,9 @@ def _with_effects_following(found: Adjustment, absorbed: Absorbed) -> EffectsAdj
         write=np.ascontiguousarray(embed.slopes.T),
         shift=-embed.slopes @ found.stretch @ found.shift,
     )
+
+
+def _bends(density: Density, at: np.ndarray, moves: np.ndarray) -> np.ndarray:
+    """Compute the prior's precision along each move, in units of that move."""
+    above, below = (density.log_prior(at + sign * moves / 10) for sign in (1, -1))
+    return 100 * (2 * density.log_prior(at) - above - below)

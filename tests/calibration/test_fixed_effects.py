@@ -194,3 +194,19 @@ def test_a_posterior_beside_fixed_effects_has_the_t_interval(form):
         assert draws.std() == pytest.approx(sd, rel=0.15)
     else:
         assert_moments(draws, fit.estimate["b[0]"], widened(fit, "b[0]"))
+
+
+@pytest.mark.slow
+def test_effects_that_a_fixed_prior_shrinks_are_calibrated_as_random_ones():
+    x = np.column_stack([X[:, 0], np.cos(FIRM)])
+    with pm.Model() as model:
+        effects = pm.Normal("f", 0, 0.2, shape=40)[FIRM] + pm.Normal("t", shape=6)[YEAR]
+        pm.Normal("y", effects + x @ pm.Flat("b", shape=2), pm.HalfFlat("sigma"), observed=Y)
+    calibrated = pmc.calibrate(model, clusters=FIRM, progressbar=False)
+    # Generalised least squares, at the variances of the model. Fixed effects would undo b[1].
+    sigma, design = calibrated.godambe.estimate["sigma"], np.c_[x, np.eye(6)[YEAR]]
+    weighed = np.linalg.solve(sigma**2 * np.eye(240) + 0.04 * same(FIRM), design)
+    rows = np.linalg.solve(design.T @ weighed, weighed.T)
+    scores = rows[:2] * (Y - design @ rows @ Y)
+    errors = np.sqrt(np.diag(scores @ same(FIRM) @ scores.T))
+    np.testing.assert_allclose(calibrated.godambe.se[["b[0]", "b[1]"]], errors, rtol=0.25)

@@ -171,9 +171,6 @@ FAULTS = {
     "infinity.*'b'": lambda: pm.Bernoulli("y", logit_p=pm.Normal("b") * X, observed=X > 0),
     "singular.*'a', 'b'": lambda: pm.Normal("y", pm.Normal("a") + pm.Normal("b"), observed=X + 1),
     "did not converge": lambda: pm.Uniform("y", -2, pm.LogNormal("top", 1), observed=X),
-    "J is not positive": lambda: pm.Normal(
-        "y", pm.Normal("a") + pm.Normal("first") * (X == -1), observed=X
-    ),
     "'k' is discrete": lambda: pm.Normal("y", pm.Bernoulli("k", 0.5), observed=X),
     "No data": lambda: pm.Normal("a"),
 }
@@ -185,6 +182,14 @@ def test_faults_are_named(message):
         FAULTS[message]()
     with pytest.raises(ValueError, match=message):
         godambe(model)
+
+
+def test_what_one_replicate_alone_informs_has_no_error():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("a") + pm.Normal("first") * (X == -1), observed=X)
+    fit = godambe(model)
+    assert fit.not_calibrated == ("first",) and np.isnan(fit.se["first"])
+    assert fit.se["a"] == pytest.approx(np.linalg.norm(X[1:] - X[1:].mean()) / 29, rel=0.02)
 
 
 def spread_model(z=Z, sigma=1.0):

@@ -367,8 +367,6 @@ def test_a_dummy_per_firm_keeps_its_width_and_the_slope_gets_its_sandwich():
     with pm.Model():
         mean = pm.Normal("dummy", 0, 100, shape=40)[firm] + pm.Flat("b") * x
         pm.Normal("y", mean, 1, observed=pm.Data("data", y))
-        with pytest.raises(ValueError, match=r"use `pmc\.calibrate`"):
-            pmc.godambe(clusters=firm, progressbar=False)
         calibrated = calibrate(clusters=firm)
     slopes, levels = np.bincount(firm, x * y) / np.bincount(firm, x * x), np.bincount(firm, y) / 10
     logp = calibrated.compile_logp(mode="FAST_COMPILE")
@@ -398,10 +396,10 @@ def test_a_coefficient_that_one_cluster_informs_is_a_doubt_and_never_agrees():
     assert (fit.reliable, fit.not_calibrated) == (False, ("lone", "u"))
     assert np.isnan(fit.df["lone"])
     assert fit.df["b"] == pytest.approx(16, rel=0.02)
-    assert fit.se["lone"] > 0.9 * fit.naive_se["lone"]
+    assert np.isnan(fit.se["lone"])
     with pytest.raises(ValueError, match="has no test"):
         fit.test({"lone": 0})
-    draws = {k: rng.normal(fit.estimate[k], fit.se[k], (2, 500)) for k in fit.se.index}
+    draws = {k: rng.normal(fit.estimate[k], se, (2, 500)) for k, se in fit.se.fillna(3).items()}
     idata = az.from_dict({"posterior": draws | {"u": np.zeros((2, 500, 18))}})
     with pytest.warns(pmc.CompositeWarning, match="'lone' could not be calibrated"):
         agree = pmc.check_calibration(idata, model)["agree"]
@@ -479,7 +477,7 @@ def test_effects_of_clusters_that_are_tied_together_are_refused(prior):
         if prior == "zero sum":
             u = pm.ZeroSumNormal("u", tau, shape=18)
         elif prior == "zero sum of known scale":
-            u = pm.ZeroSumNormal("u", 40, shape=18)
+            u = pm.ZeroSumNormal("u", 10, shape=18)
         elif prior == "random walk":
             u = tau * pm.Normal("u", shape=18).cumsum()
         else:
