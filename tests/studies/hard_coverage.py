@@ -1,4 +1,4 @@
-"""How often 95% intervals hold the truth with random effects, few clusters or kinks.
+"""How often 95% intervals hold the truth with random effects, few clusters, kinks or copulas.
 
 Name the studies to run. `REPEATS` in the environment sets the number of data sets, and
 `ESTIMATORS` picks "posterior" or "curvature" alone.
@@ -13,6 +13,7 @@ from scipy import stats
 from scipy.special import logit
 
 import pymc_composite as pmc
+from tests.studies import dependent_outcomes as d
 from tests.studies import scenarios as s
 
 REPEATS = int(os.environ.get("REPEATS", 300))
@@ -37,11 +38,19 @@ def trial(count, binary):
     return s.trial(binary), partial(s.intercepts_model, binary=binary), truth, count
 
 
+def copula(dependence, binary):
+    truth = {"b": d.COEFFICIENTS} | ({"rho": 0.6} if dependence is d.gaussian else {})
+    return d.outcomes(dependence, binary), partial(d.copula_model, binary=binary), truth, 100
+
+
 # What τ and σ estimate when the patients' slopes are left out: those have a variance of 1, and
 # the times one of 24 / 49 about each patient's mean.
 OWN = {"tau": (0.64 - 3 / 49) ** 0.5, "sigma": (0.57 + 24 / 49) ** 0.5}
 # What depends on what, where that is not said by clusters alone.
 DESIGNS = {"series": {"window": 29}, "survey": {"clusters": "cluster", "strata": "stratum"}}
+DESIGNS |= {
+    name: {} for name in ("copula-binary", "copula-counts", "clayton-binary", "clayton-counts")
+}
 # The data, the model, the truth and the size.
 STUDIES = {
     "sites": (
@@ -66,6 +75,11 @@ STUDIES = {
     "few-15": (s.regression, s.regression_model, {"b": [1, 0.5, 0], "sigma": 1}, 15),
     "median": quantile(0.5),
     "quartile": quantile(0.75),
+    "copula-binary": copula(d.gaussian, binary=True),
+    "copula-counts": copula(d.gaussian, binary=False),
+    "clayton-binary": copula(d.clayton, binary=True),
+    "clayton-counts": copula(d.clayton, binary=False),
+    "cox": (d.lifetimes, d.cox_model, {"b": d.COEFFICIENTS[1:]}, 60),
 }
 
 
