@@ -183,7 +183,7 @@ def read_positions(given: Any, count: int, labels: pd.Index | None, what: str) -
 
 
 @dataclass(frozen=True, eq=False)
-class Groups:
+class RowGroups:
     """The replicates of long data, which each hold several of its rows."""
 
     codes: np.ndarray  # the position of each row's group among the `labels`
@@ -214,7 +214,7 @@ class Rows:
     description: str  # for messages, as in "replicates of 'z'"
     labels: pd.Index | None = None
     own_labels: bool = False  # True if they came with the data, and not from the model's coords
-    groups: Groups | None = None  # if these rows are the groups of long data
+    groups: RowGroups | None = None  # if these rows are the groups of long data
 
     def take(self, given: Any, what: str, entry: str = "a label") -> Any:
         """Reorder a table, column, array or list so that its rows match these.

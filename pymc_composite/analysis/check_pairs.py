@@ -22,7 +22,7 @@ from pymc.pytensorf import rewrite_pregrad
 from pytensor.graph.traversal import ancestors
 from scipy import sparse, stats
 
-from pymc_composite._data.labels import Groups, group_codes
+from pymc_composite._data.labels import RowGroups, group_codes
 from pymc_composite._density import Kernel, ModelParts, flatten, slopes_along
 from pymc_composite._pymc.progress import Report, staged_progress
 from pymc_composite._pymc.symbolic import substitute, unchecked
@@ -138,7 +138,7 @@ class PairCells:
     analysis: Analysis
     name: str
     geometry: Geometry
-    groups: Groups | None
+    groups: RowGroups | None
     measure: str
     shape: tuple[int, ...]  # of the shifts that `evaluate` takes
     is_copula: bool

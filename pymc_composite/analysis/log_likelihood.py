@@ -21,7 +21,7 @@ import pymc as pm
 import xarray as xr
 from pymc.logprob.utils import replace_rvs_by_values
 
-from pymc_composite._data.labels import Groups, Rows, group_codes, membership
+from pymc_composite._data.labels import RowGroups, Rows, group_codes, membership
 from pymc_composite._data.memory import require_memory
 from pymc_composite._data.stored_labels import storable_labels
 from pymc_composite._density import at_each_draw, with_chains
@@ -59,7 +59,7 @@ class Observed:
     clue_axis: int | None
     weights: pd.Series  # of this variable's clues
     pool_weight: float  # the sum of the weights over the whole pool
-    groups: Groups | None = None  # the replicates of long data
+    groups: RowGroups | None = None  # the replicates of long data
 
 
 @with_chains

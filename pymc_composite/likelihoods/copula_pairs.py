@@ -14,7 +14,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_composite._data.labels import (
-    Groups,
+    RowGroups,
     Rows,
     group_codes,
     in_order,
@@ -44,7 +44,7 @@ _BY_POSITION = (
 )
 
 
-def read_groups(field: Field, groups: Any, may_reorder: bool) -> Groups:
+def read_groups(field: Field, groups: Any, may_reorder: bool) -> RowGroups:
     """Read the group of each row of long data, and number the groups in their sorted order."""
     what = f"`groups` of clue {field.name!r}"
     if isinstance(groups, Variable) and (groups := fixed_value(groups)) is None:
@@ -64,7 +64,7 @@ def read_groups(field: Field, groups: Any, may_reorder: bool) -> Groups:
         order = labels.argsort()
     except TypeError:  # labels of several types
         order = labels.astype(str).argsort()
-    return Groups(np.argsort(order)[codes], labels[order], field.sites)
+    return RowGroups(np.argsort(order)[codes], labels[order], field.sites)
 
 
 @dataclass(frozen=True)
@@ -72,12 +72,12 @@ class Pairing:
     """The pairs of sites that enter the likelihood."""
 
     field: Field
-    groups: Groups | None
+    groups: RowGroups | None
     pairs: np.ndarray
     are_all: bool
 
     @classmethod
-    def read(cls, field: Field, groups: Groups | None, pairs: Any) -> Self:
+    def read(cls, field: Field, groups: RowGroups | None, pairs: Any) -> Self:
         """Check the given pairs, or list all of them."""
         codes = _codes(field, groups)
         if pairs is None:
@@ -180,7 +180,7 @@ class Pairing:
         return pt.atleast_Nd(found, n=len(full))
 
 
-def _codes(field: Field, groups: Groups | None) -> np.ndarray:
+def _codes(field: Field, groups: RowGroups | None) -> np.ndarray:
     return np.zeros(field.shape[1], dtype=int) if groups is None else groups.codes
 
 
@@ -188,7 +188,7 @@ def _named(field: Field, pair: np.ndarray) -> str:
     return f"the {'rows' if len(field.labels) == 1 else 'columns'} {field.names(pair)}"
 
 
-def _too_many(field: Field, groups: Groups | None, most: int) -> str | None:
+def _too_many(field: Field, groups: RowGroups | None, most: int) -> str | None:
     """Say why not all the pairs of sites can be listed, if they cannot."""
     sizes = np.bincount(_codes(field, groups))
     count = int((sizes * (sizes - 1) // 2).sum())

@@ -18,7 +18,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, graph_inputs
 
 from pymc_composite._data.labels import (
-    Groups,
+    RowGroups,
     is_serial,
     is_shuffled,
     reordering,
@@ -58,7 +58,7 @@ class BoundClue:
     new_dims: dict[str, tuple[Sequence[Any] | None, int]]
     replicates: pd.Index | None  # their labels, if any clue of the pool has them
     geometry: Geometry | None
-    groups: Groups | None = None
+    groups: RowGroups | None = None
 
 
 def clue_list(clues: Clue | Iterable[Clue]) -> list[Clue]:

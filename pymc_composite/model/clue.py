@@ -18,7 +18,7 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.basic import Variable
 
-from pymc_composite._data.labels import Groups, axis_labels
+from pymc_composite._data.labels import RowGroups, axis_labels
 from pymc_composite._data.tables import as_floats, table_axes
 from pymc_composite._pymc.repairs import repaired_dist
 from pymc_composite._pymc.symbolic import (
@@ -61,7 +61,7 @@ class ClueLayout:
 
     replicates: pd.Index | None  # their labels, by which labelled `clusters` are lined up
     geometry: Geometry | None
-    groups: Groups | None = None
+    groups: RowGroups | None = None
 
 
 class Clue:
@@ -100,7 +100,7 @@ class Clue:
     neighbours: np.ndarray | None = None
     geometry: Geometry | None = None
     # For long data whose log density has a term for each group of rows, and not for each row.
-    groups: Groups | None = None
+    groups: RowGroups | None = None
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ from pymc.distributions.shape_utils import change_dist_size
 from pymc.util import check_dist_not_registered
 from pytensor.graph.basic import Variable
 
-from pymc_composite._data.labels import Groups, require_unique
+from pymc_composite._data.labels import RowGroups, require_unique
 from pymc_composite._data.tables import as_floats
 from pymc_composite._pymc.repairs import repaired_dist
 from pymc_composite._pymc.symbolic import (
@@ -291,7 +291,7 @@ def geometry_of(model: pm.Model, name: str) -> Geometry | None:
     return _layout_of(model[name]).geometry
 
 
-def groups_of(model: pm.Model, name: str) -> Groups | None:
+def groups_of(model: pm.Model, name: str) -> RowGroups | None:
     """Look up the groups of a clue of long data, which are its replicates."""
     return _layout_of(model[name]).groups
 

@@ -28,7 +28,7 @@ from arviz_base import dict_to_dataset
 from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants
 from pytensor.graph.basic import Variable
 
-from pymc_composite._data.labels import Groups
+from pymc_composite._data.labels import RowGroups
 from pymc_composite._data.stored_labels import storable_labels
 from pymc_composite._pymc.symbolic import current_value
 from pymc_composite.errors import listing
@@ -192,12 +192,12 @@ def constants_of(source: xr.DataTree | pm.Model) -> xr.Dataset:
     return dict_to_dataset(find_constants(source), coords=coords, dims=dims, sample_dims=[])
 
 
-def recorded_groups(idata: xr.DataTree, pool: str, name: str) -> Groups | None:
+def recorded_groups(idata: xr.DataTree, pool: str, name: str) -> RowGroups | None:
     """Read the groups of an observed variable of long data, which are its replicates."""
     constants, dim = constants_of(idata), f"{pool}_{name.rpartition('::')[2]}_group"
     if f"{dim}_of_row" not in constants:
         return None
-    return Groups(constants[f"{dim}_of_row"].to_numpy(), constants.indexes[dim].rename(None))
+    return RowGroups(constants[f"{dim}_of_row"].to_numpy(), constants.indexes[dim].rename(None))
 
 
 def jointly_scored(source: xr.DataTree | pm.Model) -> set[str]:

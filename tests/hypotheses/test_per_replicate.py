@@ -61,7 +61,7 @@ def fitted():
 
     with pm.Model() as model:
         declare(clues, weights=W)
-    return model, sample(model)
+    return model, sample(model, target_accept=0.95)
 
 
 def test_the_nuisance_is_learned_from_each_clues_own_mixture(fitted):

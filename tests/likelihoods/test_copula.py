@@ -11,6 +11,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import pymc_composite as pmc
+from pymc_composite.likelihoods.margins.formulas import ODDS
 from tests import copulas, reference
 from tests.helpers import log_likelihood, snapshot
 
@@ -313,3 +314,16 @@ def test_a_group_too_large_for_all_its_pairs_is_named():
         pmc.pairwise_copula(
             "y", groups == "vast", margins=pm.Poisson.dist(1), corr=0, groups=groups
         )
+
+
+def test_the_tails_of_counts_keep_their_digits():
+    rng = np.random.default_rng(0)
+    mean, size = np.exp(rng.uniform([-4, -2], [6, 5], (2000, 2)).T)
+    count, p = rng.poisson(mean * rng.lognormal(size=2000)), size / (size + mean)
+    families = [(pm.Poisson, stats.poisson, [mean]), (pm.NegativeBinomial, stats.nbinom, [size, p])]
+    for ours, theirs, parameters in families:
+        found = ODDS[ours.rv_type](pt.as_tensor(1.0 * count), *parameters).eval()
+        below, above = theirs.cdf(count, *parameters), theirs.sf(count, *parameters)
+        known = np.minimum(below, above) > 1e-250
+        wanted = np.log(below[known]) - np.log(above[known])
+        np.testing.assert_allclose(found[known], wanted, atol=1e-7, rtol=1e-7)

@@ -40,7 +40,7 @@ def breaks(then, now):
     then = [CHANGED.get(p, p) for p in then]
     lost = [p for p in then if p != "*" and p not in now]
     moved = [p for i, p in enumerate(positional(then)) if positional(now)[i : i + 1] != [p]]
-    required = [p for p in now if p not in then and "=" not in p and "*" not in p]
+    required = [p for p in now if p not in then and "=" not in p and p[0] not in "*_"]
     return sorted({*lost, *moved, *required})
 
 

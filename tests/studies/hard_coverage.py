@@ -40,7 +40,12 @@ def trial(count, binary):
 
 def copula(dependence, binary):
     truth = {"b": d.COEFFICIENTS} | ({"rho": 0.6} if dependence is d.gaussian else {})
-    return d.outcomes(dependence, binary), partial(d.copula_model, binary=binary), truth, 100
+    return (
+        d.outcomes(dependence, binary),
+        partial(d.copula_model, binary=binary),
+        truth,
+        100 if binary else 60,
+    )
 
 
 # What τ and σ estimate when the patients' slopes are left out: those have a variance of 1, and

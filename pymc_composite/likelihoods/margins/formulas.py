@@ -69,7 +69,7 @@ def _as_nearly_poisson(size: Any, p: Any) -> tuple[Any, Any]:
 def _binomial(x: Any, trials: Any, p: Any) -> pt.TensorVariable:
     is_inside = (x >= 0) & (x < trials)
     a, b = (pt.switch(is_inside, shape, 1.0) for shape in (x + 1, trials - x))
-    return bounded(-beta_odds(a, b, _logit(p)), x < 0, x >= trials)
+    return bounded(-beta_odds(a, b, _logit(p), is_count=True), x < 0, x >= trials)
 
 
 def _student(x: Any, a: Any, b: Any, mu: Any, sigma: Any) -> pt.TensorVariable:
@@ -130,10 +130,12 @@ ODDS = _by_type(
         pm.LogNormal: _above(0, lambda x, mu, sigma: normal_odds((pt.log(x) - mu) / sigma)),
         pm.Logistic: lambda x, mu, scale: (x - mu) / scale,
         pm.Moyal: lambda x, mu, sigma: -gamma_odds(0.5, (mu - x) / sigma - np.log(2)),
-        pm.NegativeBinomial: _above(-1, lambda x, *p: -beta_odds(x + 1, *_as_nearly_poisson(*p))),
+        pm.NegativeBinomial: _above(
+            -1, lambda x, *p: -beta_odds(x + 1, *_as_nearly_poisson(*p), is_count=True)
+        ),
         pm.Normal: lambda x, mu, sigma: normal_odds((x - mu) / sigma),
         pm.Pareto: _pareto,
-        pm.Poisson: _above(-1, lambda x, mu: -gamma_odds(x + 1, pt.log(mu + _TINY))),
+        pm.Poisson: _above(-1, lambda x, mu: -gamma_odds(x + 1, pt.log(mu + _TINY), is_count=True)),
         pm.SkewStudentT: _student,
         pm.StudentT: lambda x, nu, mu, sigma: _student(x, nu / 2, nu / 2, mu, sigma),
         pm.Weibull: _above(0, lambda x, k, scale: _of_survival(-((x / scale) ** k))),

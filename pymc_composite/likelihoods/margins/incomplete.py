@@ -9,7 +9,7 @@ falls by
 
 so the tail is the density at u times ∫ exp(-D(t)) dt. Gauss-Legendre quadrature takes that up to
 where D is `_DEPTH`, and the same nodes give the derivatives. The gamma function is the limit of a
-large b, with x = value / b.
+large b, with x = value / b. For a small count, a is a whole number and one tail is a short sum.
 """
 
 import math
@@ -34,18 +34,22 @@ _NODES, _WEIGHTS = _ROOTS**2, 2 * _ROOTS * _ROOT_WEIGHTS
 # A quantile is found by adding up probabilities from 0, for at most so many steps and log odds.
 _MOST_STEPS, _MOST_ODDS = 2000, 20.0
 _LARGEST_COUNT = 2.0**53
+# A tail is summed if it has at most so many terms, and leaves the other tail at least this much.
+_MOST_TERMS, _LEAST_LEFT = 60, 1e-4
 
 ONLY_NUMBA = "Joint draws of a copula cannot be made by JAX. Draw them with the default backend."
 
 
-def beta_odds(a: Any, b: Any, logit: Any) -> pt.TensorVariable:
+def beta_odds(a: Any, b: Any, logit: Any, is_count: bool = False) -> pt.TensorVariable:
     """Compute the log odds that a Beta(a, b) variable lies below the x that has this `logit`."""
-    return BetaOdds().of(a, b, logit, pt.gammaln(a) + pt.gammaln(b) - pt.gammaln(a + b))
+    log_beta = pt.gammaln(a) + pt.gammaln(b) - pt.gammaln(a + b)
+    return (CountOdds if is_count else BetaOdds)().of(a, b, logit, log_beta)
 
 
-def gamma_odds(a: Any, log_x: Any) -> pt.TensorVariable:
+def gamma_odds(a: Any, log_x: Any, is_count: bool = False) -> pt.TensorVariable:
     """Compute the log odds that a Gamma(a, 1) variable lies below x."""
-    return BetaOdds().of(a, GAMMA_LIMIT, log_x - _LOG_LIMIT, pt.gammaln(a) - a * _LOG_LIMIT)
+    log_beta = pt.gammaln(a) - a * _LOG_LIMIT
+    return (CountOdds if is_count else BetaOdds)().of(a, GAMMA_LIMIT, log_x - _LOG_LIMIT, log_beta)
 
 
 @inlined
@@ -138,6 +142,36 @@ class BetaOdds(PointwiseOp):
         total = (_WEIGHTS[:, None] * pt.exp(-fall(side * reach * _NODES[:, None])[0])).sum(axis=0)
         log_tail = a * logit - (a + b) * pt.softplus(logit) - log_beta + pt.log(total * reach)
         return pt.switch(is_flipped, side, -side) * (log_tail - pt.log(-pt.expm1(log_tail)))
+
+
+@vectorised
+def _count_odds(given: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sum P(Beta > x) = (1 - x)ᵇ Σ_k C(b + k - 1, k) xᵏ over k < a, or else integrate."""
+    values, slopes = np.empty(given.shape[1]), np.zeros(given.shape)
+    work = np.empty((3, len(_NODES)))
+    for i in range(len(values)):
+        a, b, logit = given[0, i], given[1, i], given[2, i]
+        log_rest = -math.log1p(math.exp(logit))
+        x, term, total, harmonic, by_b = math.exp(logit + log_rest), 1.0, 0.0, 0.0, 0.0
+        if a <= _MOST_TERMS and (a + b) * x < 1e4:  # so that no term overflows
+            for k in range(int(a)):
+                total, by_b = total + term, by_b + term * harmonic
+                term, harmonic = term * (b + k) * x / (k + 1), harmonic + 1 / (b + k)
+            log_tail = b * log_rest + math.log(total)
+            if (left := -math.expm1(log_tail)) > _LEAST_LEFT:
+                values[i] = math.log(left) - log_tail
+                slopes[1, i] = -(log_rest + by_b / total) / left
+                slopes[2, i] = a * term / (total * left)
+                continue
+        found = _beta_odds_at(a, b, logit, given[3, i], work)
+        values[i], _, slopes[1, i], slopes[2, i], slopes[3, i] = found
+    return values, slopes
+
+
+class CountOdds(BetaOdds):
+    """`BetaOdds` where a is a whole number from the data, and so needs no derivative."""
+
+    kernel = _count_odds
 
 
 @compiled(error_model="numpy")
