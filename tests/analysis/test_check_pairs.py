@@ -72,7 +72,8 @@ def in_closed_form(z):
 def test_each_builder_gives_the_score_test_in_closed_form(builder):
     z = normals(0, extra=0.25)
     table = checked(one_correlation(z, builder), dependence="rho" if builder == "own" else None)
-    assert table.index[0] == (0, 1) and table["misses"].iloc[0]
+    assert table.index[0] == (0, 1)
+    assert table["misses"].iloc[0]
     table, (common, alone, statistic) = table.loc[list(map(tuple, PAIRS))], in_closed_form(z)
     np.testing.assert_allclose(table["model"], common, atol=1e-5)
     np.testing.assert_allclose(table["alone"], alone, atol=1e-5)
@@ -107,7 +108,8 @@ def test_a_pair_with_a_parameter_of_its_own_is_never_marked():
         corr = pm.Uniform("corr", -1, 1, shape=2)[1 * (PAIRS.sum(axis=1) == 1)]
         pmc.CompositePotential("pool", BUILDERS["normal"](normals(0, extra=0.25), corr))
     table = checked(model)
-    assert table.loc[(0, 1), "z"] == 0 and not table["misses"].any()
+    assert table.loc[(0, 1), "z"] == 0
+    assert not table["misses"].any()
 
 
 def test_pairs_of_one_label_are_checked_together():
@@ -131,7 +133,8 @@ def test_two_factors_miss_pairs_of_ten_personality_items():
         clue = pmc.pairwise_ordinal("answers", answers, thresholds=cuts, corr=corr, pairs=pairs)
         pmc.CompositePotential("pool", clue)
     table = checked(model)
-    assert table["misses"].sum() >= 5 and table.loc[("C1", "C2"), "z"] > 4
+    assert table["misses"].sum() >= 5
+    assert table.loc[("C1", "C2"), "z"] > 4
 
     axes = pmc.plot_pairs(table, backend="matplotlib").viz["figure"].item().axes[0]
     missed = table.loc[table["misses"], ["model", "alone"]]

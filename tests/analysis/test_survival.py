@@ -54,7 +54,8 @@ def test_steps_are_gamma_variables_over_the_risk_of_their_own_stratum():
         )
         hazards = -np.log(curves[:, :, case, 1])
         assert_moments(hazards, (events / totals).sum(), (events / totals**2).sum())
-    assert (curves.sel(time=0) == 1).all() and curves.sel(time=13).isnull().all()
+    assert (curves.sel(time=0) == 1).all()
+    assert curves.sel(time=13).isnull().all()
 
 
 def test_cases_may_come_from_the_posterior_or_from_a_saved_fit(fitted, tmp_path):

@@ -188,7 +188,8 @@ def test_what_one_replicate_alone_informs_has_no_error():
     with pm.Model() as model:
         pm.Normal("y", pm.Normal("a") + pm.Normal("first") * (X == -1), observed=X)
     fit = godambe(model)
-    assert fit.not_calibrated == ("first",) and np.isnan(fit.se["first"])
+    assert fit.not_calibrated == ("first",)
+    assert np.isnan(fit.se["first"])
     assert fit.se["a"] == pytest.approx(np.linalg.norm(X[1:] - X[1:].mean()) / 29, rel=0.02)
 
 

@@ -151,20 +151,21 @@ def _count_odds(given: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     work = np.empty((3, len(_NODES)))
     for i in range(len(values)):
         a, b, logit = given[0, i], given[1, i], given[2, i]
-        log_rest = -math.log1p(math.exp(logit))
+        log_rest = -np.logaddexp(0.0, logit)
         x, term, total, harmonic, by_b = math.exp(logit + log_rest), 1.0, 0.0, 0.0, 0.0
         if a <= _MOST_TERMS and (a + b) * x < 1e4:  # so that no term overflows
             for k in range(int(a)):
                 total, by_b = total + term, by_b + term * harmonic
                 term, harmonic = term * (b + k) * x / (k + 1), harmonic + 1 / (b + k)
             log_tail = b * log_rest + math.log(total)
-            if (left := -math.expm1(log_tail)) > _LEAST_LEFT:
+            left = -math.expm1(log_tail)
+            if left > _LEAST_LEFT:
                 values[i] = math.log(left) - log_tail
                 slopes[1, i] = -(log_rest + by_b / total) / left
                 slopes[2, i] = a * term / (total * left)
                 continue
         found = _beta_odds_at(a, b, logit, given[3, i], work)
-        values[i], _, slopes[1, i], slopes[2, i], slopes[3, i] = found
+        values[i], slopes[1, i], slopes[2, i], slopes[3, i] = found[0], found[2], found[3], found[4]
     return values, slopes
 
 
