@@ -31,8 +31,8 @@ from pymc_composite.calibration.scales import (
 from pymc_composite.model.calibrated import CalibrationMarker
 from pymc_composite.model.record import CURVATURE, MAGNITUDE
 
-# A prior is weak if, in every checked direction, and on average over any fixed effects, it has under
-# this share of the data's precision.
+# A prior is weak if, in every checked direction, and on average over any fixed effects, it has
+# under this share of the data's precision.
 _WEAK_PRIOR = 0.25
 
 

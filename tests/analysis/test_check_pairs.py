@@ -183,5 +183,5 @@ def test_what_cannot_be_checked_is_refused():
         pm.Normal("y", pm.Flat("mu"), observed=normals(0)[:, 0])
     with pytest.raises(ValueError, match="no pairwise clue"):
         checked(model)
-    with pytest.raises(TypeError, match="what `pmc.godambe"):
+    with pytest.raises(TypeError, match=r"what `pmc\.godambe"):
         pmc.check_pairs(model)

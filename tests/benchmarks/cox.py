@@ -1,4 +1,4 @@
-"""Cox's partial likelihood, beside a logistic regression and the Poisson table of rows by intervals.
+"""Cox's partial likelihood, beside a logistic regression and a Poisson table of rows by intervals.
 
 Name `gradient` or `posterior` to run one alone.
 """

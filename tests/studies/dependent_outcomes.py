@@ -23,7 +23,7 @@ def clayton(people, rng):
 
 
 def _covariates(people, rng):
-    """An intercept, each person's treatment, and a measurement that a person's visits half share."""
+    """An intercept, each person's treatment, and a measurement that their visits half share."""
     person = np.arange(people * VISITS) // VISITS
     measured = (rng.normal(size=people)[person] + rng.normal(size=len(person))) / np.sqrt(2)
     return np.column_stack([np.ones(len(person)), person % 2, measured])
