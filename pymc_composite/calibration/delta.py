@@ -23,6 +23,7 @@ from pymc_composite.errors import listing
 _CHECKED_CELLS = 4 * 10**6  # a long Deterministic is checked for turns in so many values in all
 # A quantity with no slope is a constant only if it also stays put at so many errors away.
 _FAR_PROBES = (-20, -2, 2, 20)
+_STEP, _ROUNDING = 1e-4, 1e-15  # in errors, and as a share of a value
 
 # Maps rows of positions to rows of values.
 type Evaluate = Callable[[np.ndarray], np.ndarray]
@@ -158,12 +159,15 @@ class Deterministics:
         size, root = len(law.naive), matrix_power(law.covariance, 0.5)
         steps = np.sqrt(np.diag(law.covariance) + np.diag(law.naive) * ~root.any(axis=1))
         estimate = along(np.zeros((1, size)))[0]
-        slopes = slopes_along(lambda x: along(x[None])[0], np.zeros(size), np.diag(steps), 1e-4)
+        slopes = slopes_along(lambda x: along(x[None])[0], np.zeros(size), np.diag(steps), _STEP)
+        # Rounding alone can move a constant, such as the diagonal of a correlation matrix.
+        slopes[abs(slopes).max(axis=1) * _STEP < _ROUNDING * abs(estimate)] = 0
         slopes = slopes / steps
         labels = element_labels(self.likelihood.model, {name: shape})
         is_flat = ~slopes.any(axis=1)
         if is_flat.any():
-            is_flat &= (along(np.vstack([k * root for k in _FAR_PROBES])) != estimate).any(axis=0)
+            far = along(np.vstack([k * root for k in _FAR_PROBES]))
+            is_flat &= ~np.isclose(far, estimate, _ROUNDING, 0).all(axis=0)
         is_step = is_flat | ~np.isfinite(np.c_[estimate, slopes]).all(axis=1)
         if is_step.any():
             raise ValueError(

@@ -53,6 +53,7 @@ from pymc_composite._pymc.types import Initvals, Potentials
 from pymc_composite.errors import listing
 from pymc_composite.likelihoods.ordinal import unused_answers
 from pymc_composite.model.calibrated import refuse_calibrated
+from pymc_composite.model.interacting import interacting_part
 from pymc_composite.model.record import PoolRecord, counted_variables, jointly_scored, read_records
 from pymc_composite.model.scored import untempered
 from pymc_composite.model.weighted import unweighted
@@ -278,6 +279,19 @@ class Likelihood:
         """Evaluate each observed variable's array of log-likelihood terms."""
         return dict(zip(self.terms, self._terms(position, *self.given(arguments)), strict=True))
 
+    @cached_property
+    def interacting(self) -> dict[str, Any]:
+        """The operation of each variable whose rows interact."""
+        parts = {name: interacting_part(rv) for name, rv in self.flat.parts.observed.items()}
+        return {name: part.owner.op for name, part in parts.items() if part is not None}
+
+    def separable_terms_at(
+        self, position: np.ndarray, arguments: Arguments = None
+    ) -> dict[str, np.ndarray]:
+        """Evaluate the terms of those variables in the form that shows what each row reads."""
+        found = self._separable_terms(position, *self.given(arguments))
+        return dict(zip(self.interacting, found, strict=True))
+
     def density(self, arguments: Arguments = None, searches: float = 1) -> Density:
         """Bind the log-likelihood to data. It will be maximised about `searches` times."""
         start = self.whole_start[self.active]
@@ -332,6 +346,11 @@ class Likelihood:
     @cached_property
     def _terms(self) -> Any:
         terms = without_parameter_checks(list(self.terms.values()))
+        return Kernel([self.position, *self.data_inputs], terms).function()
+
+    @cached_property
+    def _separable_terms(self) -> Any:
+        terms = [op.separable(self.terms[name]) for name, op in self.interacting.items()]
         return Kernel([self.position, *self.data_inputs], terms).function()
 
     @cached_property

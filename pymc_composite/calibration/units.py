@@ -113,9 +113,11 @@ class Units:
         ]
         return self.likelihood.weighted_gradient(position, arrays, self.arguments)
 
-    def terms(self, position: np.ndarray) -> np.ndarray:
-        """Evaluate the log-likelihood of every unit."""
+    def terms(self, position: np.ndarray, separable: bool = False) -> np.ndarray:
+        """Evaluate the log-likelihood of every unit or, if rows interact, its `separable` form."""
         terms = self.likelihood.terms_at(position, self.arguments)
+        if separable:
+            terms |= self.likelihood.separable_terms_at(position, self.arguments)
         others = {k: tuple(set(range(x.ndim)) - {self.axes[k]}) for k, x in terms.items()}
         return np.concatenate([np.ravel(x.sum(axis=others[k])) for k, x in terms.items()])
 

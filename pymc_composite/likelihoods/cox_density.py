@@ -304,5 +304,5 @@ class CoxRV(InteractingRV):
         return self.rv_op(count, log_hazard, options, columns, labels=self.labels)
 
     def separable(self, terms: pt.TensorVariable) -> pt.TensorVariable:
-        """Put each row's weighted log hazard in place of its term."""
-        return with_other_terms(terms, lambda log_hazard, weights, *_: weights * log_hazard)
+        """Put the log hazard of each row that counts in place of its term."""
+        return with_other_terms(terms, lambda log_hazard, weights, *_: (weights > 0) * log_hazard)

@@ -143,3 +143,15 @@ def test_frailties_within_the_clusters_are_not_calibrated():
     data, centre = follow_up(1, rows=200), np.arange(200) // 8
     with pytest.raises(ValueError, match="'frailty'"):
         pmc.calibrate(frailty_model(data, centre), clusters=centre, progressbar=False)
+
+
+@pytest.mark.parametrize("dummies", [[3], range(1, 18)], ids=["one", "all"])
+def test_the_effect_of_one_cluster_has_no_error(dummies):
+    data = lung().dropna(subset="inst")
+    centre = pd.factorize(data["inst"])[0]
+    columns = {f"centre {k}": centre == k for k in dummies}
+    model = cox_model(data.assign(**columns), ["age", "female", *columns])
+    fit = pmc.godambe(model, clusters=centre, progressbar=False)
+    assert fit.not_calibrated == tuple(fit.se.index[2:])
+    if len(dummies) > 1:  # R's coxph gives these, before any correction for few clusters
+        np.testing.assert_allclose(fit.se[:2] / [0.007238, 0.136467], 1.06, atol=0.06)

@@ -136,3 +136,11 @@ def test_a_mixed_model_has_derived_quantities_but_none_of_its_effects():
     assert limits.tolist() == pytest.approx(paired, abs=0.02)
     with pytest.raises(ValueError, match="depends on 'level'"):
         fit.summary("first")
+
+
+def test_a_constant_that_only_rounding_moves_has_no_error():
+    with pm.Model():
+        mean = pm.Flat("mean", shape=3)
+        pm.Deterministic("one", pm.math.sin(mean) ** 2 + pm.math.cos(mean) ** 2)
+        pm.Normal("y", mean[ARM], observed=Y)
+        assert godambe(clusters=SITE).summary("one")["se"].tolist() == [0, 0, 0]

@@ -80,6 +80,12 @@ class ProfiledLikelihood(Likelihood):
         """Evaluate each observed variable's array of log-likelihood terms."""
         return self.whole.terms_at(self.embed(position), arguments)
 
+    def separable_terms_at(
+        self, position: np.ndarray, arguments: Arguments = None
+    ) -> dict[str, np.ndarray]:
+        """Evaluate the separable form of the terms whose rows interact."""
+        return self.whole.separable_terms_at(self.embed(position), arguments)
+
     def density(self, arguments: Arguments = None, searches: float = 1) -> Any:
         """Return the log-likelihood of the data that the effects were fitted to."""
         return self._density

@@ -9,9 +9,14 @@ few passes for each lone direction:
 2. With a different number t_g for each cluster, v is an eigenvector of Σ t_g H_g. That matrix is
    the Hessian of the likelihood with each cluster's terms multiplied by its t_g.
 3. An eigenvector is kept if moving along it bends the terms of one cluster alone.
+
+Where rows interact, as in Cox's likelihood, a cluster's own effect reaches the others' terms through
+the risk sets. Their scores are then small and not 0, and the sandwich would still be far too narrow.
+There, v is lone if it moves the log hazards of all the other clusters' rows alike.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from scipy import linalg
@@ -33,7 +38,10 @@ def set_lone_aside(
     The second result is the number of the others, which the clusters can check.
     """
     groupings = dependence.groupings(len(units.scores(best).terms))
-    lone = np.hstack([_lone_directions(units, best, size, codes) for codes in groupings])
+    searches = [_lone_directions]
+    if units.likelihood.interacting:
+        searches.append(_lone_among_interacting)
+    lone = np.hstack([find(units, best, size, codes) for find in searches for codes in groupings])
     if not lone.size:
         return best, size
     # Crossed groupings can share a direction: all the firms' effects together, or all the years'.
@@ -61,3 +69,22 @@ def _lone_directions(units: Units, best: Maximum, size: int, codes: np.ndarray) 
         return bends.max() > _ALONE * bends.sum()
 
     return candidates @ turn[:, list(map(is_alone, 100 * step * (moves @ turn).T))]
+
+
+def _lone_among_interacting(
+    units: Units, best: Maximum, size: int, codes: np.ndarray
+) -> np.ndarray:
+    """Find them from the slopes of the separable terms, as eigenvectors of a hat matrix's blocks."""
+    at, basis, step = best.differences
+    slopes = slopes_along(partial(units.terms, separable=True), at, basis[:, :size], step)
+    names = np.repeat(list(units.counts), list(units.counts.values()))
+    levels = names[:, None] == np.array(list(units.likelihood.interacting))
+    design = np.hstack([slopes, levels]) * (units.scores(best).terms != 0)[:, None]
+    rows, lengths, turn = np.linalg.svd(design, full_matrices=False)
+    kept, found = lengths > 1e-9 * lengths[0], [np.empty((size, 0))]
+    rows, to_axes = rows[:, kept], (turn[kept].T / lengths[kept])[:size]
+    for code in np.flatnonzero(np.bincount(codes, (rows**2).sum(axis=1)) > _ALONE):
+        shares, axes = np.linalg.eigh(rows[codes == code].T @ rows[codes == code])
+        moves = to_axes @ axes[:, shares > _ALONE]
+        found.append(moves / np.maximum(np.linalg.norm(moves, axis=0), 1e-300))
+    return np.hstack(found)
