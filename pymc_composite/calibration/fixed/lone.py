@@ -10,9 +10,9 @@ few passes for each lone direction:
    the Hessian of the likelihood with each cluster's terms multiplied by its t_g.
 3. An eigenvector is kept if moving along it bends the terms of one cluster alone.
 
-Where rows interact, as in Cox's likelihood, a cluster's own effect reaches the others' terms through
-the risk sets. Their scores are then small and not 0, and the sandwich would still be far too narrow.
-There, v is lone if it moves the log hazards of all the other clusters' rows alike.
+Where rows interact, as in Cox's likelihood, a cluster's own effect reaches the others' terms
+through the risk sets. Their scores are then small and not 0, and the sandwich would still be far
+too narrow. There, v is lone if it moves the log hazards of all the other clusters' rows alike.
 """
 
 from dataclasses import replace
@@ -74,7 +74,7 @@ def _lone_directions(units: Units, best: Maximum, size: int, codes: np.ndarray) 
 def _lone_among_interacting(
     units: Units, best: Maximum, size: int, codes: np.ndarray
 ) -> np.ndarray:
-    """Find them from the slopes of the separable terms, as eigenvectors of a hat matrix's blocks."""
+    """Find them as eigenvectors of each cluster's block of the separable terms' hat matrix."""
     at, basis, step = best.differences
     slopes = slopes_along(partial(units.terms, separable=True), at, basis[:, :size], step)
     names = np.repeat(list(units.counts), list(units.counts.values()))
