@@ -36,7 +36,6 @@ def class_means_and_scales():
 
 
 def single_measures(j):
-    # A measure on its own can confuse two species, and the summary may warn of that.
     means, scales = class_means_and_scales()
     return pmc.Clue("size", pm.Normal.dist(means[j], scales), z, clue_axis=1)
 
@@ -59,7 +58,7 @@ def pairs_of_measures(j):
 def class_probabilities(clues, labels):
     with pm.Model(coords={"species": list(SPECIES), "measure": MEASURES}):
         pmc.SuperCompositeEvidence("kind", clues, SPECIES, per_replicate=True, observed=labels)
-        idata = pm.sample(500, chains=2, random_seed=0)
+        idata = pm.sample(chains=2, random_seed=0)
     return pmc.hypothesis_summary(idata)["probability"].unstack()[list(SPECIES)].to_numpy()
 
 
