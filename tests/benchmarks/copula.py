@@ -1,6 +1,8 @@
 """A copula of binary answers, beside the multivariate probit with a latent variable for each.
 
-Both have a probit regression for each answer, with one covariate, and a free correlation matrix.
+Both have an intercept for each answer and a free correlation matrix. With the argument `covariate`,
+each answer also has a slope on a measurement, so that no two people are alike.
+
 The figure is the lowest bulk effective sample size, over the coefficients and the correlations, per
 second of processor time. That includes building, compiling and, for the copula, calibrating.
 """
@@ -19,20 +21,21 @@ PEOPLE, ANSWERS = 5000, 8
 UPPER = np.triu_indices(ANSWERS, 1)
 
 
-def answers():
+def answers(has_covariate):
     rng = np.random.default_rng(0)
     x, loadings = rng.normal(size=(PEOPLE, 1)), rng.uniform(0.4, 0.8, ANSWERS)
     noise = loadings * rng.normal(size=(PEOPLE, 1))
     noise += np.sqrt(1 - loadings**2) * rng.normal(size=noise.shape)
-    return x, np.linspace(-1, 1, ANSWERS) + 0.4 * x + noise > 0
+    y = np.linspace(-1, 1, ANSWERS) + 0.4 * has_covariate * x + noise > 0
+    return x if has_covariate else None, y
 
 
 def parameters(x):
-    b = pm.Normal("b", shape=(2, ANSWERS))
+    b = pm.Normal("b", shape=(1 if x is None else 2, ANSWERS))
     factor = pm.LKJCorr("factor", n=ANSWERS, eta=2)
     corr = factor @ factor.T
     pm.Deterministic("corr", corr[UPPER])
-    return b[0] + b[1] * x, factor, corr
+    return b[0] if x is None else b[0] + b[1] * x, factor, corr
 
 
 def copula(x, y):
@@ -53,22 +56,21 @@ def latent(x, y):
     return model
 
 
-def main(*names):
-    rates, means = {}, {}
-    for name in names or ("copula", "latent"):
-        start, model = cpu_seconds(), globals()[name](*answers())
+def main(has_covariate):
+    rates, tables = [], []
+    for build in copula, latent:
+        start, model = cpu_seconds(), build(*answers(has_covariate))
         options = {"chains": 2, "cores": 1, "random_seed": 1, "quiet": True}
         idata = pm.sample(model=model, var_names=["b", "corr"], **options)
         seconds = cpu_seconds() - start
-        table = az.summary(idata, var_names=["b", "corr"], round_to="none")
-        rates[name], means[name] = table["ess_bulk"].min() / seconds, table[["mean", "sd"]]
-        print(f"{name}: {seconds:.0f} s, lowest ESS {table['ess_bulk'].min():.0f}", flush=True)
-    if len(rates) == 2:
-        ours, theirs = means.values()
-        print(f"ratio {rates['copula'] / rates['latent']:.1f}")
-        print(f"means differ by {(abs(ours['mean'] - theirs['mean']) / theirs['sd']).max():.2f} sd")
-        print("ratios of sds", (ours["sd"] / theirs["sd"]).quantile([0, 0.5, 1]).round(2).tolist())
+        tables.append(az.summary(idata, var_names=["b", "corr"], round_to="none"))
+        rates.append((ess := tables[-1]["ess_bulk"].min()) / seconds)
+        print(f"{build.__name__}: {seconds:.0f} s, lowest ESS {ess:.0f}", flush=True)
+    ours, theirs = tables
+    print(f"ratio {rates[0] / rates[1]:.1f}")
+    print(f"means differ by {(abs(ours['mean'] - theirs['mean']) / theirs['sd']).max():.2f} sd")
+    print("ratios of sds", (ours["sd"] / theirs["sd"]).quantile([0, 0.5, 1]).round(2).tolist())
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main("covariate" in sys.argv)

@@ -68,7 +68,7 @@ def posterior():
     for build in cox, poisson_table:
         start = cpu_seconds()
         model = build(x, data["futime"].to_numpy(), data["death"].to_numpy() == 1)
-        idata = pm.sample(model=model, chains=4, cores=1, random_seed=1, quiet=True)
+        idata = pm.sample(model=model, chains=2, cores=1, random_seed=1, quiet=True)
         seconds, table = cpu_seconds() - start, az.summary(idata, "b", round_to="none")
         rates[build] = np.array([1, table["ess_bulk"].min()]) / seconds
         print(f"{build.__name__}: {seconds:.1f} s\n{table[['mean', 'sd', 'ess_bulk']]}", flush=True)
