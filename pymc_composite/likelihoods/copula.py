@@ -197,7 +197,8 @@ def _families_of(
         column = f" of the column {field.names([i])}" if len(field.labels) == 2 else ""
         return f"In clue {field.name!r}, the margin{column}"
 
-    families, parameters = [], []
+    families: list[Margin] = []
+    parameters: list[Parameters] = []
     for i, dist in enumerate(dists):
         try:
             family, own = read_margin(dist)
