@@ -279,6 +279,9 @@ class Calibrator:
         fit = SandwichFit(analysis, method)
         if analysis.has_fixed_effects and method != "curvature":
             return "The model has parameters that one cluster alone informs."
+        # Of more coefficients than clusters, pilots pool the errors, and so give steadier ones.
+        if not (obstacle or analysis.is_full_rank or analysis.has_fixed_effects):
+            return "The clusters are fewer than the parameters."
         if not analysis.is_full_rank and not fit.has_weak_prior:
             return "The clusters do not inform every parameter, and the prior is not weak."
         return fit
