@@ -96,6 +96,7 @@ def check_calibration(
     table["se"], table["ratio"] = se, table["sd"] / se
     # Calibration widens a positive parameter's log, and a long tail would decide its own sd.
     logs = {rv.name for rv, t in model.rvs_to_transforms.items() if is_log(t)}
+    logs |= {f"{rv.name}_stds" for rv in model.free_RVs}  # as `pm.LKJCholeskyCov` names its scales
     in_logs = np.array([record is not None and k.partition("[")[0] in logs for k in se.index], bool)
     table.loc[in_logs, "ratio"] = (
         np.log(draws[:, in_logs]).std(axis=0) * (fit.estimate / se)[in_logs]
