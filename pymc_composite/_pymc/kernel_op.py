@@ -126,7 +126,11 @@ class PointwiseOp(KernelOp):
 
 
 class CallbackOp(KernelOp):
-    """An operation with no plain form. Any `pullback` is of its first output alone."""
+    """An operation whose kernel JAX calls. Any `pullback` is of its first output alone."""
+
+
+class PointwiseCallbackOp(CallbackOp, PointwiseOp):
+    """A `PointwiseOp` whose kernel JAX calls, as its plain form would take minutes to compile."""
 
 
 def is_connected(cotangent: Variable) -> bool:

@@ -24,7 +24,7 @@ from pymc_composite._numerics.elementary import (
     quick_log,
 )
 from pymc_composite._numerics.jit import inlined, vectorised
-from pymc_composite._pymc.kernel_op import PointwiseOp
+from pymc_composite._pymc.kernel_op import PointwiseCallbackOp, PointwiseOp
 from pymc_composite._pymc.symbolic import as_tensor
 from pymc_composite._pymc.types import TensorLike
 
@@ -299,7 +299,7 @@ def _log_orthant(arguments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return values, derivatives
 
 
-class LogOrthant(PointwiseOp):
+class LogOrthant(PointwiseCallbackOp):
     """log P(X < h, Y < k), as a function of h, k and the correlation."""
 
     kernel = _log_orthant
@@ -323,7 +323,7 @@ def _log_interval(arguments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return values, derivatives
 
 
-class LogInterval(PointwiseOp):
+class LogInterval(PointwiseCallbackOp):
     """log P(a < X < b) for one standard normal, as a function of a and b."""
 
     kernel = _log_interval

@@ -25,6 +25,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
+from pymc_composite._pymc.kernel_op import PointwiseCallbackOp
 from pymc_composite._pymc.symbolic import is_discrete
 from pymc_composite.likelihoods.bivariate_normal import FAR, LogInterval, LogOrthant, LogRectangle
 from pymc_composite.likelihoods.margins.families import Margin, Parameters
@@ -34,6 +35,10 @@ type Kind = Literal["point", "binary", "interval", "either"]
 
 # Added to each interval, so that one whose ends have rounded to the same score is not empty.
 _LEAST_WIDTH = 1e-8
+
+
+class _LogRectangle(PointwiseCallbackOp, LogRectangle):
+    """`LogRectangle`, which JAX calls as it does the margins' kernels."""
 
 
 class Ends(NamedTuple):
@@ -93,7 +98,7 @@ def log_joint(kinds: Sequence[Kind], one: Ends, other: Ends, corr: Any) -> pt.Te
             return pt.switch(one.is_atom, *cases)
         case _, "either":
             return log_joint(kinds[::-1], other, one, corr)
-    return LogRectangle().of(one.low, one.high, other.low, other.high, corr)
+    return _LogRectangle().of(one.low, one.high, other.low, other.high, corr)
 
 
 def _two_points(x: Any, y: Any, corr: Any) -> pt.TensorVariable:

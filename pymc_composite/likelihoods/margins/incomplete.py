@@ -22,7 +22,7 @@ from scipy import special
 
 from pymc_composite._numerics.elementary import quick_exp, quick_log
 from pymc_composite._numerics.jit import compiled, inlined, vectorised
-from pymc_composite._pymc.kernel_op import KernelOp, PointwiseOp
+from pymc_composite._pymc.kernel_op import KernelOp, PointwiseCallbackOp
 
 GAMMA_LIMIT = 1e30  # the b at which the beta function is the gamma function
 _LOG_LIMIT = math.log(GAMMA_LIMIT)
@@ -114,7 +114,7 @@ def _beta_odds(given: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return values, slopes
 
 
-class BetaOdds(PointwiseOp):
+class BetaOdds(PointwiseCallbackOp):
     """The log odds of the incomplete beta function, given a, b, the logit of x and log B(a, b)."""
 
     kernel = _beta_odds

@@ -12,7 +12,7 @@ import pytensor.tensor as pt
 
 from pymc_composite._numerics.elementary import LOG_PEAK, mills_ratio, quick_exp, quick_log
 from pymc_composite._numerics.jit import inlined, vectorised
-from pymc_composite._pymc.kernel_op import PointwiseOp
+from pymc_composite._pymc.kernel_op import PointwiseCallbackOp
 from pymc_composite.likelihoods.bivariate_normal import FAR
 
 CERTAIN = 1e30  # stands for infinite log odds, whose derivatives would be NaN
@@ -65,7 +65,7 @@ def _score_of_odds(arguments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return values, derivatives
 
 
-class ScoreOfOdds(PointwiseOp):
+class ScoreOfOdds(PointwiseCallbackOp):
     """Φ⁻¹(F) as a function of log F - log(1 - F)."""
 
     kernel = _score_of_odds
@@ -90,7 +90,7 @@ def _score_of_log(arguments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return values, derivatives
 
 
-class ScoreOfLog(PointwiseOp):
+class ScoreOfLog(PointwiseCallbackOp):
     """Φ⁻¹(F) as a function of log F, for an event whose complement need not be known as well."""
 
     kernel = _score_of_log
