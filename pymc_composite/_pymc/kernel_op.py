@@ -224,7 +224,8 @@ def _pullback_graph(node: Apply) -> tuple[FunctionGraph, list[bool]]:
     read = [
         x if isinstance(x, Constant) else own for x, own in zip(node.inputs, inputs, strict=True)
     ]
-    slopes = node.op.pullback(read, outputs, [cotangent])
+    unused = [DisconnectedType()() for _ in outputs[1:]]
+    slopes = node.op.pullback(read, outputs, [cotangent, *unused])
     flags = [isinstance(x, pt.TensorVariable) for x in slopes]
     graph = FunctionGraph([*inputs, *outputs, cotangent], list(itertools.compress(slopes, flags)))
     get_mode("JAX").optimizer.rewrite(graph)
