@@ -3,8 +3,8 @@
 Some likelihoods are far quicker as a hand-written loop, the *kernel*, than as a graph. Each such
 operation also has a *plain form*: the same function built from PyTensor's own operations. The plain
 form is used under JAX, which cannot call Numba, and for any derivative that the kernel does not
-supply. A `CallbackOp` is the exception: no graph could do its work as quickly and as exactly, so
-JAX calls back to its kernel.
+supply. A `CallbackOp` is the exception: its plain form is missing or too slow to compile, so JAX
+calls back to its kernel.
 """
 
 import functools

@@ -22,7 +22,6 @@ from scipy.stats import special_ortho_group
 from pymc_composite._density import FINE, Density, Maximum, bfgs, find_maximum, step_lengths
 from pymc_composite.calibration.likelihood import Arguments, Likelihood
 from pymc_composite.calibration.units import Units, Variability
-from pymc_composite.model.interacting import interacting_part
 
 # Across kinks: about how many directions H is measured along, and how often at the most.
 _DIRECTIONS, _MAX_ROUNDS = 48, 25
@@ -84,7 +83,7 @@ def cancelled_coordinates(likelihood: Likelihood, arguments: Arguments) -> np.nd
     Its gradient is not 0 but rounding error, which a search would take for the likelihood's shape.
     """
     start = likelihood.whole_start[likelihood.active]
-    if all(interacting_part(rv) is None for rv in likelihood.model.observed_RVs):
+    if not likelihood.interacting:
         return np.zeros(len(start), bool)
     point = start + np.random.default_rng(0).uniform(1e-3, 2e-3, len(start))
 
