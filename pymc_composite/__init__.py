@@ -43,6 +43,7 @@ from pymc_composite.likelihoods.bivariate_normal import bivariate_normal_logcdf
 from pymc_composite.likelihoods.conditional import Neighbourhood, conditional_clue, lattice_clue
 from pymc_composite.likelihoods.copula import pairwise_copula
 from pymc_composite.likelihoods.cox import cox_partial
+from pymc_composite.likelihoods.fields.latent import vecchia_latent
 from pymc_composite.likelihoods.fields.vecchia import vecchia_normal
 from pymc_composite.likelihoods.marginal import block_clues, pairwise_clue, pairwise_normal
 from pymc_composite.likelihoods.max_stable import pairwise_max_stable
@@ -138,6 +139,7 @@ __all__ = [
     "site_pairs",
     "sphere",
     "survival_curves",
+    "vecchia_latent",
     "vecchia_normal",
 ]
 

@@ -126,7 +126,9 @@ class PointwiseOp(KernelOp):
 
 
 class CallbackOp(KernelOp):
-    """An operation whose kernel JAX calls. Any `pullback` is of its first output alone."""
+    """An operation whose kernel JAX calls. Any `pullback` is of its first `results` outputs."""
+
+    results = 1
 
 
 class PointwiseCallbackOp(CallbackOp, PointwiseOp):
@@ -207,7 +209,7 @@ def _register_callbacks() -> None:
 
         def backward(saved: list, cotangents: list) -> tuple:
             graph, has_gradient = _pullback_graph(node)
-            found = iter(jax_funcify(graph)(*saved, cotangents[0]))
+            found = iter(jax_funcify(graph)(*saved, *cotangents[: op.results]))
             return tuple(next(found) if flag else None for flag in has_gradient)
 
         call.defvjp(forward, backward)
@@ -215,18 +217,19 @@ def _register_callbacks() -> None:
 
 
 def _pullback_graph(node: Apply) -> tuple[FunctionGraph, list[bool]]:
-    """Build for JAX the map from a node's inputs, outputs and first cotangent to its gradients.
+    """Build for JAX the map from a node's inputs, outputs and cotangents to its gradients.
 
     The flags tell which of the inputs have a gradient.
     """
     inputs, outputs = ([x.type() for x in group] for group in (node.inputs, node.outputs))
-    cotangent = outputs[0].type()
+    cotangents = [x.type() for x in outputs[: node.op.results]]
     read = [
         x if isinstance(x, Constant) else own for x, own in zip(node.inputs, inputs, strict=True)
     ]
-    unused = [DisconnectedType()() for _ in outputs[1:]]
-    slopes = node.op.pullback(read, outputs, [cotangent, *unused])
+    unused = [DisconnectedType()() for _ in outputs[len(cotangents) :]]
+    slopes = node.op.pullback(read, outputs, [*cotangents, *unused])
     flags = [isinstance(x, pt.TensorVariable) for x in slopes]
-    graph = FunctionGraph([*inputs, *outputs, cotangent], list(itertools.compress(slopes, flags)))
+    gradients = list(itertools.compress(slopes, flags))
+    graph = FunctionGraph([*inputs, *outputs, *cotangents], gradients)
     get_mode("JAX").optimizer.rewrite(graph)
     return graph, flags

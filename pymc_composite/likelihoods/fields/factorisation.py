@@ -6,6 +6,11 @@ residual, and the log density is log(u·e) - t²/2 plus a constant. Its gradient
 the symmetric part of wuᵀ, where w = (t² - 1)u/2 + tv and v solves the neighbours' own system for
 their residuals.
 
+A latent field needs the regressions themselves: the weights b of a site's neighbours and its
+conditional variance d, where u = (-b, 1)/√d. Given the slopes b̄ and d̄ of some function of these,
+its gradient in K is the symmetric part of w(-b, 1)ᵀ, where w = v + d̄(-b, 1) and v solves the
+neighbours' own system for b̄.
+
 The Numba kernels come first. Their innermost loops run over the sets of a block (its lanes), so
 that the processor treats several at once. The PyTensor operations that wrap them follow, each with
 a plain form for JAX and for second derivatives.
@@ -224,6 +229,90 @@ def drawn_in_order(
                     field[own] -= rows[at, i] * field[cells[at, i]]
             field[own] /= rows[at, size - 1]
     return (drawn,)
+
+
+@vectorised
+def regressions(
+    by_pair: np.ndarray,
+    variances: np.ndarray,
+    sets: np.ndarray,
+    entries: np.ndarray,
+    rows: np.ndarray,
+) -> tuple:
+    """Compute b and d, which are NaN for a singular set. `rows` gives each lane's row in them.
+
+    The third result holds the neighbours' Cholesky factors, packed, for the gradient.
+    """
+    by_pair, variances = np.ascontiguousarray(by_pair), np.ascontiguousarray(variances)
+    all_sets, all_entries = np.ascontiguousarray(sets), np.ascontiguousarray(entries)
+    blocks, size, lanes = sets.shape
+    b, d = np.empty((len(variances), size - 1)), np.empty(len(variances))
+    lower, u = np.empty((size, size, lanes)), np.empty((size, lanes))
+    factors = np.empty(entries.shape)
+    for block in range(blocks):
+        is_singular = _factor(by_pair, variances, all_sets[block], all_entries[block], lower, u)
+        for i in range(size - 1):
+            for j in range(i + 1):
+                packed, entry = factors[block, i * (i + 1) // 2 + j], lower[i, j]
+                for x in range(lanes):
+                    packed[x] = entry[x]
+        for x in range(lanes):
+            row = rows[block, x]
+            if row >= 0:
+                sd = np.nan if is_singular[x] else 1 / u[size - 1, x]
+                d[row] = sd * sd
+                for i in range(size - 1):
+                    b[row, i] = -sd * u[i, x]
+    return b, d, factors
+
+
+@vectorised
+def regression_gradients(
+    by_pair: np.ndarray,
+    variances: np.ndarray,
+    sets: np.ndarray,
+    entries: np.ndarray,
+    rows: np.ndarray,
+    b: np.ndarray,
+    d: np.ndarray,
+    factors: np.ndarray,
+    in_b: np.ndarray,
+    in_d: np.ndarray,
+) -> tuple:
+    """Carry slopes in b and d back to `by_pair` and `variances`."""
+    all_sets, all_entries = np.ascontiguousarray(sets), np.ascontiguousarray(entries)
+    all_factors, (blocks, size, lanes) = np.ascontiguousarray(factors), sets.shape
+    in_pairs, in_variances = np.zeros(len(by_pair)), np.zeros(len(variances))
+    lower, t, w = np.empty((size, size, lanes)), np.ones((size, lanes)), np.empty((size, lanes))
+    slope, both = np.empty(lanes), np.empty(lanes)
+    for block in range(blocks):
+        cells, pairs = all_sets[block], all_entries[block]
+        for i in range(size - 1):
+            for j in range(i + 1):
+                packed, entry = all_factors[block, i * (i + 1) // 2 + j], lower[i, j]
+                for x in range(lanes):
+                    entry[x] = packed[x]
+        for x in range(lanes):
+            row = max(rows[block, x], 0)  # an empty lane has no cell or pair to add to
+            slope[x], w[size - 1, x] = in_d[row], 0.0
+            for i in range(size - 1):
+                t[i, x], w[i, x] = -b[row, i], in_b[row, i]
+        _solve(lower, w, size - 1)
+        _solve_transposed(lower, w, size - 1)
+        for i in range(size):
+            for x in range(lanes):
+                w[i, x] += slope[x] * t[i, x]
+            for x in range(lanes):
+                if cells[i, x] >= 0:
+                    in_variances[np.uint32(cells[i, x])] += w[i, x] * t[i, x]
+            for j in range(i):
+                own_pairs = pairs[i * (i - 1) // 2 + j]
+                for x in range(lanes):
+                    both[x] = w[i, x] * t[j, x] + w[j, x] * t[i, x]
+                for x in range(lanes):
+                    if own_pairs[x] >= 0:
+                        in_pairs[np.uint32(own_pairs[x])] += both[x]
+    return in_pairs, in_variances
 
 
 class VecchiaTerms(KernelOp):

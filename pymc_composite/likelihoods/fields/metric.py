@@ -6,13 +6,14 @@ likelihood on some of the sites, with neighbours chosen again at each estimate u
 The clue is then one fixed density for every sampler and optimiser, whatever the priors and units.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 from scipy.optimize import least_squares
 
@@ -83,27 +84,70 @@ def in_length_scales(points: np.ndarray, scales: np.ndarray | None = None) -> np
     return points * np.maximum(scales / scales.max(), 1e-9)
 
 
-def stretched_points(data: FieldData, nearest: int) -> np.ndarray:
-    """Rescale the axes so that the nearest places are the most correlated."""
-    tried = values_near_start(axis_scales(data.cov, data.points))  # (point, part, axis)
-    first = in_length_scales(data.points, *tried[:1].max(axis=1))
+@dataclass(frozen=True)
+class FreeAxes:
+    """Axes whose length scales have free ratios. A stretch is a factor for each of them."""
+
+    unit: np.ndarray  # the points, with each axis running from 0 to at most 1
+    extents: np.ndarray  # the old lengths of the measured axes
+    is_measured: np.ndarray  # whether the places vary in an axis, and the kernel reads it
+
+    @property
+    def even(self) -> np.ndarray:
+        """The stretch that leaves the measured axes alone."""
+        return np.where(self.is_measured, 1.0, 1e-9)
+
+    def start_in_units(self, scales_at: Callable, start: np.ndarray) -> np.ndarray:
+        """Move the `start`, since the likelihood is flat at length scales in the wrong units."""
+
+        def misfit(move: np.ndarray) -> np.ndarray:
+            return np.r_[self._logs(scales_at(start + move)) - np.log2(_FIRST_STRETCH), move / 20]
+
+        return start + least_squares(misfit, 0 * start).x
+
+    def restretched(self, scales: np.ndarray, before: np.ndarray) -> tuple[np.ndarray, bool]:
+        """Compute the stretch for these `axis_scales`, and tell if it is close to that `before`."""
+        logs, stretch = self._logs(scales), self.even
+        logs = np.maximum(logs, min(logs.max(), 0) - 5)  # few data may leave a length unbounded
+        # Rounded, so that where the search began leaves no trace.
+        stretch[self.is_measured] = 2 ** (np.round((logs - logs.max()) / _STEP) * _STEP)
+        return stretch, bool(abs(np.log2(stretch / before)).max() < 1.5 * _STEP)
+
+    def _logs(self, scales: np.ndarray) -> np.ndarray:
+        scales = np.nan_to_num(scales[self.is_measured], nan=1.0)
+        return np.log2(scales.clip(min=1e-300)) + np.log2(self.extents)
+
+
+def first_metric(
+    cov: Any, points: np.ndarray, values: np.ndarray, nearest: int
+) -> tuple[np.ndarray, FreeAxes | None]:
+    """Stretch the points by the initial length scales, and find any axes that need an estimate."""
+    tried = values_near_start(axis_scales(cov, points))  # (point, part, axis)
+    first = in_length_scales(points, *tried[:1].max(axis=1))
     tried = np.nan_to_num(tried)  # a length scale may start at 0
     rows = tried.reshape(-1, tried.shape[-1])
     rows = rows / rows.max(axis=1, keepdims=True, initial=1e-300)
     is_known = len(tried) < 2 or np.allclose(rows, rows[0], rtol=1e-4, atol=0)
-    is_constant = np.nanmin(data.values) == np.nanmax(data.values)  # data yet to be simulated
-    if is_known or is_constant or len(data.points) <= nearest + 1:
-        return first
+    is_constant = np.nanmin(values) == np.nanmax(values)  # data yet to be simulated
+    if is_known or is_constant or len(points) <= nearest + 1:
+        return first, None
 
     # Axes that share a length scale share a unit. Rounding keeps that unit from breaking ties.
-    ranges, is_tied = np.ptp(data.points, axis=0), (tried[1, :, None] == tried[1, ..., None]).all(0)
+    ranges, is_tied = np.ptp(points, axis=0), (tried[1, :, None] == tried[1, ..., None]).all(0)
     extents = np.where(ranges > 0, (ranges * is_tied).max(axis=1), np.inf)
-    unit = np.round((data.points - data.points.min(axis=0)) / extents, 12)
+    unit = np.round((points - points.min(axis=0)) / extents, 12)
     is_measured = (ranges > 0) & (tried[1].max(axis=0) > 0)
-    if not is_measured.any():
+    return first, FreeAxes(unit, extents[is_measured], is_measured) if is_measured.any() else None
+
+
+def stretched_points(data: FieldData, nearest: int) -> np.ndarray:
+    """Rescale the axes so that the nearest places are the most correlated."""
+    first, axes = first_metric(data.cov, data.points, data.values, nearest)
+    if axes is None:
         return first
-    stretch = _estimated(*_subsample(data, unit), extents[is_measured], is_measured)
-    return first if stretch is None else unit * stretch
+    some, unit = _subsample(data, axes.unit)
+    stretch = _estimated(some, replace(axes, unit=unit))
+    return first if stretch is None else axes.unit * stretch
 
 
 def _subsample(data: FieldData, unit: np.ndarray) -> tuple[FieldData, np.ndarray]:
@@ -132,23 +176,12 @@ def _subsample(data: FieldData, unit: np.ndarray) -> tuple[FieldData, np.ndarray
     return some, unit[places]
 
 
-def _estimated(
-    data: FieldData, unit: np.ndarray, extents: np.ndarray, is_measured: np.ndarray
-) -> np.ndarray | None:
-    """Estimate the factor for each of the `unit` axes, or return None if no fit succeeds."""
-    stretch = np.where(is_measured, 1.0, 1e-9)
-    blocks = data.blocks(unit * stretch, _NEAREST)
+def _estimated(data: FieldData, axes: FreeAxes) -> np.ndarray | None:
+    """Estimate the stretch of the axes, or return None if no fit succeeds."""
+    stretch = axes.even
+    blocks = data.blocks(axes.unit * stretch, _NEAREST)
     density_of, scales_at, start = _likelihood(data, blocks)
-
-    def log_stretch(position: np.ndarray) -> np.ndarray:
-        scales = np.nan_to_num(scales_at(position)[is_measured], nan=1.0)
-        return np.log2(scales.clip(min=1e-300)) + np.log2(extents)
-
-    def misfit(move: np.ndarray) -> np.ndarray:
-        return np.r_[log_stretch(start + move) - np.log2(_FIRST_STRETCH), move / 20]
-
-    # The likelihood is flat where a length scale is in the wrong units altogether.
-    starts = [start + least_squares(misfit, 0 * start).x, start]
+    starts = [axes.start_in_units(scales_at, start), start]
     for _ in range(_ROUNDS):
         ends = []
         for position in starts:
@@ -159,14 +192,10 @@ def _estimated(
         if not ends:
             return None
         starts = [max(ends, key=lambda end: end.value).position]
-        logs, before = log_stretch(starts[0]), np.log2(stretch[is_measured])
-        logs = np.maximum(logs, min(logs.max(), 0) - 5)  # few data may leave a length unbounded
-        # Rounded, so that where the search began leaves no trace.
-        logs = np.round((logs - logs.max()) / _STEP) * _STEP
-        stretch[is_measured] = 2**logs
-        if abs(logs - before).max() < 1.5 * _STEP:
+        stretch, has_settled = axes.restretched(scales_at(starts[0]), stretch)
+        if has_settled:
             break
-        blocks = data.blocks(unit * stretch, _NEAREST)
+        blocks = data.blocks(axes.unit * stretch, _NEAREST)
     return stretch
 
 
@@ -178,11 +207,11 @@ def _likelihood(data: FieldData, blocks: Blocks) -> tuple[Callable, Callable, np
     data_inputs = [p.sets.type(), p.entries.type(), pt.matrix(shape=(len(blocks.lags), None))]
     by_pair = at_lags(data.cov, data_inputs[2])
     p = p._replace(by_pair=by_pair, sets=data_inputs[0], entries=data_inputs[1])
-    graphs = {"total": VecchiaRV.logp(pt.constant(data.values), *p).sum(), "scales": p.axis_scales}
+    graphs = {"total": VecchiaRV.logp(pt.constant(data.values), *p).sum(), "/scales": p.axis_scales}
     example = blocks.sets, blocks.entries, blocks.lags
-    flat = _flattened(graphs, data_inputs, example)
+    flat = flattened(graphs, data_inputs, example)
     program = program_of(Objective.of(flat, flat.terms["total"], likelihood_only=True))
-    scales_at = interpreted([flat.position], [flat.terms["scales"]])
+    scales_at = interpreted([flat.position], [flat.terms["/scales"]])
 
     def density_of(blocks: Blocks, start: np.ndarray) -> Density:
         density = program.density(start, (blocks.sets, blocks.entries, blocks.lags))
@@ -191,11 +220,21 @@ def _likelihood(data: FieldData, blocks: Blocks) -> tuple[Callable, Callable, np
     return density_of, lambda position: scales_at(position)[0], flat.start(example)
 
 
-def _flattened(graphs: dict[str, Any], data_inputs: list, example: tuple) -> FlatModel:
-    """Write the graphs in terms of one vector, of only the variables that they depend on."""
-    model = pm.modelcontext(None).root
-    above = set(ancestors(graphs.values()))
-    of_scales = set(random_ancestors([graphs["scales"]]))
+def flattened(
+    graphs: dict[str, Any],
+    data_inputs: list,
+    example: tuple,
+    observed: Mapping[str, tuple[Variable, Variable]] | None = None,
+) -> FlatModel:
+    """Write the graphs in terms of one vector, of only the variables that they depend on.
+
+    The graphs include the axes' ``"/scales"``. Each of the `observed` is a variable with its data,
+    and gives the terms of its log density.
+    """
+    model, observed = pm.modelcontext(None).root, observed or {}
+    variables, data = ({name: pair[i] for name, pair in observed.items()} for i in range(2))
+    above = set(ancestors([*graphs.values(), *variables.values()]))
+    of_scales = set(random_ancestors([graphs["/scales"]]))
     fixed = {rv: model.rvs_to_values[rv] for rv in model.observed_RVs}
     for rv in model.free_RVs:
         is_large = np.prod(current_shape(rv)) > _LARGEST_VARIABLE and rv not in of_scales
@@ -204,5 +243,5 @@ def _flattened(graphs: dict[str, Any], data_inputs: list, example: tuple) -> Fla
     parts = replace(ModelParts.of(model), potentials=graphs, deterministics={})
     free = {name: rv for name, rv in parts.free.items() if rv in above}
     initvals = {name: x for name, x in parts.initvals.items() if name in free}
-    parts = replace(parts, free=free, initvals=initvals, observed={}, data={})
+    parts = replace(parts, free=free, initvals=initvals, observed=variables, data=data)
     return flatten(parts.replaced(fixed).frozen(), data_inputs, example, limit=None)

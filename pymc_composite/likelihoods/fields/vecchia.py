@@ -89,20 +89,11 @@ def vecchia_normal(
     """
     if nearest is not None:
         require_count(nearest, "nearest", 1)
-    field, what = Field.read(name, observed), f"The `locations` of clue {name!r}"
-    sites = Sites.read(locations, what)
-    if len(sites.points) != field.shape[1]:
-        raise ValueError(
-            f"{what} have shape {sites.points.shape}, but the observations are at {field.shape[1]} "
-            "sites. Give one row for each site, which is the last axis of the observations."
-        )
-    require_planar(sites.table, what)
-    order = reordering(sites.labels, field.site_order, what)
-    points = sites.points if order is None else sites.points[order]
-    require_stationary(cov, points, f"`cov` of clue {name!r}")
+    field = Field.read(name, observed)
+    sites, points, is_reordered = read_sites(field, locations, cov, "last")
     mean, given = field.by_site(mu, "mu"), pt.atleast_2d(field.by_site(nugget, "nugget"))
-    if order is not None:
-        _require_labelled(field, {"mu": (mu, mean), "nugget": (nugget, given)})
+    if is_reordered:
+        require_labelled(field, {"mu": (mu, mean), "nugget": (nugget, given)})
     field.refuse_sites(~(values_near_start(given) >= 0), "`nugget` is negative or NaN")
     field.refuse_sites(
         np.isnan(values_near_start(pt.atleast_2d(mean))) & ~field.gaps,
@@ -131,13 +122,32 @@ def vecchia_normal(
     return clue
 
 
+def read_sites(field: Field, locations: Any, cov: Any, axis: str) -> tuple[Sites, np.ndarray, bool]:
+    """Read the sites that lie along this `axis` of the observations, and check the kernel there.
+
+    Also return their points in the order of the observations, and whether that is a new order.
+    """
+    what = f"The `locations` of clue {field.name!r}"
+    sites = Sites.read(locations, what)
+    if len(sites.points) != field.shape[1]:
+        raise ValueError(
+            f"{what} have shape {sites.points.shape}, but the observations are at {field.shape[1]} "
+            f"sites. Give one row for each site, which is the {axis} axis of the observations."
+        )
+    require_planar(sites.table, what)
+    order = reordering(sites.labels, field.site_order, what)
+    points = sites.points if order is None else sites.points[order]
+    require_stationary(cov, points, f"`cov` of clue {field.name!r}")
+    return sites, points, order is not None
+
+
 def _default_nearest(points: np.ndarray) -> int:
     """Choose 15 neighbours, or 30 in three dimensions, where 15 can visibly bias an estimate."""
     dimensions = (np.ptp(points, axis=0) > 0).sum() - bool(sphere_axes(points))
     return 30 if dimensions > 2 and len(points) <= _MANY_PLACES else 15
 
 
-def _require_labelled(field: Field, parameters: dict[str, tuple[Any, Any]]) -> None:
+def require_labelled(field: Field, parameters: dict[str, tuple[Any, Any]]) -> None:
     """Refuse values by site that could follow the order of the locations or of the observations."""
     for key, (given, tensor) in parameters.items():
         is_bare = isinstance(given, Variable | list | tuple) or all(

@@ -1,0 +1,180 @@
+"""A latent Gaussian field as a free random variable, and the coordinates in which it is sampled.
+
+Its prior is Vecchia's: each place is normal given its earlier neighbours. NUTS would crawl on the
+field's own values where the data are weak, and on the prior's standard normal values where they are
+strong, since the field and its parameters can then only move together. So the variable has a
+transform, which is the map of `sweeps.py`. Its z is nearly standard normal under the posterior,
+whatever the mean and the kernel are. Forward draws do not involve the transform.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.logprob.transforms import Transform
+from pytensor.graph.basic import Variable
+
+from pymc_composite._numerics.elementary import LOG_PEAK
+from pymc_composite._pymc.upstream import register_support_point
+from pymc_composite.errors import listing
+from pymc_composite.likelihoods.fields.neighbours import LANES, Blocks
+from pymc_composite.likelihoods.fields.operations import ConditionalMeans, Regressions, Sweeps
+from pymc_composite.likelihoods.fields.variable import FieldParameters
+from pymc_composite.model.distributions import SitesRV
+
+# Each place's variance is raised by this share, as smooth kernels are singular to rounding error.
+LATENT_JITTER = 1e-6
+
+
+class Ordering(NamedTuple):
+    """The order in which the places are drawn. A turn is a place's position in it."""
+
+    places: Any  # at each turn
+    turns: Any  # of each place
+    neighbours: Any  # (turn, neighbour): their turns, or 0 where there are too few
+    lanes: Any  # (block, lane): the turn of each conditioning set, or -1
+
+    @classmethod
+    def of(cls, blocks: Blocks) -> Self:
+        """Read the order from the conditioning sets."""
+        sets = blocks.sets.swapaxes(1, 2).reshape(-1, blocks.sets.shape[1])
+        places = sets[blocks.order, -1]
+        turns = np.append(np.argsort(places), -1).astype(np.int32)
+        neighbours = turns[sets[blocks.order, :-1]].clip(min=0)
+        return cls(places, turns[:-1], neighbours, turns[sets[:, -1]].reshape(-1, LANES))
+
+
+class Quadratic(NamedTuple):
+    """The log-likelihood of each place, approximated as a quadratic in the field's value there."""
+
+    centre: Any
+    slope: Any  # at the centre
+    precision: Any  # minus the second derivative
+
+
+class LatentField(NamedTuple):
+    """The tensors that define the prior and the transform. `mu` and a `Quadratic` go by place."""
+
+    mu: Any
+    b: Any  # these two go by turn
+    d: Any
+    places: Any  # these three are of the `Ordering`
+    turns: Any
+    neighbours: Any
+    centre: Any  # these three are the `Quadratic`
+    slope: Any
+    precision: Any
+
+    @classmethod
+    def of(cls, p: FieldParameters, ordering: Ordering, quadratic: Quadratic) -> Self:
+        """Regress each place on its neighbours."""
+        variances = p.variances(p.noise + LATENT_JITTER * p.variance)
+        b, d, _ = Regressions()(p.by_pair, variances, p.sets, p.entries, ordering.lanes)
+        return cls(*map(pt.as_tensor, (p.mu, b, d, *ordering[:3], *quadratic)))
+
+    def logp(self, field: Any) -> pt.TensorVariable:
+        """Compute the log density of the prior."""
+        residuals = (field - self.mu)[self.places]
+        errors = residuals - ConditionalMeans()(self.b, residuals, self.neighbours)
+        total = (LOG_PEAK - (pt.log(self.d) + errors**2 / self.d) / 2).sum()
+        return pt.switch(pt.isnan(total), -np.inf, total)  # the kernel is no valid covariance
+
+    def from_prior(self, z: Any) -> pt.TensorVariable:
+        """Turn standard normal values into a draw of the prior."""
+        none = pt.zeros_like(self.d)
+        move = Sweeps()(self.b, self.d, none, none, none, z, self.neighbours)[0]
+        return self.mu + move[self.turns]
+
+    def field(self, z: Any) -> pt.TensorVariable:
+        """Compute the field at the sampler's coordinates."""
+        return self.centre + self._swept(z)[0][self.turns]
+
+    def log_determinant(self, z: Any) -> pt.TensorVariable:
+        """Compute the log of the determinant of the map from z to the field."""
+        total = -pt.log(1 / self.d + self._swept(z)[1]).sum() / 2
+        return pt.switch(pt.isnan(total), -np.inf, total)
+
+    def coordinates(self, field: Any) -> pt.TensorVariable:
+        """Compute the z that gives this field."""
+        move = (field - self.centre)[self.places]
+        _, known, h = self._swept(pt.zeros_like(self.d))
+        k, mean = 1 / (1 + self.d * known), ConditionalMeans()(self.b, move, self.neighbours)
+        return (move - k * (mean + self.d * h)) / pt.sqrt(k * self.d)
+
+    def _swept(self, z: Any) -> list[pt.TensorVariable]:
+        by_turn = (x[self.places] for x in (self.centre - self.mu, self.slope, self.precision))
+        return Sweeps()(self.b, self.d, *by_turn, z, self.neighbours)
+
+
+def _field_in(parameters: tuple) -> LatentField:
+    return LatentField(*parameters[-len(LatentField._fields) :])
+
+
+class LatentFieldRV(SitesRV):
+    """A field with one value for each place.
+
+    Its parameters are `FieldParameters`, which only `krige` reads, and then a `LatentField`. Its
+    `labels` are those of a `VecchiaRV`.
+    """
+
+    name = "vecchia_latent"
+    term_axes = 1
+    _print_name = ("VecchiaLatent", "\\operatorname{VecchiaLatent}")
+
+    @classmethod
+    def draw(cls, rng: Any, replicates: Any, *parameters: Any) -> tuple[Any, pt.TensorVariable]:
+        """Draw from the prior."""
+        latent = _field_in(parameters)
+        rng, z = pt.random.normal(size=latent.turns.type.shape, rng=rng, return_next_rng=True)
+        return rng, latent.from_prior(z)
+
+    @classmethod
+    def logp(cls, value: pt.TensorVariable, *parameters: Any) -> pt.TensorVariable:
+        """Compute the log density of the whole field."""
+        return _field_in(parameters).logp(value)
+
+
+@register_support_point(LatentFieldRV)
+def _latent_support_point(op: LatentFieldRV, rv: Any, *inputs: Any) -> Any:
+    latent = _field_in(inputs)
+    return latent.field(pt.zeros_like(latent.d))
+
+
+class Whitening(Transform):
+    """The transform of a `LatentFieldRV`, from the field to z."""
+
+    name = "z"
+    ndim_supp = 1
+
+    def forward(self, value: pt.TensorVariable, *inputs: Any) -> pt.TensorVariable:
+        """Compute z."""
+        return _field_in(inputs).coordinates(value)
+
+    def backward(self, value: pt.TensorVariable, *inputs: Any) -> pt.TensorVariable:
+        """Compute the field."""
+        return _field_in(inputs).field(value)
+
+    def log_jac_det(self, value: pt.TensorVariable, *inputs: Any) -> pt.TensorVariable:
+        """Compute the log determinant of `backward`."""
+        return _field_in(inputs).log_determinant(value)
+
+
+def latent_fields(variables: Iterable[Variable]) -> list[Variable]:
+    """List those of a model's free `variables` that `vecchia_latent` made."""
+    return [rv for rv in variables if isinstance(rv.owner.op, LatentFieldRV)]
+
+
+def refuse_latent_fields(variables: Iterable[Variable], lacking: str, remedy: str) -> None:
+    """Refuse a model whose free `variables` hold a latent field, for which something is lacking."""
+    if names := [rv.name for rv in latent_fields(variables)]:
+        raise ValueError(
+            f"{listing(names)} is a latent field of `pmc.vecchia_latent`, which cannot be "
+            f"integrated out, so the model has no {lacking}. {remedy}"
+        )
+
+
+def refuse_evidence(variables: Iterable[Variable]) -> None:
+    """Refuse to estimate the evidence of a model with a latent field."""
+    remedy = "Compare such models by `pmc.loo`, or at hidden sites with `pmc.krige`."
+    refuse_latent_fields(variables, "evidence that can be estimated", remedy)
