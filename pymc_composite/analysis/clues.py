@@ -35,6 +35,7 @@ from pymc_composite.analysis.log_likelihood import LikelihoodTerms, select_obser
 from pymc_composite.errors import listing, warn
 from pymc_composite.model.calibrated import refuse_calibrated
 from pymc_composite.model.clue import along_clue_axis
+from pymc_composite.model.latent import refuse_latent_fields
 from pymc_composite.model.record import PoolRecord, read_records
 from pymc_composite.model.weighted import WeightedRV
 
@@ -96,6 +97,7 @@ def clue_posteriors(
     """
     model = pm.modelcontext(model).root
     refuse_calibrated(model, "Its adjustment suits the pool alone. Pass the plain model.")
+    refuse_latent_fields(model, "quick fit for each clue", "Use `pm.sample` on each by itself.")
     sampling = Sampling(draws=draws, tune=tune, chains=chains, seed=resolve_seed(random_seed))
     pool = _find_pool(model, name)
     labels = _chosen_clues(pool, clues)

@@ -52,6 +52,7 @@ from pymc_composite._pymc.symbolic import is_discrete
 from pymc_composite._pymc.types import Initvals, Seed
 from pymc_composite.errors import listing, warn
 from pymc_composite.model.calibrated import refuse_calibrated
+from pymc_composite.model.latent import refuse_evidence
 
 _MAX_ROUNDS = 25
 # The share of the draws that stay effective after a move. One round may move until it falls to the
@@ -156,6 +157,7 @@ def empirical_bayes(
     """
     model = pm.modelcontext(model).root
     refuse_calibrated(model, "It has no evidence to maximise. Use the model that it was made from.")
+    refuse_evidence(model)
     known = [rv.name for rv in model.free_RVs if not is_discrete(rv)]
     chosen = name_set(var_names)
     if not chosen or not chosen <= set(known):

@@ -1,15 +1,14 @@
-"""Kriging: joint draws of a Gaussian field at new sites, given its observations.
+"""Kriging: joint draws of a Gaussian field at new sites, given its observations or its draws.
 
 For each posterior draw of the parameters, the new sites are drawn one after another, each from its
 normal distribution given its nearest among the observed sites and the new ones drawn before it.
 This extends Vecchia's approximation to the new sites, at a cost that is linear in their number.
+For a latent field, its own draw at the fitted places stands for the observations.
 """
 
 import math
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,25 +23,21 @@ from pymc_composite._data.memory import require_memory
 from pymc_composite._data.places import require_planar
 from pymc_composite._data.stored_labels import storable_labels
 from pymc_composite._density import (
-    draws_of,
-    element_labels,
-    kernel_at_present_data,
     resolve_seed,
     with_chains,
 )
 from pymc_composite._pymc.progress import Report, interruptible, staged_progress
 from pymc_composite._pymc.symbolic import (
     as_tensor,
-    current_shape,
     current_value,
-    random_ancestors,
-    substitute,
 )
 from pymc_composite._pymc.types import Seed, TensorLike
+from pymc_composite.analysis.fitted_values import FittedValues
 from pymc_composite.analysis.maximum_likelihood import MaximumLikelihood
 from pymc_composite.calibration.result import Godambe
 from pymc_composite.errors import listing, require_count
 from pymc_composite.likelihoods.fields.factorisation import VecchiaDraws
+from pymc_composite.likelihoods.fields.latent_variable import LATENT_JITTER
 from pymc_composite.likelihoods.fields.metric import in_length_scales
 from pymc_composite.likelihoods.fields.neighbours import (
     GIVEN,
@@ -60,14 +55,12 @@ from pymc_composite.likelihoods.fields.variable import (
 from pymc_composite.likelihoods.observations import checked_to_broadcast
 from pymc_composite.likelihoods.sites import Sites
 from pymc_composite.model.calibrated import CalibratedRV
+from pymc_composite.model.latent import FIELD, latent_fields
 from pymc_composite.model.potential import replicate_labels
-from pymc_composite.model.same_data import require_same_data, require_same_digests
 from pymc_composite.model.weighted import WeightedRV
 
 # To bound memory, a chunk holds about this many covariances, and this many values of fields.
 _ENTRIES_AT_ONCE, _VALUES_AT_ONCE = 2**24, 2**23
-
-_DRAWS_AT_ESTIMATE = 500
 
 
 @with_chains
@@ -84,10 +77,13 @@ def krige(
     name: str | None = None,
     progressbar: bool = True,
 ) -> xr.DataArray:
-    """Draw a `vecchia_normal` field at new sites, jointly, once for each posterior draw.
+    """Draw a Gaussian field at new sites, jointly, once for each posterior draw.
 
     Each new site is conditional on its nearest among the observed sites and the earlier new ones.
     So sums, maxima and areas above a threshold have the right spread too.
+
+    For `vecchia_latent` it draws f, the argument of `dist`. So take the exponential of the result
+    for a Poisson rate, say.
 
     Parameters
     ----------
@@ -106,7 +102,8 @@ def krige(
     draws : int, optional
         Thin each chain evenly to so many. For an estimate it is the number of draws, or else 500.
     noise : bool, default True
-        Whether to add the nugget, as a new observation would have it.
+        Whether to add the nugget, as a new observation would have it. A latent field's is its
+        `WhiteNoise`, which all sites at one place share.
     random_seed : int or Generator, optional
         For the draws.
     name : str, optional
@@ -135,12 +132,11 @@ def krige(
     """
     require_count(nearest, "nearest", 1)
     model = pm.modelcontext(model).root
-    rv, dist = _field_of(model, name)
-    p = FieldParameters(*dist.owner.inputs[2:])
+    field = _field_of(model, name)
+    rv, p = field.rv, field.parameters
     fitted = FittedValues.of(idata, model, draws)
-    observed = np.atleast_2d(current_value(model.rvs_to_values[rv]))
-    sites = _new_sites(locations, p.points, *dist.owner.op.labels)
-    shape = (len(observed), len(sites.points))
+    sites = _new_sites(locations, p.points, *field.labels)
+    shape = (len(field.gaps), len(sites.points))
     mean = _new_mean(mu, p.mu, sites, shape, rv.name)
     if noise and not p.noise.broadcastable[1]:
         raise ValueError(
@@ -151,12 +147,16 @@ def krige(
 
     rng = np.random.default_rng(resolve_seed(random_seed))
     with interruptible(), staged_progress(progressbar) as report:
-        values = _residuals(fitted, p, observed, sites.points, nearest, rng, report)
-        finish = fitted.function([], [mean, p.noise])
+        scales_at = fitted.function([], [p.axis_scales])
+        scales = np.median([scales_at(i)[0] for i in range(fitted.count)], axis=0)
+        values = _residuals(fitted, field, sites.points, scales, nearest, rng, report)
+        if noise and field.is_latent:
+            _add_place_effects(values[:, 0], fitted, field, sites.points, scales, rng)
+        finish, has_nugget = fitted.function([], [mean, p.noise]), noise and not field.is_latent
         for i, own in enumerate(np.split(values, fitted.count)):
             mean_now, variance = finish(i)
             for one in own:
-                one += mean_now + (rng.normal(0, np.sqrt(variance), shape) if noise else 0)
+                one += mean_now + (rng.normal(0, np.sqrt(variance), shape) if has_nugget else 0)
     if np.isnan(values.sum()):
         raise ValueError(
             f"Some draws of {rv.name!r} are NaN. Check `mu` for missing covariates, and that `cov` "
@@ -166,90 +166,41 @@ def krige(
     return _labelled(values.reshape(*fitted.shape, *shape), fitted, sites, replicates, rv)
 
 
-@dataclass(frozen=True)
-class FittedValues:
-    """The free variables' values by name, along a first axis of length `count`."""
+class FittedField(NamedTuple):
+    """A field of the model, with the values that kriging is conditional on."""
 
-    values: dict[str, np.ndarray]
-    count: int
-    coords: dict[str, Any]  # of the chains and draws that are to be made
-
-    @classmethod
-    def of(cls, fit: Any, model: pm.Model, draws: int | None) -> Self:
-        """Thin each chain to `draws`, or use an estimate for that many draws."""
-        if draws is not None:
-            require_count(draws, "draws", 1)
-        if not isinstance(fit, xr.DataTree) and hasattr(fit, "estimate"):
-            require_same_digests(getattr(fit, "_data", None) or {}, model)
-            # The field stays finite along the way to a limit, but may not be defined at it.
-            values, estimate = {}, getattr(fit, "_reached", None)
-            estimate = fit.estimate if estimate is None else estimate
-            for rv in model.free_RVs:
-                labels = element_labels(model, {rv.name: current_shape(rv)})
-                if labels.isin(estimate.index).all():  # hyperparameters have no estimate
-                    values[rv.name] = estimate[labels].to_numpy().reshape(1, *current_shape(rv))
-            return cls(values, 1, {"chain": [0], "draw": np.arange(draws or _DRAWS_AT_ESTIMATE)})
-        require_same_data(fit, model)
-        posterior = fit["posterior"].to_dataset()
-        length = posterior.sizes["draw"]
-        kept = min(draws or length, length)
-        posterior = posterior.isel(draw=np.arange(kept) * length // kept)
-        found = draws_of(xr.DataTree.from_dict({"posterior": posterior}), model, model.free_RVs)
-        values = {rv.name: x for rv, x in zip(model.free_RVs, found, strict=True)}
-        coords = {dim: posterior[dim].to_numpy() for dim in ("chain", "draw")}
-        return cls(values, posterior.sizes["chain"] * kept, coords)
+    rv: Variable  # observed, or for a latent field free
+    parameters: FieldParameters
+    labels: tuple  # see `VecchiaRV`
+    values: Any  # of shape (replicate, site): the observations, or else the variable itself
+    gaps: np.ndarray
 
     @property
-    def shape(self) -> tuple[int, int]:
-        """The numbers of chains and of draws."""
-        return len(self.coords["chain"]), len(self.coords["draw"])
-
-    def function(
-        self, arrays: Sequence[Variable], graphs: Sequence[Variable]
-    ) -> Callable[..., Any]:
-        """Make a function of a position among the values, and of new `arrays` of any length.
-
-        Variables go by their names, so those of a model serve for its calibrated copy too.
-        """
-        named = [rv for rv in random_ancestors(graphs) if rv.name in self.values]
-        if strays := random_ancestors(graphs, blockers=named):
-            names = listing(rv.name or "an unnamed variable" for rv in strays)
-            raise ValueError(
-                f"The fit has no values of {names}. Pass the model that was fitted, and write `mu` "
-                "with its own free variables."
-            )
-        data_inputs = {
-            x: pt.tensor(dtype=x.dtype, shape=(*x.type.shape[:-1], None)) for x in arrays
-        }
-        data_inputs |= {rv: rv.type() for rv in named}
-        function = kernel_at_present_data(
-            list(data_inputs.values()), substitute(graphs, data_inputs)
-        ).function()
-        columns = [np.array(self.values[rv.name], rv.dtype, order="C") for rv in named]
-        return lambda i, *given: function(*given, *(column[i, ...] for column in columns))
+    def is_latent(self) -> bool:
+        """Whether the values differ from draw to draw."""
+        return isinstance(self.values, Variable)
 
 
 def _residuals(
     fitted: FittedValues,
-    p: FieldParameters,
-    observed: np.ndarray,
+    field: FittedField,
     new: np.ndarray,
+    scales: np.ndarray,
     nearest: int,
     rng: np.random.Generator,
     report: Report,
 ) -> np.ndarray:
     """Draw the field less its mean and its noise, over (draw, replicate, new site)."""
     report("Finding neighbours", 0)
-    scales_at = fitted.function([], [p.axis_scales])
-    scales = np.median([scales_at(i)[0] for i in range(fitted.count)], axis=0)
+    p = field.parameters
     first, new_place = distinct_places(new[:, scales > 0])
-    points, replicates = np.vstack([current_value(p.points), new[first]]), len(observed)
-    gaps, old = gap_patterns(np.isnan(observed), p.noise), len(points) - len(first)
+    points, replicates = np.vstack([current_value(p.points), new[first]]), len(field.gaps)
+    gaps, old = gap_patterns(field.gaps, p.noise), len(points) - len(first)
     stages = np.where(empty_places(gaps, current_value(p.place)), IGNORED, GIVEN)
     stages = np.pad(stages, [(0, 0), (0, len(first))], constant_values=1)
     sets = conditioning_sets(in_length_scales(points, scales), stages, nearest)
 
-    seen = [p.noise, observed - p.mu]
+    seen = [p.noise + field.is_latent * LATENT_JITTER * p.variance, field.values - p.mu]
     if p.has_repeats:
         seen = [p.readings(~gaps).noise_of_means, p.readings(~gaps).means(seen[1])]
     evaluate = fitted.function([p.lags], [p.by_pair, p.variance, *seen])
@@ -279,18 +230,44 @@ def _residuals(
     return result if len(first) == len(new) else result[..., new_place]
 
 
-def _field_of(model: pm.Model, name: str | None) -> tuple[Variable, Variable]:
-    """Find the field's observed variable, and the `VecchiaRV` inside it."""
-    fields = {}
+def _add_place_effects(
+    values: np.ndarray,
+    fitted: FittedValues,
+    field: FittedField,
+    new: np.ndarray,
+    scales: np.ndarray,
+    rng: np.random.Generator,
+) -> None:
+    """Add a latent field's white noise. A site at a fitted place takes the residual drawn there."""
+    p = field.parameters
+    old = current_value(p.points)
+    place = distinct_places(np.vstack([old, new])[:, scales > 0])[1][len(old) :]
+    is_old, evaluate = place < len(old), fitted.function([], [p.noise, field.rv - p.mu])
+    for i, own in enumerate(values):
+        variance, residuals = evaluate(i)
+        own += rng.normal(0, np.sqrt(variance.item()), place.max() + 1)[place]
+        own[is_old] = residuals[place[is_old]]
+
+
+def _field_of(model: pm.Model, name: str | None) -> FittedField:
+    """Find the field of the clue with this `name`, or else the only one."""
+    fields, count = {}, len(FieldParameters._fields)
     for rv in model.observed_RVs:
         dist = rv
         while isinstance(dist.owner.op, WeightedRV | CalibratedRV):
             dist = dist.owner.inputs[0]
         if isinstance(dist.owner.op, VecchiaRV):
-            fields[rv.name] = rv, dist
+            p, labels = FieldParameters(*dist.owner.inputs[2:]), dist.owner.op.labels
+            observed = np.atleast_2d(current_value(model.rvs_to_values[rv]))
+            fields[rv.name] = FittedField(rv, p, labels, observed, np.isnan(observed))
+    for rv in latent_fields(model):
+        p, labels = FieldParameters(*rv.owner.inputs[2:][:count]), rv.owner.op.labels
+        gaps = np.zeros((1, p.points.type.shape[0]), dtype=bool)
+        fields[rv.name.removesuffix(FIELD)] = FittedField(rv, p, labels, rv[None], gaps)
     if not fields:
         raise ValueError(
-            "The model has no `pmc.vecchia_normal` clue. Pass the one that was fitted."
+            "The model has no `pmc.vecchia_normal` clue, nor one of `pmc.vecchia_latent`. Pass the "
+            "one that was fitted."
         )
     if name not in fields and (name is not None or len(fields) > 1):
         raise ValueError(f"Say which field to draw, with a `name` among {listing(fields)}.")

@@ -43,6 +43,7 @@ from pymc_composite.analysis.log_likelihood import (
 from pymc_composite.analysis.marginal_terms import marginal_terms
 from pymc_composite.errors import listing
 from pymc_composite.model.calibrated import calibration_of
+from pymc_composite.model.latent import fitted_fields
 from pymc_composite.model.record import (
     CLUSTERS,
     OPEN_FACED,
@@ -75,6 +76,9 @@ def loo(
     For `cox_partial` the score is what the cluster adds to the log partial likelihood, by its own
     events and by its place in the others' risk sets. That needs the `model` too, and a frailty
     within the cluster is refused.
+
+    A field of `vecchia_latent` is not integrated out, and nor are any effects beside it. The score
+    is refused if Pareto k is above 0.7 for over a twentieth of the rows, as with large counts.
 
     Parameters
     ----------
@@ -143,6 +147,7 @@ def loo(
         if isinstance(scored, float):
             log_sums[:, part] = _log_sums(log_w, log_f / scored)
 
+    _refuse_telling_fields(idata, pareto_k)
     if terms.given_model is None:
         _refuse_own_effects(idata, pareto_k, "Pass `model=`, so that those are integrated out.")
     elif any(map(is_discrete, terms.model.free_RVs)):
@@ -254,6 +259,17 @@ def _refuse_single_fields(idata: xr.DataTree, model: Any, variables: Sequence[Ob
             f"{listing(fields)} is one field, so it has no replicate to leave out: each site's "
             "value also enters its neighbours' terms. Fit it with some sites set to NaN, and score "
             "those with `pmc.krige`."
+        )
+
+
+def _refuse_telling_fields(idata: xr.DataTree, pareto_k: xr.DataArray) -> None:
+    """Refuse a latent field that follows the data too closely for importance sampling to undo."""
+    high, count = int((pareto_k > 0.7).sum()), pareto_k.size
+    if (fields := fitted_fields(idata)) and high > count / 20:
+        raise ValueError(
+            f"Pareto k is above 0.7 for {high} of the {count} left out, since the latent field "
+            f"{listing(fields)} gives their data away. The score would be too good. Fit the model "
+            "without some sites, and score those with `pmc.krige`."
         )
 
 

@@ -35,6 +35,7 @@ from pymc_composite.calibration.own_record import OwnRecord, uncalibrated
 from pymc_composite.calibration.record import Calibration, read_calibration
 from pymc_composite.errors import listing, warn
 from pymc_composite.model.clue import replicate_axis
+from pymc_composite.model.latent import latent_fields
 from pymc_composite.model.same_data import positions_of
 
 # A model is searched for effects only if some variable has this many elements, or one for every
@@ -55,7 +56,7 @@ def marginal_terms(
         return None
     idata, model, variables = terms.idata, terms.model, terms.variables
     longest = max((math.prod(current_shape(as_tensor(rv))) for rv in model.free_RVs), default=0)
-    if longest < FEWEST_EFFECTS or any(map(is_discrete, model.free_RVs)):
+    if longest < FEWEST_EFFECTS or any(map(is_discrete, model.free_RVs)) or latent_fields(model):
         return None
     own = terms.own_record  # which refuses the draws of another model
     flat = uncalibrated(model)

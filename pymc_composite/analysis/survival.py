@@ -27,7 +27,7 @@ from pymc_composite._pymc.progress import interruptible, staged_progress
 from pymc_composite._pymc.symbolic import as_tensor, current_value, random_ancestors
 from pymc_composite._pymc.types import Seed, TensorLike
 from pymc_composite.analysis.baseline_hazard import Baseline
-from pymc_composite.analysis.krige import FittedValues
+from pymc_composite.analysis.fitted_values import FittedValues
 from pymc_composite.calibration.own_record import OwnRecord
 from pymc_composite.calibration.record import read_calibration
 from pymc_composite.errors import listing

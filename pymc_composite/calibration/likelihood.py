@@ -54,6 +54,7 @@ from pymc_composite.errors import listing
 from pymc_composite.likelihoods.ordinal import unused_answers
 from pymc_composite.model.calibrated import refuse_calibrated
 from pymc_composite.model.interacting import interacting_part
+from pymc_composite.model.latent import refuse_latent_fields
 from pymc_composite.model.record import PoolRecord, counted_variables, jointly_scored, read_records
 from pymc_composite.model.scored import untempered
 from pymc_composite.model.weighted import unweighted
@@ -185,6 +186,11 @@ class Likelihood:
     ) -> None:
         refuse_calibrated(model, "Use the model that it was made from.")
         refuse_centred(model)
+        refuse_latent_fields(
+            model,
+            "likelihood to maximise or calibrate",
+            "Use `pm.sample`: the field accounts for the dependence between the sites.",
+        )
         if shared := jointly_scored(model):
             raise ValueError(
                 f"{listing(sorted(shared))} has one θ for all the data, and so no likelihood that "

@@ -43,6 +43,7 @@ from pymc_composite.evidence.custom_priors import require_normalised
 from pymc_composite.evidence.estimate import APPROXIMATIONS, Estimate, Settings, mode_doubts
 from pymc_composite.evidence.methods import Referral, estimate_fully, prepare, refer
 from pymc_composite.model.calibrated import refuse_calibrated
+from pymc_composite.model.latent import refuse_evidence
 from pymc_composite.model.same_data import require_same_data
 
 
@@ -215,6 +216,7 @@ def _checked_parts(
         "cannot be compared with another model's. Compare by `pmc.compare_clic` or `pmc.loo`, or "
         "scale the weights of every plain model by one common factor.",
     )
+    refuse_evidence(model)
     names = [rv.name for rv in model.free_RVs]
     if unknown := sorted(allowed - set(names)):
         raise ValueError(

@@ -53,6 +53,7 @@ from pymc_composite.hypotheses.comparability import (
 )
 from pymc_composite.model.binding import BoundClue, bind_clues, clue_list
 from pymc_composite.model.clue import Clue
+from pymc_composite.model.latent import refuse_evidence
 from pymc_composite.model.potential import require_free_names
 from pymc_composite.model.weighted import WeightedRV
 from pymc_composite.pooling.weights import ClueIndex
@@ -210,6 +211,7 @@ class SubModels:
     def add(self, label: Hashable, model: pm.Model, declared: list[Clue]) -> None:
         """Compare a model from `build` with the null's, and store it under its template."""
         self.outside.add_to(model)
+        refuse_evidence(model)
         with building_many(), warnings.catch_warnings():
             if self._null is not None:
                 # Gaps were reported under the null. Any others are refused where they count.

@@ -21,6 +21,7 @@ from pymc_composite._pymc.symbolic import interpreted, is_discrete
 from pymc_composite.errors import listing
 from pymc_composite.model.calibrated import calibration_of, other_observed
 from pymc_composite.model.distributions import is_given_logp
+from pymc_composite.model.latent import latent_fields
 from pymc_composite.model.record import (
     CURVATURE,
     MAGNITUDE,
@@ -95,9 +96,11 @@ def require_log_density(
     """
     recorded = _recorded_log_density(idata)
     is_circular = any(isinstance(x, CircularTransform) for x in model.rvs_to_transforms.values())
-    # A `SuperCompositeEvidence` has coordinates of its own, which depend on the release.
+    # A `SuperCompositeEvidence` and a latent field have coordinates of their own, which depend on
+    # the release.
     has_hypotheses = any(f"{pool.name}_null" in model for pool in read_records(model))
-    if recorded is None or is_circular or has_hypotheses or any(map(is_discrete, model.free_RVs)):
+    has_own = has_hypotheses or latent_fields(model)
+    if recorded is None or is_circular or has_own or any(map(is_discrete, model.free_RVs)):
         return False
     some = {
         "draw": np.unique(np.linspace(0, recorded.sizes["draw"] - 1, _DRAWS_CHECKED, dtype=int))

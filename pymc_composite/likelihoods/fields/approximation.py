@@ -16,7 +16,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
-from pymc_composite.likelihoods.fields.latent_variable import Ordering, Quadratic
+from pymc_composite.likelihoods.fields.latent_variable import PlaceOrder, Quadratic
 from pymc_composite.likelihoods.fields.operations import Sweeps
 
 # From the field to the log-likelihood of each place.
@@ -35,7 +35,7 @@ class FieldPrior:
     mu: np.ndarray
     b: np.ndarray
     d: np.ndarray
-    ordering: Ordering
+    ordering: PlaceOrder
 
     @cached_property
     def root(self) -> sparse.csr_array:

@@ -114,7 +114,8 @@ def require_stationary(cov: Any, points: np.ndarray, what: str) -> None:
             if np.prod(shape := current_shape(as_tensor(kernel))) != 1:
                 raise ValueError(
                     f"{what} holds an array of shape {shape}. Multiply and add kernels by scalars "
-                    "only. Variances that differ by site go in `nugget`, or in a latent field's `dist`."
+                    "only. Variances that differ by site go in `nugget`, or for a latent field in "
+                    "`dist`."
                 )
         elif _depends_on_distance(kernel):
             if (count := np.prod(current_shape(kernel.ls))) not in (1, len(kernel.active_dims)):

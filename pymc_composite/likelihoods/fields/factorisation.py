@@ -6,14 +6,8 @@ residual, and the log density is log(u·e) - t²/2 plus a constant. Its gradient
 the symmetric part of wuᵀ, where w = (t² - 1)u/2 + tv and v solves the neighbours' own system for
 their residuals.
 
-A latent field needs the regressions themselves: the weights b of a site's neighbours and its
-conditional variance d, where u = (-b, 1)/√d. Given the slopes b̄ and d̄ of some function of these,
-its gradient in K is the symmetric part of w(-b, 1)ᵀ, where w = v + d̄(-b, 1) and v solves the
-neighbours' own system for b̄.
-
-The Numba kernels come first. Their innermost loops run over the sets of a block (its lanes), so
-that the processor treats several at once. The PyTensor operations that wrap them follow, each with
-a plain form for JAX and for second derivatives.
+The Numba kernels come first, and treat one block of sets at a time with `cholesky.py`. The PyTensor
+operations that wrap them follow, each with a plain form for JAX and for second derivatives.
 """
 
 from collections.abc import Sequence
@@ -28,82 +22,15 @@ from pytensor.graph.basic import Variable
 from pymc_composite._numerics.elementary import LOG_PEAK, quick_log
 from pymc_composite._numerics.jit import vectorised
 from pymc_composite._pymc.kernel_op import KernelOp, is_connected
+from pymc_composite.likelihoods.fields.cholesky import (
+    LEAST_SHARE,
+    add_slopes,
+    factor,
+    solve_for_neighbours,
+)
 
-# A conditional variance below this share of the whole is mostly rounding error.
-LEAST_SHARE = 1e-13
 # Draws add this share to each variance, for a site may lie on another or be all but fixed by them.
 JITTER = 1e-10
-
-
-@vectorised
-def _factor(
-    by_pair: np.ndarray,
-    variances: np.ndarray,
-    sets: np.ndarray,
-    entries: np.ndarray,
-    lower: np.ndarray,
-    u: np.ndarray,
-) -> np.ndarray:
-    """Fill in one block's L, with its diagonal inverted, and u. Flag the singular lanes."""
-    size, lanes = sets.shape
-    is_singular, total = np.zeros(lanes, dtype=np.bool_), np.empty(lanes)
-    for i in range(size):
-        start = i * (i - 1) // 2
-        for j in range(i + 1):
-            if j < i:
-                for x in range(lanes):
-                    pair = entries[start + j, x]
-                    total[x] = by_pair[np.uint32(pair)] if pair >= 0 else 0.0
-            else:
-                for x in range(lanes):
-                    total[x] = variances[np.uint32(sets[i, x])] if sets[i, x] >= 0 else 1.0
-                    u[i, x] = total[x]
-            ours, theirs = lower[i], lower[j]
-            for k in range(0, j - 2, 3):
-                for x in range(lanes):
-                    total[x] -= (
-                        ours[k, x] * theirs[k, x]
-                        + ours[k + 1, x] * theirs[k + 1, x]
-                        + ours[k + 2, x] * theirs[k + 2, x]
-                    )
-            for k in range(j - j % 3, j):
-                for x in range(lanes):
-                    total[x] -= ours[k, x] * theirs[k, x]
-            if j < i:
-                for x in range(lanes):
-                    ours[j, x] = total[x] * theirs[j, x]
-            else:
-                for x in range(lanes):
-                    is_sound = total[x] > LEAST_SHARE * abs(u[i, x])
-                    is_singular[x] |= not is_sound
-                    ours[i, x] = 1 / np.sqrt(total[x]) if is_sound else 0.0
-    u[:] = 0.0
-    u[size - 1] = 1.0
-    _solve_transposed(lower, u, size)
-    return is_singular
-
-
-@vectorised
-def _solve(lower: np.ndarray, b: np.ndarray, size: int) -> None:
-    for i in range(size):
-        row, own = lower[i], b[i]
-        for k in range(i):
-            for x in range(len(own)):
-                own[x] -= row[k, x] * b[k, x]
-        for x in range(len(own)):
-            own[x] *= row[i, x]
-
-
-@vectorised
-def _solve_transposed(lower: np.ndarray, b: np.ndarray, size: int) -> None:
-    for i in range(size - 1, -1, -1):
-        row, own = lower[i], b[i]
-        for x in range(len(own)):
-            own[x] *= row[i, x]
-        for k in range(i):
-            other = b[k]
-            for x in range(len(own)):
-                other[x] -= row[k, x] * own[x]
 
 
 @vectorised
@@ -123,12 +50,13 @@ def terms_and_gradients(
     all_sets, all_entries = np.ascontiguousarray(sets), np.ascontiguousarray(entries)
     blocks, size, lanes = sets.shape
     terms, in_residuals = np.zeros(residuals.shape), np.zeros(residuals.shape)
-    in_pairs, in_variances = np.zeros(len(by_pair)), np.zeros(len(variances))
-    lower, u, r = np.empty((size, size, lanes)), np.empty((size, lanes)), np.empty((size, lanes))
+    in_pairs, in_variances = np.zeros(1 + len(by_pair)), np.zeros(1 + len(variances))
+    lower, inverse = np.empty(entries.shape[1:]), np.empty((size, lanes))
+    u, r = np.empty((size, lanes)), np.empty((size, lanes))
     weight, t = np.empty(lanes), np.empty(lanes)
     for block in range(blocks):
         cells, pairs = all_sets[block], all_entries[block]
-        is_singular = _factor(by_pair, variances, cells, pairs, lower, u)
+        is_singular = factor(by_pair, variances, cells, pairs, lower, inverse, u)
         w, excess = np.zeros((size, lanes)), np.zeros(lanes)
         for row in range(len(residuals)):
             for x in range(lanes):
@@ -155,23 +83,12 @@ def terms_and_gradients(
                     if cells[i, x] >= 0 and weight[x] != 0:
                         in_residuals[row, np.uint32(cells[i, x])] -= t[x] * u[i, x]
         # One solve serves all the replicates.
-        w[size - 1] = 0.0
-        _solve(lower, w, size - 1)
-        _solve_transposed(lower, w, size - 1)
+        solve_for_neighbours(lower, inverse, w)
         for i in range(size):
             for x in range(lanes):
                 w[i, x] += excess[x] * u[i, x]
-            for x in range(lanes):
-                if cells[i, x] >= 0:
-                    in_variances[np.uint32(cells[i, x])] += w[i, x] * u[i, x]
-            for j in range(i):
-                own_pairs = pairs[i * (i - 1) // 2 + j]
-                for x in range(lanes):
-                    t[x] = w[i, x] * u[j, x] + w[j, x] * u[i, x]
-                for x in range(lanes):
-                    if own_pairs[x] >= 0:
-                        in_pairs[np.uint32(own_pairs[x])] += t[x]
-    return terms, in_pairs, in_variances, in_residuals
+        add_slopes(w, u, cells, pairs, in_pairs, in_variances)
+    return terms, in_pairs[1:], in_variances[1:], in_residuals
 
 
 @vectorised
@@ -212,10 +129,16 @@ def drawn_in_order(
     by_pair, jittered = np.ascontiguousarray(by_pair), variances * (1 + JITTER)
     all_sets, all_entries = np.ascontiguousarray(sets), np.ascontiguousarray(entries)
     blocks, size, lanes = sets.shape
-    lower, u = np.empty((size, size, lanes)), np.empty((size, lanes))
+    lower, inverse, u = (
+        np.empty(entries.shape[1:]),
+        np.empty((size, lanes)),
+        np.empty((size, lanes)),
+    )
     rows, cells = np.empty((blocks * lanes, size)), np.empty((blocks * lanes, size), np.int32)
     for block in range(blocks):
-        is_singular = _factor(by_pair, jittered, all_sets[block], all_entries[block], lower, u)
+        is_singular = factor(
+            by_pair, jittered, all_sets[block], all_entries[block], lower, inverse, u
+        )
         for x in range(lanes):
             for i in range(size):
                 rows[block * lanes + x, i] = np.nan if is_singular[x] else u[i, x]
@@ -229,90 +152,6 @@ def drawn_in_order(
                     field[own] -= rows[at, i] * field[cells[at, i]]
             field[own] /= rows[at, size - 1]
     return (drawn,)
-
-
-@vectorised
-def regressions(
-    by_pair: np.ndarray,
-    variances: np.ndarray,
-    sets: np.ndarray,
-    entries: np.ndarray,
-    rows: np.ndarray,
-) -> tuple:
-    """Compute b and d, which are NaN for a singular set. `rows` gives each lane's row in them.
-
-    The third result holds the neighbours' Cholesky factors, packed, for the gradient.
-    """
-    by_pair, variances = np.ascontiguousarray(by_pair), np.ascontiguousarray(variances)
-    all_sets, all_entries = np.ascontiguousarray(sets), np.ascontiguousarray(entries)
-    blocks, size, lanes = sets.shape
-    b, d = np.empty((len(variances), size - 1)), np.empty(len(variances))
-    lower, u = np.empty((size, size, lanes)), np.empty((size, lanes))
-    factors = np.empty(entries.shape)
-    for block in range(blocks):
-        is_singular = _factor(by_pair, variances, all_sets[block], all_entries[block], lower, u)
-        for i in range(size - 1):
-            for j in range(i + 1):
-                packed, entry = factors[block, i * (i + 1) // 2 + j], lower[i, j]
-                for x in range(lanes):
-                    packed[x] = entry[x]
-        for x in range(lanes):
-            row = rows[block, x]
-            if row >= 0:
-                sd = np.nan if is_singular[x] else 1 / u[size - 1, x]
-                d[row] = sd * sd
-                for i in range(size - 1):
-                    b[row, i] = -sd * u[i, x]
-    return b, d, factors
-
-
-@vectorised
-def regression_gradients(
-    by_pair: np.ndarray,
-    variances: np.ndarray,
-    sets: np.ndarray,
-    entries: np.ndarray,
-    rows: np.ndarray,
-    b: np.ndarray,
-    d: np.ndarray,
-    factors: np.ndarray,
-    in_b: np.ndarray,
-    in_d: np.ndarray,
-) -> tuple:
-    """Carry slopes in b and d back to `by_pair` and `variances`."""
-    all_sets, all_entries = np.ascontiguousarray(sets), np.ascontiguousarray(entries)
-    all_factors, (blocks, size, lanes) = np.ascontiguousarray(factors), sets.shape
-    in_pairs, in_variances = np.zeros(len(by_pair)), np.zeros(len(variances))
-    lower, t, w = np.empty((size, size, lanes)), np.ones((size, lanes)), np.empty((size, lanes))
-    slope, both = np.empty(lanes), np.empty(lanes)
-    for block in range(blocks):
-        cells, pairs = all_sets[block], all_entries[block]
-        for i in range(size - 1):
-            for j in range(i + 1):
-                packed, entry = all_factors[block, i * (i + 1) // 2 + j], lower[i, j]
-                for x in range(lanes):
-                    entry[x] = packed[x]
-        for x in range(lanes):
-            row = max(rows[block, x], 0)  # an empty lane has no cell or pair to add to
-            slope[x], w[size - 1, x] = in_d[row], 0.0
-            for i in range(size - 1):
-                t[i, x], w[i, x] = -b[row, i], in_b[row, i]
-        _solve(lower, w, size - 1)
-        _solve_transposed(lower, w, size - 1)
-        for i in range(size):
-            for x in range(lanes):
-                w[i, x] += slope[x] * t[i, x]
-            for x in range(lanes):
-                if cells[i, x] >= 0:
-                    in_variances[np.uint32(cells[i, x])] += w[i, x] * t[i, x]
-            for j in range(i):
-                own_pairs = pairs[i * (i - 1) // 2 + j]
-                for x in range(lanes):
-                    both[x] = w[i, x] * t[j, x] + w[j, x] * t[i, x]
-                for x in range(lanes):
-                    if own_pairs[x] >= 0:
-                        in_pairs[np.uint32(own_pairs[x])] += both[x]
-    return in_pairs, in_variances
 
 
 class VecchiaTerms(KernelOp):

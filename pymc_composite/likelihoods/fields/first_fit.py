@@ -28,7 +28,7 @@ from pymc_composite.likelihoods.fields.approximation import (
     fitted_quadratic,
 )
 from pymc_composite.likelihoods.fields.covariance import at_lags
-from pymc_composite.likelihoods.fields.latent_variable import LatentField, Ordering, Quadratic
+from pymc_composite.likelihoods.fields.latent_variable import LatentField, PlaceOrder, Quadratic
 from pymc_composite.likelihoods.fields.metric import FreeAxes, flattened
 from pymc_composite.likelihoods.fields.neighbours import Blocks
 from pymc_composite.likelihoods.fields.variable import FieldParameters
@@ -125,7 +125,7 @@ class LatentModel:
 
     def with_quadratic(self, fit: Fit, blocks: Blocks) -> Fit:
         """Fit the quadratic anew, at the same parameters."""
-        ordering, position = Ordering.of(blocks), fit.position
+        ordering, position = PlaceOrder.of(blocks), fit.position
         b, d = self._regressions(position, blocks.lags, blocks.sets, blocks.entries, ordering.lanes)
         if not np.isfinite(d).all():
             return fit
@@ -137,7 +137,7 @@ class LatentModel:
     def climb(self, fit: Fit, blocks: Blocks) -> Climb:
         """Fit the quadratic, and then the parameters."""
         fit = self.with_quadratic(fit, blocks)
-        layout = blocks.lags, blocks.sets, blocks.entries, *Ordering.of(blocks)
+        layout = blocks.lags, blocks.sets, blocks.entries, *PlaceOrder.of(blocks)
         z = np.random.default_rng(0).normal(size=len(fit.shifts))
         density = _Density(self._density, (*layout, *fit.quadratic, fit.shifts, fit.position, z))
         before, _ = density.with_gradient(fit.position)
@@ -171,11 +171,11 @@ class LatentModel:
         return Kernel([self.flat.position], [self.prior.mu, self.prior.axis_scales]).function()
 
     @cached_property
-    def _latent(self) -> tuple[list[Variable], Ordering, LatentField]:
+    def _latent(self) -> tuple[list[Variable], PlaceOrder, LatentField]:
         """The inputs that give the neighbours, and a field whose quadratic is yet to be given."""
         p, count = self.prior, self.prior.points.type.shape[0]
         shapes = (count,), (count,), (count, p.sets.type.shape[1] - 1), p.sets.type.shape[::2]
-        ordering = Ordering(*(pt.tensor(dtype="int32", shape=shape) for shape in shapes))
+        ordering = PlaceOrder(*(pt.tensor(dtype="int32", shape=shape) for shape in shapes))
         quadratic = Quadratic(*(self.flat.data_inputs[0].type() for _ in Quadratic._fields))
         return [p.lags, p.sets, p.entries], ordering, LatentField.of(p, ordering, quadratic)
 

@@ -40,10 +40,10 @@ from pymc_composite.errors import CompositeWarning, listing, require_count
 from pymc_composite.likelihoods.fields.covariance import axes_in_use, white_noise
 from pymc_composite.likelihoods.fields.first_fit import LatentModel, first_fit
 from pymc_composite.likelihoods.fields.latent_variable import (
+    FieldTransform,
     LatentField,
     LatentFieldRV,
-    Ordering,
-    Whitening,
+    PlaceOrder,
 )
 from pymc_composite.likelihoods.fields.metric import first_metric
 from pymc_composite.likelihoods.fields.neighbours import Blocks, conditioning_sets
@@ -56,6 +56,7 @@ from pymc_composite.likelihoods.fields.vecchia import read_sites, require_labell
 from pymc_composite.likelihoods.observations import Field
 from pymc_composite.model.binding import bind_clues, filled_constants
 from pymc_composite.model.clue import Clue
+from pymc_composite.model.latent import FIELD, PLACE
 from pymc_composite.model.potential import taken_names
 from pymc_composite.model.weighted import WeightedRV
 
@@ -130,10 +131,8 @@ def vecchia_latent(
     """
     require_count(nearest, "nearest", 1)
     model = pm.modelcontext(None)
-    dim = f"{model.name_for(str(name))}_place"
-    if taken := taken_names(
-        model, [model.name_for(f"{name}{end}") for end in ("", "_field")] + [dim]
-    ):
+    own = model.name_for(str(name))
+    if taken := taken_names(model, [own, own + FIELD, own + PLACE]):
         raise ValueError(f"The name {listing(taken)} already exists in the model. Rename the clue.")
     rows, values = _read_rows(name, observed)
     sites, points, is_reordered = read_sites(rows, locations, cov, "first")
@@ -173,12 +172,12 @@ def vecchia_latent(
         _check_likelihood(rough, rows)
         fit, blocks = first_fit(rough, blocks, axes, blocks_of, report)
     p = parameters(blocks)
-    latent = LatentField.of(p, Ordering.of(blocks), rough.in_the_model(fit))
+    latent = LatentField.of(p, PlaceOrder.of(blocks), rough.in_the_model(fit))
     rv = LatentFieldRV.rv_op(1, *p, *latent, labels=(sites.axes, sites.kinds))
 
     # Nothing above has touched the model, so bad input leaves it as it was.
-    model.add_coord(dim, _place_labels(rows, first))
-    model.register_rv(rv, f"{name}_field", dims=(dim,), default_transform=Whitening())
+    model.add_coord(own + PLACE, _place_labels(rows, first))
+    model.register_rv(rv, name + FIELD, dims=(own + PLACE,), default_transform=FieldTransform())
     print_as_distribution(rv)
     field.owner.inputs[0] = rv  # in place, since a `pm.CustomDist` keeps its own hold on f
     return clue

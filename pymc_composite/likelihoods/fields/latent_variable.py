@@ -7,27 +7,24 @@ transform, which is the map of `sweeps.py`. Its z is nearly standard normal unde
 whatever the mean and the kernel are. Forward draws do not involve the transform.
 """
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pytensor.tensor as pt
 from pymc.logprob.transforms import Transform
-from pytensor.graph.basic import Variable
 
 from pymc_composite._numerics.elementary import LOG_PEAK
 from pymc_composite._pymc.upstream import register_support_point
-from pymc_composite.errors import listing
 from pymc_composite.likelihoods.fields.neighbours import LANES, Blocks
 from pymc_composite.likelihoods.fields.operations import ConditionalMeans, Regressions, Sweeps
 from pymc_composite.likelihoods.fields.variable import FieldParameters
-from pymc_composite.model.distributions import SitesRV
+from pymc_composite.model.latent import LatentRV
 
 # Each place's variance is raised by this share, as smooth kernels are singular to rounding error.
 LATENT_JITTER = 1e-6
 
 
-class Ordering(NamedTuple):
+class PlaceOrder(NamedTuple):
     """The order in which the places are drawn. A turn is a place's position in it."""
 
     places: Any  # at each turn
@@ -59,7 +56,7 @@ class LatentField(NamedTuple):
     mu: Any
     b: Any  # these two go by turn
     d: Any
-    places: Any  # these three are of the `Ordering`
+    places: Any  # these three are of the `PlaceOrder`
     turns: Any
     neighbours: Any
     centre: Any  # these three are the `Quadratic`
@@ -67,10 +64,10 @@ class LatentField(NamedTuple):
     precision: Any
 
     @classmethod
-    def of(cls, p: FieldParameters, ordering: Ordering, quadratic: Quadratic) -> Self:
+    def of(cls, p: FieldParameters, ordering: PlaceOrder, quadratic: Quadratic) -> Self:
         """Regress each place on its neighbours."""
         variances = p.variances(p.noise + LATENT_JITTER * p.variance)
-        b, d, _ = Regressions()(p.by_pair, variances, p.sets, p.entries, ordering.lanes)
+        b, d, *_ = Regressions()(p.by_pair, variances, p.sets, p.entries, ordering.lanes)
         return cls(*map(pt.as_tensor, (p.mu, b, d, *ordering[:3], *quadratic)))
 
     def logp(self, field: Any) -> pt.TensorVariable:
@@ -111,7 +108,7 @@ def _field_in(parameters: tuple) -> LatentField:
     return LatentField(*parameters[-len(LatentField._fields) :])
 
 
-class LatentFieldRV(SitesRV):
+class LatentFieldRV(LatentRV):
     """A field with one value for each place.
 
     Its parameters are `FieldParameters`, which only `krige` reads, and then a `LatentField`. Its
@@ -141,7 +138,7 @@ def _latent_support_point(op: LatentFieldRV, rv: Any, *inputs: Any) -> Any:
     return latent.field(pt.zeros_like(latent.d))
 
 
-class Whitening(Transform):
+class FieldTransform(Transform):
     """The transform of a `LatentFieldRV`, from the field to z."""
 
     name = "z"
@@ -158,23 +155,3 @@ class Whitening(Transform):
     def log_jac_det(self, value: pt.TensorVariable, *inputs: Any) -> pt.TensorVariable:
         """Compute the log determinant of `backward`."""
         return _field_in(inputs).log_determinant(value)
-
-
-def latent_fields(variables: Iterable[Variable]) -> list[Variable]:
-    """List those of a model's free `variables` that `vecchia_latent` made."""
-    return [rv for rv in variables if isinstance(rv.owner.op, LatentFieldRV)]
-
-
-def refuse_latent_fields(variables: Iterable[Variable], lacking: str, remedy: str) -> None:
-    """Refuse a model whose free `variables` hold a latent field, for which something is lacking."""
-    if names := [rv.name for rv in latent_fields(variables)]:
-        raise ValueError(
-            f"{listing(names)} is a latent field of `pmc.vecchia_latent`, which cannot be "
-            f"integrated out, so the model has no {lacking}. {remedy}"
-        )
-
-
-def refuse_evidence(variables: Iterable[Variable]) -> None:
-    """Refuse to estimate the evidence of a model with a latent field."""
-    remedy = "Compare such models by `pmc.loo`, or at hidden sites with `pmc.krige`."
-    refuse_latent_fields(variables, "evidence that can be estimated", remedy)

@@ -2,7 +2,7 @@
 
 The sites are put in order from coarse to fine, and each is conditional on its nearest earlier ones.
 Early sites then have distant neighbours, which carry the long-range dependence. `Blocks` lays these
-conditioning sets out for the Numba kernels of `factorisation.py`.
+conditioning sets out for the Numba kernels of `cholesky.py`.
 
 A pattern is a set of sites with missing values. All replicates share one pattern, and so their
 neighbours, unless they differ in their gaps or their noise. A cell is the position of a value in

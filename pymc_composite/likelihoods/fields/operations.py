@@ -14,7 +14,7 @@ from pytensor.graph.basic import Variable
 
 from pymc_composite._pymc.kernel_op import CallbackOp, is_connected
 from pymc_composite._pymc.symbolic import is_discrete
-from pymc_composite.likelihoods.fields import factorisation, sweeps
+from pymc_composite.likelihoods.fields import regressions, sweeps
 
 _NO_DERIVATIVE = "A `vecchia_latent` field has first derivatives only, which is what NUTS needs."
 
@@ -41,7 +41,7 @@ class FieldOp(CallbackOp):
 class RegressionGradients(FieldOp):
     """The gradient of `Regressions`."""
 
-    kernel = factorisation.regression_gradients
+    kernel = regressions.regression_gradients
 
     def shapes(self, *inputs: Sequence[Any]) -> list[Sequence[Any]]:
         """Return the shapes of the covariances and the variances."""
@@ -51,12 +51,13 @@ class RegressionGradients(FieldOp):
 class Regressions(FieldOp):
     """The weights b of each place's neighbours, and its conditional variance d."""
 
-    kernel, gradient, results = factorisation.regressions, RegressionGradients, 2
+    kernel, gradient, results = regressions.regressions, RegressionGradients, 2
 
     def shapes(self, *inputs: Sequence[Any]) -> list[Sequence[Any]]:
-        """Return the shapes of b, d and the factors."""
+        """Return the shapes of b, d and the two parts of the factors."""
         size = inputs[2][1]
-        return [(inputs[1][0], None if size is None else size - 1), inputs[1], inputs[3]]
+        weights = inputs[1][0], None if size is None else size - 1
+        return [weights, inputs[1], inputs[3], inputs[2]]
 
 
 class SweepGradients(FieldOp):

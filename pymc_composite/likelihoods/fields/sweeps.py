@@ -14,8 +14,8 @@ Two sweeps solve that system approximately, as a Kalman smoother would solve it 
    handed on in the same sweep.
 2. From the first place to the last, δ = k(Σ_j b_j δ_j + dh) + √(kd) z.
 
-The map from z to δ is linear, with the determinant Π√(kd), whatever f₀, g and W are. So those decide
-only how quickly the sampler moves. With all three at 0 it draws from the prior.
+The map from z to δ is linear, with the determinant Π√(kd), whatever f₀, g and W are. So those
+decide only how quickly the sampler moves. With all three at 0 it draws from the prior.
 """
 
 import numpy as np
