@@ -18,7 +18,10 @@ from tests.benchmarks.timing import in_fresh_process, once, side_by_side
 LENGTH = 0.05
 LEVELS = {"small counts": 1.0, "large counts": 3.75, "binary": 0.0}  # the counts average 4 and 70
 PARAMETERS = ["mu", "sd", "ls"]
-HSGP_MARGIN = 1.2  # the least that PyMC recommends
+# PyMC's advice for length scales within a fifth of the true one.
+RECOMMENDED, HSGP_MARGIN = pm.gp.hsgp_approx.approx_hsgp_hyperparams(
+    [0, 1], [0.8 * LENGTH, 1.2 * LENGTH], "matern32"
+)
 AS_WELL = 1.02  # an HSGP predicts as well if its RMSE is within this factor of the exact GP's
 
 
@@ -71,10 +74,12 @@ def hsgp_model(points, y, kind, m, is_centred):
     with pm.Model() as model:
         mu, cov = priors()
         phi, scales = hsgp_basis(points, m, cov)
-        if is_centred:
-            weights = pm.Normal("weights", 0, scales, shape=m * m)
+        if is_centred:  # in units of the true scales, so that the sampler starts well
+            units = hsgp_basis(points, m, pm.gp.cov.Matern32(2, LENGTH))[1].eval()
+            weights = units * pm.Normal("z", 0, scales / units, shape=m * m)
         else:
-            weights = pm.Deterministic("weights", scales * pm.Normal("z", shape=m * m))
+            weights = scales * pm.Normal("z", shape=m * m)
+        weights = pm.Deterministic("weights", weights)
         model.register_rv(distribution(kind)(mu + phi[: len(y)] @ weights), "y", observed=y)
     return model, phi[len(y) :]
 
@@ -133,6 +138,17 @@ def efficiency(name, model, predict, hidden):
     return least_ess(idata) / seconds
 
 
+def hsgp_efficiency(points, y, kind, hidden, m, is_centred):
+    model, phi = hsgp_model(points, y, kind, m, is_centred)
+
+    def predicted(idata):
+        means = idata["posterior"].mean(["chain", "draw"])
+        return means["mu"].item() + phi @ means["weights"].to_numpy()
+
+    name = f"HSGP of {m} by {m}, {'centred' if is_centred else 'not centred'}"
+    return efficiency(name, model, predicted, hidden)
+
+
 def against_pymc(*kinds):
     """Fit 2,000 sites, and predict the field at 1,000 more."""
     for kind in kinds or LEVELS:
@@ -145,22 +161,15 @@ def against_pymc(*kinds):
             draws = pmc.krige(idata, new, model=model, random_seed=0, progressbar=False)
             return draws.mean(["chain", "draw"]).to_numpy()
 
-        ours, theirs = efficiency("Vecchia", model, kriged, hidden), []
-        m = coarsest_basis(points, y, kind, hidden)
-        for is_centred in False, True:
-            basis, phi = hsgp_model(points, y, kind, m, is_centred)
-
-            def predicted(idata, phi=phi):
-                means = idata["posterior"].mean(["chain", "draw"])
-                return means["mu"].item() + phi @ means["weights"].to_numpy()
-
-            name = f"HSGP of {m} by {m}, {'centred' if is_centred else 'not centred'}"
-            theirs.append(efficiency(name, basis, predicted, hidden))
+        ours = efficiency("Vecchia", model, kriged, hidden)
         # Too slow to sample, so it is granted independent draws of 15 steps, with no tuning.
         seconds = side_by_side({"exact": gradient_of(exact_model(xy, y, kind))}, 3)["exact"]
-        theirs.append(1 / (15 * seconds))
-        print(f"  pm.gp.Latent: {seconds:.2f} s a gradient, so at most {theirs[-1]:.2f} a second")
-        print(f"  {ours / max(theirs):.1f} times the best", flush=True)
+        exact = 1 / (15 * seconds)
+        print(f"  pm.gp.Latent: {seconds:.2f} s a gradient, so at most {exact:.2f} a second")
+        coarsest = coarsest_basis(points, y, kind, hidden)
+        for m in sorted({coarsest, max(coarsest, RECOMMENDED)}):
+            theirs = [hsgp_efficiency(points, y, kind, hidden, m, x) for x in (True, False)]
+            print(f"  {ours / max(exact, *theirs):.2f} times the best", flush=True)
 
 
 if __name__ == "__main__":
