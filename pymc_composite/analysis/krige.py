@@ -133,15 +133,15 @@ def krige(
     require_count(nearest, "nearest", 1)
     model = pm.modelcontext(model).root
     field = _field_of(model, name)
-    rv, p = field.rv, field.parameters
+    p = field.parameters
     fitted = FittedValues.of(idata, model, draws)
     sites = _new_sites(locations, p.points, *field.labels)
     shape = (len(field.gaps), len(sites.points))
-    mean = _new_mean(mu, p.mu, sites, shape, rv.name)
+    mean = _new_mean(mu, p.mu, sites, shape, field.name)
     if noise and not p.noise.broadcastable[1]:
         raise ValueError(
-            f"The nugget of {rv.name!r} differs by site, and is not known at new ones. Pass "
-            "`noise=False`, and add what noise they have."
+            f"The nugget of {field.name!r} differs by site, and is not known at new ones. "
+            "Pass `noise=False`, and add what noise they have."
         )
     require_memory((*fitted.shape, *shape), "The result", "Thin the posterior with `draws`.")
 
@@ -159,26 +159,23 @@ def krige(
                 one += mean_now + (rng.normal(0, np.sqrt(variance), shape) if has_nugget else 0)
     if np.isnan(values.sum()):
         raise ValueError(
-            f"Some draws of {rv.name!r} are NaN. Check `mu` for missing covariates, and that `cov` "
+            f"Some draws of {field.name!r} are NaN. Check `mu` for missing covariates, and that `cov` "
             "is a valid covariance in so many dimensions."
         )
-    replicates = replicate_labels(model, rv.name) if rv.ndim > 1 else None
-    return _labelled(values.reshape(*fitted.shape, *shape), fitted, sites, replicates, rv)
+    replicates = replicate_labels(model, field.name) if field.has_replicates else None
+    return _labelled(values.reshape(*fitted.shape, *shape), fitted, sites, replicates, field)
 
 
 class FittedField(NamedTuple):
     """A field of the model, with the values that kriging is conditional on."""
 
-    rv: Variable  # observed, or for a latent field free
+    name: str  # of its variable
     parameters: FieldParameters
     labels: tuple  # see `VecchiaRV`
-    values: Any  # of shape (replicate, site): the observations, or else the variable itself
+    residuals: pt.TensorVariable  # the values less their mean, of shape (replicate, site)
     gaps: np.ndarray
-
-    @property
-    def is_latent(self) -> bool:
-        """Whether the values differ from draw to draw."""
-        return isinstance(self.values, Variable)
+    has_replicates: bool = False
+    is_latent: bool = False
 
 
 def _residuals(
@@ -200,7 +197,7 @@ def _residuals(
     stages = np.pad(stages, [(0, 0), (0, len(first))], constant_values=1)
     sets = conditioning_sets(in_length_scales(points, scales), stages, nearest)
 
-    seen = [p.noise + field.is_latent * LATENT_JITTER * p.variance, field.values - p.mu]
+    seen = [p.noise + field.is_latent * LATENT_JITTER * p.variance, field.residuals]
     if p.has_repeats:
         seen = [p.readings(~gaps).noise_of_means, p.readings(~gaps).means(seen[1])]
     evaluate = fitted.function([p.lags], [p.by_pair, p.variance, *seen])
@@ -242,7 +239,7 @@ def _add_place_effects(
     p = field.parameters
     old = current_value(p.points)
     place = distinct_places(np.vstack([old, new])[:, scales > 0])[1][len(old) :]
-    is_old, evaluate = place < len(old), fitted.function([], [p.noise, field.rv - p.mu])
+    is_old, evaluate = place < len(old), fitted.function([], [p.noise, field.residuals[0]])
     for i, own in enumerate(values):
         variance, residuals = evaluate(i)
         own += rng.normal(0, np.sqrt(variance.item()), place.max() + 1)[place]
@@ -259,11 +256,12 @@ def _field_of(model: pm.Model, name: str | None) -> FittedField:
         if isinstance(dist.owner.op, VecchiaRV):
             p, labels = FieldParameters(*dist.owner.inputs[2:]), dist.owner.op.labels
             observed = np.atleast_2d(current_value(model.rvs_to_values[rv]))
-            fields[rv.name] = FittedField(rv, p, labels, observed, np.isnan(observed))
-    for rv in latent_fields(model):
+            known = observed - p.mu, np.isnan(observed)
+            fields[rv.name] = FittedField(rv.name, p, labels, *known, has_replicates=rv.ndim > 1)
+    for clue, rv in latent_fields(model).items():
         p, labels = FieldParameters(*rv.owner.inputs[2:][:count]), rv.owner.op.labels
-        gaps = np.zeros((1, p.points.type.shape[0]), dtype=bool)
-        fields[rv.name.removesuffix(FIELD)] = FittedField(rv, p, labels, rv[None], gaps)
+        known = rv[None], np.zeros((1, p.points.type.shape[0]), dtype=bool)
+        fields[clue] = FittedField(clue + FIELD, p, labels, *known, is_latent=True)
     if not fields:
         raise ValueError(
             "The model has no `pmc.vecchia_normal` clue, nor one of `pmc.vecchia_latent`. Pass the "
@@ -316,7 +314,7 @@ def _labelled(
     fitted: FittedValues,
     sites: Sites,
     replicates: pd.Index | None,
-    rv: Variable,
+    field: FittedField,
 ) -> xr.DataArray:
     axes = [f"x{i}" for i in range(sites.points.shape[1])]
     if sites.axes is not None and not is_serial(sites.axes):
@@ -326,7 +324,7 @@ def _labelled(
     for axis, kind, column in zip(axes, sites.kinds, sites.points.T, strict=True):
         # What netCDF allows: no slash or control character, and a letter or digit first.
         key = re.sub(r"[/\x00-\x1f\x7f]|^\W|^$", "_", axis.strip())
-        while key in (*dims, rv.name, *coords):
+        while key in (*dims, field.name, *coords):
             key += "_"
         if kind.startswith("dates"):
             column = np.round(column * 864e8).astype("datetime64[us]")
@@ -336,5 +334,5 @@ def _labelled(
         coords[dim] = (
             pd.RangeIndex(size) if own is None or len(own) != size else storable_labels(own)
         )
-    result = xr.DataArray(values, coords | fitted.coords, dims, name=rv.name)
-    return result if rv.ndim > 1 else result.isel(replicate=0, drop=True)
+    result = xr.DataArray(values, coords | fitted.coords, dims, name=field.name)
+    return result if field.has_replicates else result.isel(replicate=0, drop=True)

@@ -12,29 +12,31 @@ from pytensor.graph.basic import Variable
 from pymc_composite.errors import listing
 from pymc_composite.model.distributions import SitesRV
 
-# Suffixes to a clue's name, for its field and for the field's dim.
-FIELD, PLACE = "_field", "_place"
+# Suffixes to a clue's name: for its field, for the free variable, which is the field less its mean,
+# and for the dim of both.
+FIELD, RESIDUAL, PLACE = "_field", "_residual", "_place"
 
 
 class LatentRV(SitesRV):
-    """A free variable with one value for each place."""
+    """A latent field less its mean, with one value for each place."""
 
 
-def latent_fields(model: pm.Model) -> list[Variable]:
-    """List the latent fields of a model."""
-    return [rv for rv in model.free_RVs if isinstance(rv.owner.op, LatentRV)]
+def latent_fields(model: pm.Model) -> dict[str, Variable]:
+    """Find the free variable of each latent field, by the name of its clue."""
+    variables = (rv for rv in model.free_RVs if isinstance(rv.owner.op, LatentRV))
+    return {rv.name.removesuffix(RESIDUAL): rv for rv in variables}
 
 
 def fitted_fields(idata: xr.DataTree) -> list[str]:
     """Name the latent fields of a fit."""
     posterior = idata["posterior"]
     clues = [str(dim).removesuffix(PLACE) for dim in posterior.dims if str(dim).endswith(PLACE)]
-    return [name + FIELD for name in clues if name + FIELD in posterior]
+    return [name + FIELD for name in clues if name + RESIDUAL in posterior]
 
 
 def refuse_latent_fields(model: pm.Model, lacking: str, remedy: str) -> None:
     """Refuse a model with a latent field, for which something is `lacking`."""
-    if names := [rv.name for rv in latent_fields(model)]:
+    if names := [name + FIELD for name in latent_fields(model)]:
         raise ValueError(
             f"{listing(names)} is a latent field of `pmc.vecchia_latent`, which cannot be "
             f"integrated out, so the model has no {lacking}. {remedy}"

@@ -86,7 +86,7 @@ def hsgp_model(points, y, kind, m, is_centred):
 
 
 def mode_at_new_sites(cov, y, kind):
-    """The field's mode at the true parameters, by Newton's method, at the sites after those seen."""
+    """The field's mode at the sites after those seen, given the true parameters."""
     seen, level = len(y), LEVELS[kind]
     f = np.zeros(seen) if kind == "binary" else np.log(y + 0.5) - level
     for _ in range(8):
@@ -278,7 +278,7 @@ def held_out():
             f"gain {gain.mean():.4f} ± {stats.sem(gain):.4f}, "
             f"{idata['sample_stats']['diverging'].sum().item()} divergences\n"
             f"{summary[['mean', 'sd', 'ess_bulk', 'r_hat']]}\n"
-            f"GPBoost: {np.ravel(fit.get_coef())}, variance and length {np.ravel(fit.get_cov_pars())}",
+            f"GPBoost: {np.ravel(fit.get_coef())}, variance, length {np.ravel(fit.get_cov_pars())}",
             flush=True,
         )
 

@@ -171,31 +171,32 @@ class LatentModel:
         return Kernel([self.flat.position], [self.prior.mu, self.prior.axis_scales]).function()
 
     @cached_property
-    def _latent(self) -> tuple[list[Variable], PlaceOrder, LatentField]:
-        """The inputs that give the neighbours, and a field whose quadratic is yet to be given."""
+    def _layout(self) -> tuple[list[Variable], PlaceOrder]:
+        """The inputs that give the neighbours."""
         p, count = self.prior, self.prior.points.type.shape[0]
         shapes = (count,), (count,), (count, p.sets.type.shape[1] - 1), p.sets.type.shape[::2]
-        ordering = PlaceOrder(*(pt.tensor(dtype="int32", shape=shape) for shape in shapes))
-        quadratic = Quadratic(*(self.flat.data_inputs[0].type() for _ in Quadratic._fields))
-        return [p.lags, p.sets, p.entries], ordering, LatentField.of(p, ordering, quadratic)
+        order = PlaceOrder(*(pt.tensor(dtype="int32", shape=shape) for shape in shapes))
+        return [p.lags, p.sets, p.entries], order
 
     @cached_property
     def _regressions(self) -> Callable:
-        inputs, ordering, latent = self._latent
-        inputs = [self.flat.position, *inputs, ordering.lanes]
-        return Kernel(inputs, [latent.b, latent.d]).function()
+        inputs, order = self._layout
+        latent = LatentField.of(self.prior, order, Quadratic(0.0, 0.0, 0.0))
+        return Kernel([self.flat.position, *inputs, order.lanes], [latent.b, latent.d]).function()
 
     @cached_property
     def _density(self) -> Callable:
-        (layout, ordering, given), flat = self._latent, self.flat
-        shifts, anchor, z = pt.dmatrix(), flat.position.type(), given.centre.type()
-        moves = (flat.position - anchor)[self.columns]
-        latent = given._replace(centre=given.centre + (shifts * moves).sum(axis=1))
-        field = latent.field(z)
+        (layout, order), flat, by_place = self._layout, self.flat, self.flat.data_inputs[0].type
+        given = Quadratic(*(by_place() for _ in Quadratic._fields))
+        shifts, anchor, z = pt.dmatrix(), flat.position.type(), by_place()
+        centre = given.centre + (shifts * (flat.position - anchor)[self.columns]).sum(axis=1)
+        latent = LatentField.of(self.prior, order, given._replace(centre=centre))
+        residuals = latent.residuals(z)
+        field = pt.specify_shape(self.prior.mu + residuals, by_place.shape)
         (terms,) = substitute([flat.terms[_TERMS]], {flat.data_inputs[0]: field})
-        total = flat.log_prior + terms.sum() + latent.logp(field) + latent.log_determinant(z)
+        total = flat.log_prior + terms.sum() + latent.logp(residuals) + latent.log_determinant(z)
         (total,) = rewrite_pregrad(without_parameter_checks([total]))
-        inputs = [flat.position, *layout, *ordering, *given[-3:], shifts, anchor, z]
+        inputs = [flat.position, *layout, *order, *given, shifts, anchor, z]
         gradient = pt.grad(total, flat.position, disconnected_inputs="ignore")
         return Kernel(inputs, [total, gradient]).function()
 

@@ -52,11 +52,11 @@ from pymc_composite.likelihoods.fields.variable import (
     distinct_places,
     empty_places,
 )
-from pymc_composite.likelihoods.fields.vecchia import read_sites, require_labelled
+from pymc_composite.likelihoods.fields.vecchia import default_nearest, read_sites, require_labelled
 from pymc_composite.likelihoods.observations import Field
 from pymc_composite.model.binding import bind_clues, filled_constants
 from pymc_composite.model.clue import Clue
-from pymc_composite.model.latent import FIELD, PLACE
+from pymc_composite.model.latent import FIELD, PLACE, RESIDUAL
 from pymc_composite.model.potential import taken_names
 from pymc_composite.model.weighted import WeightedRV
 
@@ -72,15 +72,16 @@ def vecchia_latent(
     locations: ArrayLike,
     mu: TensorLike,
     cov: BaseCovariance,
-    nearest: int = 15,
+    nearest: int | None = None,
     progressbar: bool = True,
 ) -> Clue:
     """Add a latent Gaussian field to the model, and make one clue of the data that depend on it.
 
     It is `pm.gp.Latent` for many sites: each place is conditional on its nearest earlier ones, so
     the cost is linear in their number. The field becomes the variable ``{name}_field``, with one
-    value for each distinct place, in the order in which they first appear. `pm.sample` needs no
-    options for it, and `krige` draws it at new sites.
+    value for each distinct place, in the order in which they first appear. The free variable is
+    ``{name}_residual``, which is the field less `mu`. `pm.sample` needs no options for it, and
+    `krige` draws the field at new sites.
 
     The model is first fitted roughly, which takes a few seconds. That chooses the neighbours, and
     coordinates in which the sampler moves easily.
@@ -105,8 +106,9 @@ def vecchia_latent(
     cov : pm.gp.cov kernel
         Any stationary kernel, with sums, products and powers. Nearness is measured in its length
         scales. `WhiteNoise` gives each place an independent effect.
-    nearest : int, default 15
-        The number of neighbouring places. With one fewer than there are, the prior is exact.
+    nearest : int, optional
+        The number of neighbouring places. With one fewer than there are, the prior is exact. The
+        default is that of `vecchia_normal`: 15, or 30 in space and time.
     progressbar : bool, default True
         Whether to show the progress of the rough fit, for 5,000 places or more.
 
@@ -127,16 +129,19 @@ def vecchia_latent(
     ...     clue = pmc.vecchia_latent("cases", cases, dist=counts, **field)
     ...     _ = pmc.CompositePotential("pool", clue)
     >>> model.free_RVs
-    [sd, ls, mu, cases_field]
+    [sd, ls, mu, cases_residual]
     """
-    require_count(nearest, "nearest", 1)
+    if nearest is not None:
+        require_count(nearest, "nearest", 1)
     model = pm.modelcontext(None)
     own = model.name_for(str(name))
-    if taken := taken_names(model, [own, own + FIELD, own + PLACE]):
+    if taken := taken_names(model, [own + end for end in ("", FIELD, RESIDUAL, PLACE)]):
         raise ValueError(f"The name {listing(taken)} already exists in the model. Rename the clue.")
     rows, values = _read_rows(name, observed)
     sites, points, is_reordered = read_sites(rows, locations, cov, "first")
-    first, place = distinct_places(points[:, axes_in_use(cov, points.shape[1])])
+    in_use = points[:, axes_in_use(cov, points.shape[1])]
+    first, place = distinct_places(in_use)
+    nearest = nearest or default_nearest(in_use[first])
     _require_fitting_size(name, len(first), nearest)
     mean = rows.by_site(mu, "mu")
     if is_reordered:
@@ -177,9 +182,10 @@ def vecchia_latent(
 
     # Nothing above has touched the model, so bad input leaves it as it was.
     model.add_coord(own + PLACE, _place_labels(rows, first))
-    model.register_rv(rv, name + FIELD, dims=(own + PLACE,), default_transform=FieldTransform())
+    model.register_rv(rv, name + RESIDUAL, dims=(own + PLACE,), default_transform=FieldTransform())
     print_as_distribution(rv)
-    field.owner.inputs[0] = rv  # in place, since a `pm.CustomDist` keeps its own hold on f
+    # In place, since a `pm.CustomDist` keeps its own hold on f.
+    field.owner.inputs[0] = pm.Deterministic(name + FIELD, mean + rv, dims=(own + PLACE,))
     return clue
 
 
@@ -207,9 +213,9 @@ def _require_fitting_size(name: str, places: int, nearest: int) -> None:
     width = min(nearest, places - 1)
     shape = places, width * (width + 1) // 2
     require_memory(shape, "The neighbours' covariances", "Lower `nearest`.", copies=4)
-    # The sampler keeps both the field and its own coordinates.
+    # The sampler keeps the field, its residuals and its own coordinates.
     remedy = "Round the `locations`, so that more rows share a place."
-    require_memory((_DEFAULT_DRAWS, places), "One chain's draws of the field", remedy, copies=2)
+    require_memory((_DEFAULT_DRAWS, places), "One chain's draws of the field", remedy, copies=3)
 
 
 def _without_gaps(mean: pt.TensorVariable, rows: Field) -> pt.TensorVariable:
@@ -239,7 +245,14 @@ def _by_place(mean: pt.TensorVariable, place: np.ndarray) -> tuple[pt.TensorVari
 def _clue_of(name: str, observed: Any, values: np.ndarray, dist: Any, f: Any) -> Clue:
     """Call `dist`, and check that it gives a distribution with a row for each value of `f`."""
     example = "as in `dist=lambda f: pm.Poisson.dist(pm.math.exp(f))`"
-    given = None if isinstance(dist, Variable | type) or not callable(dist) else dist(f)
+    try:
+        given = None if isinstance(dist, Variable | type) or not callable(dist) else dist(f)
+    except (TypeError, ValueError) as error:
+        error.add_note(
+            f"`dist` was given a tensor of {len(values)} values, one for each row. Any column of a "
+            "table that it uses must be an array, from `.to_numpy()`."
+        )
+        raise
     if not (isinstance(given, pt.TensorVariable) and is_random(given)):
         raise TypeError(
             f"The `dist` of clue {name!r} must be a function from the field to a distribution made "

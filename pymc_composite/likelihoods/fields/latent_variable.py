@@ -1,6 +1,9 @@
 """A latent Gaussian field as a free random variable, and the coordinates in which it is sampled.
 
-Its prior is Vecchia's: each place is normal given its earlier neighbours. NUTS would crawl on the
+The variable holds the residuals, which are the field less its mean. Predictions under other
+covariates can then keep those as they were drawn.
+
+Their prior is Vecchia's: each place is normal given its earlier neighbours. NUTS would crawl on the
 field's own values where the data are weak, and on the prior's standard normal values where they are
 strong, since the field and its parameters can then only move together. So the variable has a
 transform, which is the map of `sweeps.py`. Its z is nearly standard normal under the posterior,
@@ -51,56 +54,54 @@ class Quadratic(NamedTuple):
 
 
 class LatentField(NamedTuple):
-    """The tensors that define the prior and the transform. `mu` and a `Quadratic` go by place."""
+    """The tensors that define the prior of the residuals, and their transform."""
 
-    mu: Any
     b: Any  # these two go by turn
     d: Any
     places: Any  # these three are of the `PlaceOrder`
     turns: Any
     neighbours: Any
-    centre: Any  # these three are the `Quadratic`
+    start: Any  # these three are the `Quadratic`, with the mean taken from its centre
     slope: Any
     precision: Any
 
     @classmethod
-    def of(cls, p: FieldParameters, ordering: PlaceOrder, quadratic: Quadratic) -> Self:
+    def of(cls, p: FieldParameters, order: PlaceOrder, quadratic: Quadratic) -> Self:
         """Regress each place on its neighbours."""
         variances = p.variances(p.noise + LATENT_JITTER * p.variance)
-        b, d, *_ = Regressions()(p.by_pair, variances, p.sets, p.entries, ordering.lanes)
-        return cls(*map(pt.as_tensor, (p.mu, b, d, *ordering[:3], *quadratic)))
+        b, d, *_ = Regressions()(p.by_pair, variances, p.sets, p.entries, order.lanes)
+        return cls(*map(pt.as_tensor, (b, d, *order[:3], quadratic.centre - p.mu, *quadratic[1:])))
 
-    def logp(self, field: Any) -> pt.TensorVariable:
+    def logp(self, residuals: Any) -> pt.TensorVariable:
         """Compute the log density of the prior."""
-        residuals = (field - self.mu)[self.places]
-        errors = residuals - ConditionalMeans()(self.b, residuals, self.neighbours)
+        by_turn = residuals[self.places]
+        errors = by_turn - ConditionalMeans()(self.b, by_turn, self.neighbours)
         total = (LOG_PEAK - (pt.log(self.d) + errors**2 / self.d) / 2).sum()
         return pt.switch(pt.isnan(total), -np.inf, total)  # the kernel is no valid covariance
 
     def from_prior(self, z: Any) -> pt.TensorVariable:
         """Turn standard normal values into a draw of the prior."""
         none = pt.zeros_like(self.d)
-        move = Sweeps()(self.b, self.d, none, none, none, z, self.neighbours)[0]
-        return self.mu + move[self.turns]
+        return Sweeps()(self.b, self.d, none, none, none, z, self.neighbours)[0][self.turns]
 
-    def field(self, z: Any) -> pt.TensorVariable:
-        """Compute the field at the sampler's coordinates."""
-        return self.centre + self._swept(z)[0][self.turns]
+    def residuals(self, z: Any) -> pt.TensorVariable:
+        """Compute the residuals at the sampler's coordinates."""
+        return self.start + self._swept(z)[0][self.turns]
 
     def log_determinant(self, z: Any) -> pt.TensorVariable:
-        """Compute the log of the determinant of the map from z to the field."""
+        """Compute the log of the determinant of the map from z to the residuals."""
         total = -pt.log(1 / self.d + self._swept(z)[1]).sum() / 2
         return pt.switch(pt.isnan(total), -np.inf, total)
 
-    def coordinates(self, field: Any) -> pt.TensorVariable:
-        """Compute the z that gives this field."""
-        move = (field - self.centre)[self.places]
+    def coordinates(self, residuals: Any) -> pt.TensorVariable:
+        """Compute the z that gives these residuals."""
+        move = (residuals - self.start)[self.places]
         _, known, h = self._swept(pt.zeros_like(self.d))
         k, mean = 1 / (1 + self.d * known), ConditionalMeans()(self.b, move, self.neighbours)
         return (move - k * (mean + self.d * h)) / pt.sqrt(k * self.d)
 
     def _swept(self, z: Any) -> list[pt.TensorVariable]:
-        by_turn = (x[self.places] for x in (self.centre - self.mu, self.slope, self.precision))
+        by_turn = (x[self.places] for x in (self.start, self.slope, self.precision))
         return Sweeps()(self.b, self.d, *by_turn, z, self.neighbours)
 
 
@@ -109,7 +110,7 @@ def _field_in(parameters: tuple) -> LatentField:
 
 
 class LatentFieldRV(LatentRV):
-    """A field with one value for each place.
+    """The residuals of a field, with one value for each place.
 
     Its parameters are `FieldParameters`, which only `krige` reads, and then a `LatentField`. Its
     `labels` are those of a `VecchiaRV`.
@@ -135,11 +136,11 @@ class LatentFieldRV(LatentRV):
 @register_support_point(LatentFieldRV)
 def _latent_support_point(op: LatentFieldRV, rv: Any, *inputs: Any) -> Any:
     latent = _field_in(inputs)
-    return latent.field(pt.zeros_like(latent.d))
+    return latent.residuals(pt.zeros_like(latent.d))
 
 
 class FieldTransform(Transform):
-    """The transform of a `LatentFieldRV`, from the field to z."""
+    """The transform of a `LatentFieldRV`, from the residuals to z."""
 
     name = "z"
     ndim_supp = 1
@@ -149,8 +150,8 @@ class FieldTransform(Transform):
         return _field_in(inputs).coordinates(value)
 
     def backward(self, value: pt.TensorVariable, *inputs: Any) -> pt.TensorVariable:
-        """Compute the field."""
-        return _field_in(inputs).field(value)
+        """Compute the residuals."""
+        return _field_in(inputs).residuals(value)
 
     def log_jac_det(self, value: pt.TensorVariable, *inputs: Any) -> pt.TensorVariable:
         """Compute the log determinant of `backward`."""

@@ -104,7 +104,7 @@ def vecchia_normal(
     is_exact = (values_near_start(noise) == 0).all(axis=0).any(axis=0)
     in_use = points[:, axes_in_use(cov, points.shape[1])]
     first, place = distinct_places(in_use, is_exact)
-    nearest = nearest or _default_nearest(in_use[first])
+    nearest = nearest or default_nearest(in_use[first])
     values = current_value(pt.as_tensor(field.values))
     data = FieldData(values, pt.atleast_2d(mean), noise, cov, points[first], place)
     parameters = data.parameters(data.blocks(stretched_points(data, nearest), nearest))
@@ -141,7 +141,7 @@ def read_sites(field: Field, locations: Any, cov: Any, axis: str) -> tuple[Sites
     return sites, points, order is not None
 
 
-def _default_nearest(points: np.ndarray) -> int:
+def default_nearest(points: np.ndarray) -> int:
     """Choose 15 neighbours, or 30 in three dimensions, where 15 can visibly bias an estimate."""
     dimensions = (np.ptp(points, axis=0) > 0).sum() - bool(sphere_axes(points))
     return 30 if dimensions > 2 and len(points) <= _MANY_PLACES else 15
