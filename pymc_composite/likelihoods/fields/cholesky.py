@@ -6,6 +6,7 @@ several at once. With K = LLᵀ, `lower` holds the entries of L below the diagon
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
@@ -27,21 +28,24 @@ def _subtract_products(
 ) -> tuple[Any, Callable]:
     """Do ``total[row] -= a[a_row + k] * b[b_row + k]`` for each k below `count`.
 
-    This keeps the sums in registers. Numba's own loops keep them in memory, and take twice as long.
+    The rows must have `LANES` columns. This keeps the sums in registers, whereas Numba's own loops
+    keep them in memory and take twice as long.
     """
     matrix = numba.types.Array(numba.float64, 2, "C", readonly=True)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         vector, starts = ir.VectorType(ir.DoubleType(), LANES), []
+        row_at = partial(builder.gep, source_etype=vector)
+        load = partial(builder.load, align=8, typ=vector)
         for array, first in zip(arguments[:6:2], arguments[1::2], strict=True):
             data = context.make_array(matrix)(context, builder, array).data
-            starts.append(builder.gep(builder.bitcast(data, vector.as_pointer()), [first]))
-        sums = cgutils.alloca_once_value(builder, builder.load(starts[0], align=8))
+            starts.append(row_at(builder.bitcast(data, vector.as_pointer()), [first]))
+        sums = cgutils.alloca_once_value(builder, load(starts[0]))
         with cgutils.for_range(builder, arguments[6]) as loop:
-            factors = (builder.load(builder.gep(x, [loop.index]), align=8) for x in starts[1:])
+            factors = (load(row_at(x, [loop.index])) for x in starts[1:])
             product = builder.fmul(*factors, flags=["contract"])
-            builder.store(builder.fsub(builder.load(sums), product, flags=["contract"]), sums)
-        builder.store(builder.load(sums), starts[0], align=8)
+            builder.store(builder.fsub(load(sums), product, flags=["contract"]), sums)
+        builder.store(load(sums), starts[0], align=8)
 
     return numba.void(*[matrix, numba.intp] * 3, numba.intp), generate
 
