@@ -182,6 +182,29 @@ def test_a_row_may_hold_several_values():
     assert_allclose(terms_at(pooled(table, dist=shares), F)[1], expected)
 
 
+@pytest.mark.parametrize(
+    ("dist", "logp"),
+    [
+        (
+            lambda f: pm.CustomDist.dist(f, logp=lambda y, f: -abs(y - f)),
+            lambda f: -abs(Y - f),
+        ),
+        (
+            lambda f: pm.CustomDist.dist(f, dist=lambda f, size: 2 * pm.Normal.dist(f, size=size)),
+            lambda f: stats.norm(2 * f, 2).logpdf(Y),
+        ),
+        (
+            lambda f: pm.Poisson.dist(pm.Deterministic("rate", pm.math.exp(f))),
+            lambda f: stats.poisson(np.exp(f)).logpmf(Y),
+        ),
+        (lambda f: pm.Poisson.dist(f), lambda f: stats.poisson(f).logpmf(Y)),
+        (lambda f: pm.Normal.dist(0, pm.math.exp(f)), lambda f: stats.norm(0, np.exp(f)).logpdf(Y)),
+    ],
+)
+def test_any_distribution_reads_the_field_of_the_model(dist, logp):
+    assert_allclose(terms_at(pooled(dist=dist), F)[1], logp(F))
+
+
 def test_white_noise_gives_each_place_an_effect():
     model = pooled(cov=FIXED["cov"] + kernels.WhiteNoise(0.3))
     law = stats.multivariate_normal(np.ones(12), prior_matrix() + 0.09 * np.eye(12))
@@ -236,6 +259,7 @@ BACKWARD = pd.DataFrame(XY, LABELLED.index)[::-1]
         ({"dist": lambda f: pm.Poisson.dist(1, shape=12)}, "ignores the field"),
         ({"dist": lambda f: counts(f[:, None])}, r"has shape \(12, 1\)"),
         ({"dist": lambda f: counts(f.sum())}, r"has shape \(\)"),
+        ({"dist": lambda f: pm.MvNormal.dist(f, np.eye(12))}, "one joint distribution"),
         ({"dist": lambda f: counts(f[::-1])}, "another row's place"),
         ({"dist": lambda f: counts(f - f.mean())}, "another row's place"),
         ({"dist": lambda f: pm.Bernoulli.dist(logit_p=f)}, "impossible under `dist`"),
@@ -255,6 +279,17 @@ def test_bad_input_is_refused_and_leaves_the_model_alone(options, message):
         with pytest.raises((TypeError, ValueError), match=message):
             add_field(**options)
     assert snapshot(model) == before
+
+
+def test_the_field_must_reach_the_observations_directly():
+    with pm.Model(), pytest.raises(ValueError, match="'noisy' a random variable that depends"):
+        add_field(dist=lambda f: counts(pm.Normal("noisy", f)))
+
+
+@pytest.mark.filterwarnings("ignore:Operation with TensorVariable")
+def test_a_column_that_pandas_cannot_multiply_is_explained():
+    with pytest.raises((TypeError, ValueError), match="to_numpy"):
+        pooled(dist=lambda f: pm.Poisson.dist(LABELLED * pm.math.exp(f)))
 
 
 def test_draws_that_cannot_fit_in_memory_are_refused(monkeypatch):

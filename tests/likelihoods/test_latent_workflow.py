@@ -155,7 +155,7 @@ def test_a_saved_fit_serves_a_model_that_is_built_again(tmp_path):
     )
     for again in small_model(Y > 3, presences, False), cloudpickle.loads(cloudpickle.dumps(model)):
         xr.testing.assert_allclose(pmc.krige(loaded, NEW, mu=0, model=again, **QUIET), expected)
-    with pytest.raises(ValueError, match="changed"):
+    with pytest.raises(ValueError, match="not what these draws were fitted to"):
         pmc.krige(loaded, NEW, mu=0, model=small_model(Y > 4, presences, False))
 
 

@@ -260,12 +260,23 @@ def _clue_of(name: str, observed: Any, values: np.ndarray, dist: Any, f: Any) ->
         )
     if f not in ancestors([given]):
         raise ValueError(f"The `dist` of clue {name!r} ignores the field. Use it, {example}.")
+    others = [rv for rv in pm.modelcontext(None).root.basic_RVs if rv is not given]
+    if between := [rv.name for rv in others if f in ancestors([rv])]:
+        raise ValueError(
+            f"The `dist` of clue {name!r} makes {listing(between)} a random variable that depends "
+            "on the field. Add an effect to f, as in `f + tau * z`, or a `WhiteNoise` to `cov`."
+        )
     shape = current_shape(given)
     if len(shape) != values.ndim or shape[0] != len(values):
         raise ValueError(
             f"The `dist` of clue {name!r} has shape {shape}, but the observations have "
             f"{values.shape}. It is given one value for each row, and must keep those along its "
             f"first axis, {example}."
+        )
+    if given.owner.op.ndim_supp == given.ndim:
+        raise ValueError(
+            f"The `dist` of clue {name!r} is one joint distribution of all the rows. They must be "
+            "independent given the field, so put their dependence in `cov`."
         )
     return Clue(name, given, observed)
 
