@@ -159,8 +159,8 @@ def krige(
                 one += mean_now + (rng.normal(0, np.sqrt(variance), shape) if has_nugget else 0)
     if np.isnan(values.sum()):
         raise ValueError(
-            f"Some draws of {field.name!r} are NaN. Check `mu` for missing covariates, and that `cov` "
-            "is a valid covariance in so many dimensions."
+            f"Some draws of {field.name!r} are NaN. Check `mu` for missing covariates, and that "
+            "`cov` is a valid covariance in so many dimensions."
         )
     replicates = replicate_labels(model, field.name) if field.has_replicates else None
     return _labelled(values.reshape(*fitted.shape, *shape), fitted, sites, replicates, field)

@@ -168,7 +168,16 @@ def test_a_covariate_may_be_missing_only_where_the_observation_is():
         y[3] = np.nan
         pmc.CompositePotential("pool", add_field(y, mu=slope * x))
     evaluate, point = flat_functions(model, QUICK)
-    assert all(np.isfinite(x).all() for x in evaluate(point))
+    value, gradient, field = evaluate(point)
+    assert np.isfinite([value, *gradient]).all()
+    assert (np.isnan(field) == np.isnan(x)).all()
+
+
+def test_a_missing_covariate_does_not_enter_the_field_at_its_place():
+    y, mu = (np.where(np.arange(12) == 3, np.nan, x) for x in (Y, X))
+    model = pooled(y, mu=mu, locations=XY[np.arange(12) // 2])
+    mean = model["y_field"].eval({model["y_residual"]: np.zeros(6)}, mode=QUICK)
+    assert_allclose(mean, np.nanmean(mu.reshape(6, 2), axis=1))
 
 
 def test_a_row_may_hold_several_values():

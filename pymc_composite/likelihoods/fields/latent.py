@@ -146,7 +146,8 @@ def vecchia_latent(
     mean = rows.by_site(mu, "mu")
     if is_reordered:
         require_labelled(rows, {"mu": (mu, mean)})
-    mean, offsets = _by_place(_without_gaps(mean, rows), place)
+    mean, is_known = _without_gaps(mean, rows)
+    mean, offsets = _by_place(mean, place, is_known)
 
     # `dist` may add variables to the model, so it is called only once, before the field exists.
     stand_in = pytensor.shared(np.zeros(len(first)), shape=(len(first),))
@@ -184,8 +185,10 @@ def vecchia_latent(
     model.add_coord(own + PLACE, _place_labels(rows, first))
     model.register_rv(rv, name + RESIDUAL, dims=(own + PLACE,), default_transform=FieldTransform())
     print_as_distribution(rv)
-    # In place, since a `pm.CustomDist` keeps its own hold on f.
-    field.owner.inputs[0] = pm.Deterministic(name + FIELD, mean + rv, dims=(own + PLACE,))
+    field.owner.inputs[0] = mean + rv  # in place, since a `pm.CustomDist` keeps its own hold on f
+    has_mean = np.bincount(place, is_known) > 0
+    shown = mean + rv if has_mean.all() else pt.switch(has_mean, mean + rv, np.nan)
+    pm.Deterministic(name + FIELD, shown, dims=(own + PLACE,))
     return clue
 
 
@@ -218,27 +221,29 @@ def _require_fitting_size(name: str, places: int, nearest: int) -> None:
     require_memory((_DEFAULT_DRAWS, places), "One chain's draws of the field", remedy, copies=3)
 
 
-def _without_gaps(mean: pt.TensorVariable, rows: Field) -> pt.TensorVariable:
-    """Make `mu` a vector, in which the others' average stands for a value that is missing."""
+def _without_gaps(mean: pt.TensorVariable, rows: Field) -> tuple[pt.TensorVariable, np.ndarray]:
+    """Make `mu` a vector with a finite value in each row, and flag the rows where it is known."""
     mean = pt.atleast_1d(mean[0] if mean.ndim == 2 else mean)
     is_missing = np.isnan(values_near_start(mean))
     rows.refuse_sites(
         is_missing[:, None] & ~rows.gaps,
         "`mu` is NaN. Fill the gaps in its covariates, or set those observations to NaN",
     )
-    if not is_missing.any():
-        return mean
-    is_missing, blockers = is_missing.any(axis=0), pm.modelcontext(None).root.basic_RVs
-    (mean,) = substitute([mean], filled_constants([mean], blockers))
-    return pt.switch(is_missing, mean[~is_missing].mean(), mean)
+    is_known = ~np.broadcast_to(is_missing.any(axis=0), rows.shape[1]) | ~rows.gaps[0]
+    if is_known.all():
+        return mean, is_known
+    (mean,) = substitute([mean], filled_constants([mean], pm.modelcontext(None).root.basic_RVs))
+    return pt.switch(is_known, mean, mean[is_known].mean()), is_known
 
 
-def _by_place(mean: pt.TensorVariable, place: np.ndarray) -> tuple[pt.TensorVariable, Any]:
-    """Split `mu` into its average at each place, and any offsets of the rows from that."""
-    counts = np.bincount(place)
+def _by_place(
+    mean: pt.TensorVariable, place: np.ndarray, is_known: np.ndarray
+) -> tuple[pt.TensorVariable, Any]:
+    """Split `mu` into its known values' average at each place, and any offsets of the rows."""
+    counts = np.bincount(place, is_known)
     if mean.broadcastable[0] or len(counts) == len(place):
         return mean, None
-    average = pt.zeros(len(counts), "float64")[place].inc(mean) / counts
+    average = pt.zeros(len(counts), "float64")[place].inc(is_known * mean) / counts.clip(min=1)
     return average, mean - average[place]
 
 
