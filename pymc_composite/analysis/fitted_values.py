@@ -10,16 +10,8 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.basic import Variable
 
-from pymc_composite._density import (
-    draws_of,
-    element_labels,
-    kernel_at_present_data,
-)
-from pymc_composite._pymc.symbolic import (
-    current_shape,
-    random_ancestors,
-    substitute,
-)
+from pymc_composite._density import draws_of, element_labels, kernel_at_present_data
+from pymc_composite._pymc.symbolic import current_shape, random_ancestors, substitute
 from pymc_composite.errors import listing, require_count
 from pymc_composite.model.same_data import require_same_data, require_same_digests
 

@@ -22,15 +22,9 @@ from pymc_composite._data.labels import in_order, is_serial, reordering
 from pymc_composite._data.memory import require_memory
 from pymc_composite._data.places import require_planar
 from pymc_composite._data.stored_labels import storable_labels
-from pymc_composite._density import (
-    resolve_seed,
-    with_chains,
-)
+from pymc_composite._density import resolve_seed, with_chains
 from pymc_composite._pymc.progress import Report, interruptible, staged_progress
-from pymc_composite._pymc.symbolic import (
-    as_tensor,
-    current_value,
-)
+from pymc_composite._pymc.symbolic import as_tensor, current_value
 from pymc_composite._pymc.types import Seed, TensorLike
 from pymc_composite.analysis.fitted_values import FittedValues
 from pymc_composite.analysis.maximum_likelihood import MaximumLikelihood

@@ -102,7 +102,11 @@ def test_predictive_draws_follow_the_fitted_field_and_the_present_covariates(cha
         draws = pm.sample_posterior_predictive(fit, **options)["posterior_predictive"]["y"]
     rate = np.exp(F + 0.5 * change)
     assert abs((draws.mean(["chain", "draw"]) - rate) / np.sqrt(rate / COUNT)).max() < 4
-    assert model["y_field"].type.shape == (12,)
+
+
+def test_the_observations_follow_a_field_that_is_set():
+    draws = pm.draw(pm.do(pooled(), {"y_field": F})["y"], COUNT, random_seed=0, mode=QUICK)
+    assert abs((draws.mean(axis=0) - np.exp(F)) / np.sqrt(np.exp(F) / COUNT)).max() < 4
 
 
 def small_model(y, dist, is_exact):

@@ -185,10 +185,8 @@ def vecchia_latent(
     model.add_coord(own + PLACE, _place_labels(rows, first))
     model.register_rv(rv, name + RESIDUAL, dims=(own + PLACE,), default_transform=FieldTransform())
     print_as_distribution(rv)
-    field.owner.inputs[0] = mean + rv  # in place, since a `pm.CustomDist` keeps its own hold on f
-    has_mean = np.bincount(place, is_known) > 0
-    shown = mean + rv if has_mean.all() else pt.switch(has_mean, mean + rv, np.nan)
-    pm.Deterministic(name + FIELD, shown, dims=(own + PLACE,))
+    # In place, since a `pm.CustomDist` keeps its own hold on f.
+    field.owner.inputs[0] = _add_field(name, mean + rv, np.bincount(place, is_known) > 0)
     return clue
 
 
@@ -323,6 +321,15 @@ def _check_likelihood(model: LatentModel, rows: Field) -> None:
                 "`dist` reads the field at another row's place. It must act row by row, with no "
                 "sum, mean or reordering of f. Put any intercept in `mu`",
             )
+
+
+def _add_field(name: str, field: pt.TensorVariable, has_mean: np.ndarray) -> pt.TensorVariable:
+    """Record the field, with NaN where its mean is unknown, and return it with finite values."""
+    dims = (pm.modelcontext(None).name_for(name) + PLACE,)
+    if has_mean.all():
+        return pm.Deterministic(name + FIELD, field, dims=dims)
+    recorded = pm.Deterministic(name + FIELD, pt.switch(has_mean, field, np.nan), dims=dims)
+    return pt.switch(has_mean, recorded, field)
 
 
 def _place_labels(rows: Field, first: np.ndarray) -> Any:
