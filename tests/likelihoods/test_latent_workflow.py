@@ -92,7 +92,7 @@ def test_space_and_time_are_kriged_and_mapped_in_degrees():
 
 @pytest.mark.parametrize("change", [0, 1])
 def test_predictive_draws_follow_the_fitted_field_and_the_present_covariates(change):
-    with pm.Model() as model:
+    with pm.Model():
         x = pm.Data("x", X)
         pmc.CompositePotential("pool", add_field(mu=pm.Normal("slope") * x))
         fit = fit_with(y_residual=F - 0.5 * X, y_field=F, slope=0.5)
