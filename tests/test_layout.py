@@ -64,7 +64,7 @@ def test_only_one_module_touches_private_names_of_other_libraries():
         return name.startswith("_") and not name.endswith("__")
 
     paths = [path for path in TREES if path.name != "upstream.py"]
-    ours = {"_replace", "_asdict"}  # of a named tuple
+    ours = {"_replace", "_asdict", "_fields"}  # of a named tuple
     for path in paths:
         ours |= {node.name for node in nodes_of(path, ast.FunctionDef)}
         ours |= {node.id for node in nodes_of(path, ast.Name) if isinstance(node.ctx, ast.Store)}
