@@ -214,9 +214,9 @@ def _require_fitting_size(name: str, places: int, nearest: int) -> None:
     width = min(nearest, places - 1)
     shape = places, width * (width + 1) // 2
     require_memory(shape, "The neighbours' covariances", "Lower `nearest`.", copies=4)
-    # The sampler keeps the field, its residuals and its own coordinates.
+    # The sampler keeps the field, its residuals and z, for tuning too, and then copies them.
     remedy = "Round the `locations`, so that more rows share a place."
-    require_memory((_DEFAULT_DRAWS, places), "One chain's draws of the field", remedy, copies=3)
+    require_memory((_DEFAULT_DRAWS, places), "One chain's draws of the field", remedy, copies=8)
 
 
 def _without_gaps(mean: pt.TensorVariable, rows: Field) -> tuple[pt.TensorVariable, np.ndarray]:
