@@ -241,6 +241,12 @@ def _rows(clue: Clue) -> int | None:
     return replicate_axis(len(clue.batch_shape), clue.clue_axis)
 
 
+def holds_array_along(clue: Clue, axis: int, apart_from: Sequence[Variable] = ()) -> bool:
+    """Tell whether the parameters hold an array that is as long as this axis of the clue."""
+    roots = set(graph_inputs(clue.dist.owner.inputs, blockers=apart_from)) - set(apart_from)
+    return any(getattr(x, "ndim", 0) and clue.shape[axis] in current_shape(x) for x in roots)
+
+
 def _refuse_covariates(clue: Clue, axis: int) -> None:
     """Refuse to reorder an axis if an array in the parameters may follow the old order.
 
@@ -249,8 +255,7 @@ def _refuse_covariates(clue: Clue, axis: int) -> None:
     dist_shape = (1,) * len(clue.shape) + current_shape(clue.dist)
     if dist_shape[axis - len(clue.shape)] == 1:
         return
-    roots = graph_inputs(clue.dist.owner.inputs)
-    if any(getattr(root, "ndim", 0) and clue.shape[axis] in current_shape(root) for root in roots):
+    if holds_array_along(clue, axis):
         raise ValueError(
             f"Axis {axis} of clue {clue.name!r} is not in the order of the model's coords or of "
             "the other clues, and its parameters hold an unlabelled array that could follow "

@@ -18,7 +18,7 @@ import pytensor.tensor as pt
 from numpy.typing import ArrayLike
 from pymc.gp.cov import BaseCovariance
 from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.graph.traversal import ancestors
 
 from pymc_composite._data.labels import axis_labels
 from pymc_composite._data.memory import require_memory
@@ -54,7 +54,7 @@ from pymc_composite.likelihoods.fields.variable import (
 )
 from pymc_composite.likelihoods.fields.vecchia import default_nearest, read_sites, require_labelled
 from pymc_composite.likelihoods.observations import Field
-from pymc_composite.model.binding import bind_clues, filled_constants
+from pymc_composite.model.binding import bind_clues, filled_constants, holds_array_along
 from pymc_composite.model.clue import Clue
 from pymc_composite.model.latent import FIELD, PLACE, RESIDUAL
 from pymc_composite.model.potential import taken_names
@@ -286,9 +286,7 @@ def _clue_of(name: str, observed: Any, values: np.ndarray, dist: Any, f: Any) ->
 
 def _require_no_arrays(clue: Clue, *own: Any) -> None:
     """Refuse arrays in `dist` that could follow the order of the locations or the observations."""
-    own = tuple(x for x in own if x is not None)
-    roots = (x for x in graph_inputs([clue.dist], blockers=own) if x not in own)
-    if any(getattr(x, "ndim", 0) and clue.shape[0] in current_shape(x) for x in roots):
+    if holds_array_along(clue, 0, [x for x in own if x is not None]):
         raise ValueError(
             f"The `locations` of clue {clue.name!r} are not in the order of its observations, and "
             "`dist` holds an array that could follow either. Put the locations and that array in "
