@@ -86,7 +86,7 @@ class Field:
         sites = labels[-1] if site_axes == 1 else None
         _require_model_order(labels, site_axes, what)
         dims = observed.dims if isinstance(observed, xr.DataArray) else ()
-        order = _last_coords(observed) if isinstance(observed, Variable) else sites
+        order = axis_coords(observed, -1) if isinstance(observed, Variable) else sites
         return cls(name, values, (now.size // count, count), grid, rows, sites, labels, dims, order)
 
     @cached_property
@@ -226,10 +226,11 @@ def checked_to_broadcast(value: pt.TensorVariable, what: str, full: tuple[int, i
     return pt.specify_broadcastable(value, *(i for i, n in enumerate(shape) if n == 1))
 
 
-def _last_coords(data: Variable) -> pd.Index | None:
+def axis_coords(data: Variable, axis: int) -> pd.Index | None:
+    """Look up the coords of one axis of a `pm.Data`, if it has any."""
     model = pm.Model.get_context(error_if_none=False)
     dims = None if model is None else model.named_vars_to_dims.get(data.name)
-    coords = model.coords.get(dims[-1]) if dims else None
+    coords = model.coords.get(dims[axis]) if dims else None
     return None if coords is None else as_index(coords)
 
 

@@ -290,6 +290,14 @@ def test_bad_input_is_refused_and_leaves_the_model_alone(options, message):
     assert snapshot(model) == before
 
 
+def test_locations_follow_the_coords_of_data_with_several_values_in_a_row():
+    table, options = np.column_stack([Y, Y]), {"dist": lambda f: counts(f[:, None])}
+    with pm.Model(coords={"plot": LABELLED.index, "visit": [1, 2]}) as model:
+        data = pm.Data("table", table, dims=("plot", "visit"))
+        pmc.CompositePotential("pool", add_field(data, locations=BACKWARD, **options))
+    assert_allclose(terms_at(model, F)[0], terms_at(pooled(table, **options), F)[0])
+
+
 def test_the_field_must_reach_the_observations_directly():
     with pm.Model(), pytest.raises(ValueError, match="'noisy' a random variable that depends"):
         add_field(dist=lambda f: counts(pm.Normal("noisy", f)))

@@ -53,7 +53,7 @@ from pymc_composite.likelihoods.fields.variable import (
     empty_places,
 )
 from pymc_composite.likelihoods.fields.vecchia import default_nearest, read_sites, require_labelled
-from pymc_composite.likelihoods.observations import Field
+from pymc_composite.likelihoods.observations import Field, axis_coords
 from pymc_composite.model.binding import bind_clues, filled_constants, holds_array_along
 from pymc_composite.model.clue import Clue
 from pymc_composite.model.latent import FIELD, PLACE, RESIDUAL
@@ -200,7 +200,10 @@ def _read_rows(name: str, observed: Any) -> tuple[Field, np.ndarray]:
         values = as_floats(observed, f"The observations of clue {name!r}")
     if values.ndim < 2 or not values.size:
         return Field.read(name, observed), values
-    labels = None if isinstance(observed, Variable | list) else axis_labels(observed)[0]
+    if isinstance(observed, Variable):
+        labels = axis_coords(observed, 0)
+    else:
+        labels = None if isinstance(observed, list) else axis_labels(observed)[0]
     is_gap = np.isnan(values).reshape(len(values), -1).all(axis=1)
     return Field.read(name, pd.Series(np.where(is_gap, np.nan, 0), labels)), values
 
